@@ -1,0 +1,24 @@
+"""Keep PyTorch training running through failures, and end with the same weights."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from paft import checkpoint
+    from paft.training.batches import Batches
+    from paft.training.errors import JobError
+    from paft.training.job import Job
+    from paft.training.step import Step
+
+__all__ = ["Batches", "Job", "JobError", "Step", "checkpoint"]
+
+# Lazy, so that the command and the checkpoint writer start without importing torch.
+_HOMES = {"Batches": "batches", "Job": "job", "JobError": "errors", "Step": "step"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "checkpoint":
+        return import_module("paft.checkpoint")
+    if name in _HOMES:
+        return getattr(import_module(f"paft.training.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'paft' has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from paft.cli.main import main
+
+main()

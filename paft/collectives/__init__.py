@@ -1,0 +1,1 @@
+"""Abortable groups between replicas, gradient reduction and state transfer."""

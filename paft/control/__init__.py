@@ -1,0 +1,1 @@
+"""The coordinator service and its clients, which carry the protocol's messages."""

@@ -1,0 +1,1 @@
+"""Platforms, racks, slots, spares and placement: rules with no clock, socket or torch."""

@@ -1,0 +1,1 @@
+"""Accounting of a run's time, the planner and the simulator."""

@@ -1,0 +1,1 @@
+"""The launcher of one host: fork server, health checks and fault injection."""

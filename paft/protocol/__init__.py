@@ -1,0 +1,1 @@
+"""Plans, votes, commits and membership: state machines with no clock, socket or torch."""
