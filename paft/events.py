@@ -1,0 +1,218 @@
+"""The typed records of a run's event log: one JSON object a line, in ``events.jsonl``.
+
+Logs are stored by users, so a field is never renamed or removed, and a new one has a default.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+LOG_NAME = "events.jsonl"
+LOG_FORMAT = 1
+
+CauseKind = Literal[
+    "killed",  # by a signal
+    "error",  # the script raised, or exited before the job was over
+    "frozen",
+    "hang",
+    "host",  # its launcher died or fell silent
+    "slot",  # its slot or rack failed
+    "link",  # it cannot reach a peer
+    "corrupt",
+    "fenced",  # it missed a commit
+    "rollback",  # ended so that the job can roll back
+    "drain",  # planned: left at a step boundary
+]
+Outcome = Literal["done", "preempted", "failed"]
+SlotState = Literal["active", "spare", "reserve", "quarantined", "retired", "drained", "away"]
+
+
+class Cause(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a replica left, and what its first failing rank was doing."""
+
+    kind: CauseKind
+    text: str  # "SIGKILL", "ValueError: bad label", "no progress for 30 s"
+    rank: int | None = None
+    slot: str | None = None
+    step: int | None = None
+    microbatch: int | None = None
+    samples: tuple[int, ...] = ()
+    traceback: str = ""
+    unnoticed: float = 0.0  # seconds from the fault until it was noticed
+    injected: bool = False
+
+
+class Event(msgspec.Struct, kw_only=True, tag_field="event", omit_defaults=True):
+    time: float = 0.0  # seconds since 1970, set when the event is logged
+
+
+class RunStarted(Event, tag="run_started"):
+    """A launch. A relaunch into the same run directory appends another."""
+
+    format: int
+    command: list[str]
+    replicas: int
+    replica_size: int
+    platform: str | None = None
+
+
+class CoordinatorStarted(Event, tag="coordinator_started"):
+    epoch: int
+    restarted: bool  # it took over a job that was running
+
+
+class SlotChanged(Event, tag="slot_changed"):
+    slot: str  # "rack/position", such as "0/17"
+    rack: int
+    building: int
+    state: SlotState
+    host: str | None = None
+    replica: int | None = None
+    reason: str = ""
+
+
+class ReplicaStarted(Event, tag="replica_started"):
+    replica: int
+    life: int
+    slots: list[str]
+
+
+class Began(Event, tag="began"):
+    """A branch starts: at a launch, or as a rollback."""
+
+    step: int  # the state that it starts from
+    branch: str
+    source: str  # "scratch", "memory", "storage" or "resume_from"
+    replicas: list[int]  # those that hold this state without healing
+    rollback: bool
+    lost_steps: int = 0
+
+
+class Committed(Event, tag="committed"):
+    step: int
+    replicas: int
+    microbatches: int
+    seconds: float  # since the commit before, or since the branch began
+    retries: int = 0
+    joiners: int = 0  # replicas that healed in this step
+    stall: float = 0.0  # the longest that a replica was held by a snapshot, checkpoint or digest
+
+
+class ReplicaLost(Event, tag="replica_lost"):
+    replica: int
+    life: int
+    step: int  # the step under way; 0 before the first
+    cause: Cause
+    member: bool  # it had a part in that step
+
+
+class Retried(Event, tag="retried"):
+    step: int
+    replicas: int
+    seconds: float  # from the first failure in this step until its commit
+
+
+class Healed(Event, tag="healed"):
+    replica: int
+    life: int
+    step: int  # the state that it received
+    donors: list[int]
+    seconds: float
+
+
+class Waiting(Event, tag="waiting"):
+    step: int
+    replicas: int
+    needed: int
+
+
+class Slow(Event, tag="slow"):
+    replica: int
+    step: int
+    ratio: float  # its time for a microbatch over its peers'
+
+
+class Saving(Event, tag="saving"):
+    """News of a checkpoint."""
+
+    kind: Literal["durable", "skipped", "failed", "damaged", "overtaken"]
+    step: int
+    text: str = ""
+    seconds: float = 0.0
+    nbytes: int = 0
+
+
+class Injected(Event, tag="injected"):
+    text: str
+
+
+class Note(Event, tag="note"):
+    """Anything else that an operator should see."""
+
+    text: str
+
+
+class Finished(Event, tag="finished"):
+    """The step loop is over, and its last state is stored."""
+
+    step: int
+    outcome: Outcome
+
+
+class RunEnded(Event, tag="run_ended"):
+    exit_code: int
+    text: str = ""
+
+
+AnyEvent = (
+    RunStarted
+    | CoordinatorStarted
+    | SlotChanged
+    | ReplicaStarted
+    | Began
+    | Committed
+    | ReplicaLost
+    | Retried
+    | Healed
+    | Waiting
+    | Slow
+    | Saving
+    | Injected
+    | Note
+    | Finished
+    | RunEnded
+)
+
+_DECODER: msgspec.json.Decoder[AnyEvent] = msgspec.json.Decoder(AnyEvent)
+
+
+def decode(line: bytes) -> AnyEvent | None:
+    """The event on a line; None for a line that a crash cut short, or of a later release."""
+    try:
+        return _DECODER.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def read(run_dir: Path) -> Iterator[AnyEvent]:
+    with (run_dir / LOG_NAME).open("rb") as log:
+        yield from filter(None, map(decode, log))
+
+
+class EventLog:
+    """Appends to a run's log. Each event is one write, so several processes can share it."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._file = (run_dir / LOG_NAME).open("a+b", buffering=0)
+        if self._file.tell():
+            self._file.seek(-1, 2)
+            if self._file.read(1) != b"\n":
+                self._file.write(b"\n")  # a crash cut the last line short
+
+    def write(self, event: Event) -> None:
+        self._file.write(msgspec.json.encode(event) + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
