@@ -77,6 +77,7 @@ class ReplicaStarted(Event, tag="replica_started"):
     replica: int
     life: int
     slots: list[str]
+    restart: bool = False  # it has run before in this launch
 
 
 class Began(Event, tag="began"):
