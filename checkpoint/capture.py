@@ -1,0 +1,158 @@
+"""Turn live state into a layout and a flat list of this rank's tensors. Nothing is copied."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from . import objects, sharding, values
+from .errors import CheckpointError
+from .layout import DTYPES, Layout, Node, Shard, TensorInfo
+
+GRADIENTS = "gradients"
+_DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+
+
+class Changes(enum.Enum):
+    """When a tensor may next be written, which decides how soon it must be copied."""
+
+    ANY_TIME = enum.auto()
+    AT_STEP = enum.auto()
+    FROZEN = enum.auto()
+
+
+class Captured(NamedTuple):
+    layout: Layout
+    tensors: list[torch.Tensor]
+    changes: list[Changes]
+    optimizers: list[Optimizer]
+
+
+def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured:
+    """Describe `state`. The tensors alias the live ones, and tied ones appear once."""
+    objects.check_state(state)
+    if gradients:
+        if GRADIENTS in state:
+            raise CheckpointError(f"gradients=True uses the key {GRADIENTS!r}; rename that entry")
+        grads = {
+            path: {key: parameter.grad for key, parameter in parameters.items()}
+            for path, parameters in objects.parameters_by_path(state).items()
+        }
+        state = {**state, GRADIENTS: grads}
+    walk = _Walk()
+    try:
+        entries = {name: values.encode(value, name, walk.other) for name, value in state.items()}
+    except RecursionError:
+        raise CheckpointError("cannot store a state that contains itself") from None
+    changes = [walk.changes(source) for source in walk.sources]
+    return Captured(Layout(entries, walk.shards), walk.tensors, changes, walk.optimizers)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.shards: list[Shard] = []
+        self.tensors: list[torch.Tensor] = []
+        self.sources: list[torch.Tensor] = []
+        self.optimizers: list[Optimizer] = []
+        self._names: dict[object, str] = {}
+        self._taken: set[str] = set()
+        self._offsets = sharding.Offsets()
+        # These hold the ids of tensors, which the modules and optimizers keep alive.
+        self._stepped: set[int] = set()
+        self._renormed: set[int] = set()
+        self._buffers: set[int] = set()
+
+    def changes(self, source: torch.Tensor) -> Changes:
+        if id(source) in self._renormed:
+            return Changes.ANY_TIME
+        if id(source) in self._stepped:
+            return Changes.AT_STEP
+        frozen = not source.requires_grad and isinstance(source, nn.Parameter)
+        return Changes.FROZEN if frozen else Changes.ANY_TIME
+
+    def other(self, value: Any, path: str) -> Node:
+        if isinstance(value, torch.Tensor):
+            return {"tensor": self._tensor(value, path)}
+        if isinstance(value, values.PerRank):
+            return {"per_rank": values.encode(value.value, path, self.other)}
+        if isinstance(value, nn.Module):
+            return self._module(value, path)
+        if isinstance(value, Optimizer):
+            return self._optimizer(value, path)
+        if objects.is_stateful(value):
+            return values.encode(value.state_dict(), path, self.other)
+        if type(value) is np.ndarray and value.dtype.name in DTYPES and value.dtype.isnative:
+            return {"ndarray": self._tensor(torch.from_numpy(value.copy()), path)}
+        return values.refuse(value, path)
+
+    def _module(self, module: nn.Module, path: str) -> Node:
+        for part in module.modules():
+            self._buffers.update(map(id, part._buffers.values()))
+            # Its forward pass rescales rows of the weight in place.
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
+                self._renormed.add(id(part.weight))
+        state = objects.module_state(module)
+        keys = objects.plain_keys(module, state)
+        items = ((keys[key], value) for key, value in state.items())
+        return {"dict": values.encode_items(items, path, self.other)}
+
+    def _optimizer(self, optimizer: Optimizer, path: str) -> Node:
+        self.optimizers.append(optimizer)
+        for group in optimizer.param_groups:
+            self._stepped.update(map(id, group["params"]))
+        for moments in optimizer.state.values():
+            if isinstance(moments, dict):
+                self._stepped.update(map(id, moments.values()))
+        state = optimizer.state_dict()
+        if isinstance(state.get("state"), dict):
+            # Moments are listed in the order of first use, which may differ between replicas.
+            ordered = sorted(state["state"].items(), key=lambda item: (len(str(item[0])), item[0]))
+            state = {**state, "state": dict(ordered)}
+        return values.encode(state, path, self.other)
+
+    def _tensor(self, source: torch.Tensor, path: str) -> str:
+        tensor = _storable(source, path)
+        split = sharding.split(source)
+        # A shard may be empty on some ranks, so only its identity ties it alike on all of them.
+        identity: object = id(source)
+        if split is None and tensor.numel():
+            identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if identity in self._names:
+            return self._names[identity]
+        name = path
+        while name in self._taken:  # The keys 1 and "1" give one path.
+            name += "'"
+        self._taken.add(name)
+        self._names[identity] = name
+        info = TensorInfo(
+            name,
+            _DTYPE_NAMES[tensor.dtype],
+            tuple(source.shape),
+            buffer=id(source) in self._buffers,
+            accelerator=not tensor.is_cpu,
+            split=split,
+        )
+        self.shards.append(Shard(info, self._offsets.of(source), tuple(tensor.shape)))
+        self.tensors.append(tensor)
+        self.sources.append(source)
+        return name
+
+
+def _storable(source: torch.Tensor, path: str) -> torch.Tensor:
+    if isinstance(source, nn.parameter.UninitializedTensorMixin) or source.is_meta:
+        raise CheckpointError(f"cannot store {path!r}: it has no values yet; initialise it first")
+    tensor = sharding.local(source)
+    if type(tensor) is not torch.Tensor:
+        values.refuse(tensor, path)
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype not in _DTYPE_NAMES:
+        raise CheckpointError(
+            f"cannot store {path!r}, a {tensor.layout} tensor of {tensor.dtype}; "
+            "convert it with to_dense() or dequantize()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.resolve_conj().resolve_neg()
+    return tensor

@@ -1,0 +1,23 @@
+"""What can go wrong with a checkpoint."""
+
+from collections.abc import Sequence
+
+
+class CheckpointError(Exception):
+    """A checkpoint could not be saved or restored. Every error of this package derives from it."""
+
+
+class DamagedError(CheckpointError):
+    """Stored bytes are missing or are not what was written."""
+
+
+class OvertakenError(CheckpointError):
+    """A later run has claimed the directory, so this one must stop writing to it."""
+
+
+def listing(items: Sequence[object], separator: str = ", ", most: int = 20) -> str:
+    """Join the first few items for a message, and count the rest."""
+    shown = [str(item) for item in items[:most]]
+    if len(items) > most:
+        shown.append(f"and {len(items) - most} more")
+    return separator.join(shown)

@@ -1,0 +1,63 @@
+"""All that this package knows about DTensor, which is slow to import and so is imported late."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .layout import TensorInfo
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor, as a plain tensor that shares its memory."""
+    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return part.detach()
+
+
+def split(tensor: Any) -> tuple[int | None, ...] | None:
+    """The dimension that each axis of a DTensor's mesh splits. None for a plain tensor."""
+    if not is_sharded(tensor):
+        return None
+    return tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+
+
+class Offsets:
+    """Finds where this rank's part of a tensor starts. Models repeat shapes, so it remembers."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[int, ...]] = {}
+
+    def of(self, tensor: Any) -> tuple[int, ...]:
+        if not is_sharded(tensor):
+            return (0,) * tensor.ndim
+        key = (tensor.shape, id(tensor.device_mesh), tensor.placements)
+        if key not in self._known:
+            from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+            _, offset = compute_local_shape_and_global_offset(
+                tensor.shape, tensor.device_mesh, tensor.placements
+            )
+            self._known[key] = tuple(int(start) for start in offset)
+        return self._known[key]
+
+
+def empty_among(info: TensorInfo, neighbours: Sequence[Any]) -> torch.Tensor | None:
+    """Make a DTensor that has no live counterpart, on the mesh of one of its neighbours."""
+    from torch.distributed.tensor import Replicate, Shard, empty
+
+    dtype = getattr(torch, info.dtype)
+    for neighbour in neighbours:
+        if neighbour.shape == info.shape and split(neighbour) == info.split:
+            return torch.empty_like(neighbour, dtype=dtype)
+    placements = [Replicate() if dim is None else Shard(dim) for dim in info.split or ()]
+    for neighbour in neighbours:
+        if neighbour.device_mesh.ndim == len(placements):
+            mesh = neighbour.device_mesh
+            return empty(info.shape, dtype=dtype, device_mesh=mesh, placements=placements)
+    return None
