@@ -1,0 +1,47 @@
+"""When a state is verified, snapshotted and checkpointed, and by whom."""
+
+from collections.abc import Iterable, Mapping
+
+from paft.protocol.messages import Keep, Settings, Vote
+
+SNAPSHOT_SHARE = 0.01  # of training time
+
+
+class Cadence:
+    def __init__(self) -> None:
+        self._last = float("-inf")
+        self._cost = 0.0
+
+    def record(self, votes: Iterable[Vote]) -> None:
+        self._cost = max(vote.snapshot_cost for vote in votes) or self._cost
+
+    def keep(self, settings: Settings, step: int, now: float) -> Keep:
+        """Where the state after ``step`` goes."""
+        keep: Keep = ""
+        if is_due(step, settings.checkpoint_every):
+            keep = "storage"
+        elif settings.snapshot_every is None:
+            keep = "memory" if (now - self._last) * SNAPSHOT_SHARE >= self._cost else ""
+        elif is_due(step, settings.snapshot_every):
+            keep = "memory"
+        if keep:
+            self._last = now
+        return keep
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def keepers(keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]]) -> dict[int, Keep]:
+    """The leader stages the state, and so does the replica that shares the fewest hosts with it.
+
+    ``hosts`` gives the host of each rank of the intact replicas.
+    """
+    if not keep:
+        return {}
+    first = leader if leader in hosts else next(iter(hosts))
+    apart = [life for life in hosts if all(map(str.__ne__, hosts[life], hosts[first]))]
+    own = set(hosts[first])
+    second = min(apart, key=lambda life: len(own.intersection(hosts[life])), default=None)
+    return {first: keep} if second is None else {first: keep, second: "memory"}

@@ -1,0 +1,194 @@
+"""A replica's side of the protocol: many ranks' reports go in, one status comes out."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from paft.protocol.messages import (
+    Activity,
+    Dismiss,
+    Introduction,
+    Order,
+    Plan,
+    PlanId,
+    Settings,
+    StateId,
+    Status,
+    Vote,
+)
+
+
+class Tally(Struct, frozen=True):
+    """A step's sums over all replicas: of the microbatches' weights and of each metric."""
+
+    weight: float = 0.0
+    weighted: bool = False  # the script gave weights
+    metrics: dict[str, tuple[float, float]] = {}  # weighted sum, sum of weights
+
+
+class Report(Struct, frozen=True, tag=True, omit_defaults=True):
+    """All that one rank has to say."""
+
+    rank: int
+    host: str
+    settings: Settings
+    model: str = ""  # a fingerprint of its shard
+    started: int = 0  # the last step that it began
+    healed: PlanId | None = None
+    troubled: PlanId | None = None
+    vote: Vote | None = None
+    tally: Tally | None = None
+    quit: int | None = None  # it would stop after this step
+    left: bool = False  # and it has broken out of the loop, so it cannot go on
+    fatal: str = ""
+    activity: Activity = Activity()
+
+
+class Planned(Struct, frozen=True, tag=True):
+    """Every rank gets the same plans in the same order, so all compute the same microbatches."""
+
+    plan: Plan
+    tally: Tally | None = None  # of the step that this plan commits
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """All ranks have healed."""
+
+    plan: PlanId
+
+
+class Stopping(Struct, frozen=True, tag=True):
+    """Whether all ranks stop after the step, or some have begun the next."""
+
+    step: int
+    together: bool
+
+
+Notice = Planned | Ready | Stopping | Dismiss
+
+
+class Member:
+    def __init__(self, life: int, replica: int, size: int) -> None:
+        self._life, self._replica, self._size = life, replica, size
+        self._reports: dict[int, Report] = {}
+        self._sequence = 0
+        self._holds: StateId | None = None
+        self._ready: PlanId | None = None
+        self._stopping: Stopping | None = None
+        self._plan: Plan | None = None
+        self.epoch = 0
+
+    def hear(self, order: Order) -> list[Notice]:
+        if order.epoch < self.epoch:
+            return []
+        self.epoch = order.epoch
+        if isinstance(order, Dismiss):
+            return [order]
+        if not isinstance(order, Plan) or (self._plan and order.id <= self._plan.id):
+            return []
+        last, vote = self._plan, self._vote()
+        commits = bool(last and vote and order.number == last.number + 1)
+        if order.state and order.state.id != self._holds:
+            if not (order.heals or commits or order.kind == "finish"):
+                return [Dismiss(order.epoch, "this replica missed a commit")]
+            self._holds = None if order.heals else order.state.id
+        self._plan = order
+        tallies = [report.tally for report in self._in_order() if report.tally]
+        return [Planned(order, _pool(tallies) if commits and tallies else None)]
+
+    def report(self, report: Report) -> list[Notice]:
+        self._reports[report.rank] = report
+        notices: list[Notice] = []
+        plan, reports = self._plan, self._reports.values()
+        if plan and plan.state and self._ready != plan.id == report.healed:  # noqa: SIM102
+            if all(each.healed == plan.id for each in reports):
+                self._holds, self._ready = plan.state.id, plan.id
+                notices.append(Ready(plan.id))
+        step = min((each.quit for each in reports if each.quit is not None), default=None)
+        if step is not None and (not self._stopping or self._stopping.step < step):
+            together = all(each.quit == step for each in reports)
+            if together or any(each.started > step for each in reports):
+                self._stopping = Stopping(step, together)
+                notices.append(self._stopping)
+        return notices
+
+    def status(self) -> Status | None:
+        """None until every rank has reached the loop."""
+        if len(self._reports) < self._size:
+            return None
+        self._sequence += 1
+        plan, reports, stopping = self._plan, self._reports.values(), self._stopping
+        stranger = plan is None or plan.epoch < self.epoch
+        return Status(
+            self._life,
+            self._replica,
+            self._sequence,
+            self.epoch,
+            heard=plan.id if plan else None,
+            holds=self._holds,
+            vote=self._vote(),
+            troubled=plan is not None and any(each.troubled == plan.id for each in reports),
+            quit=stopping is not None and stopping.together,
+            split=bool(stopping and not stopping.together and any(each.left for each in reports)),
+            fatal=next((each.fatal for each in reports if each.fatal), ""),
+            activity=self._activity(),
+            introduction=self._introduction() if stranger else None,
+            plan=plan if stranger else None,
+        )
+
+    def _in_order(self) -> list[Report]:
+        return [self._reports[rank] for rank in sorted(self._reports)]
+
+    def _vote(self) -> Vote | None:
+        plan, reports = self._plan, self._reports.values()
+        if not plan or not all(each.vote and each.vote.plan == plan.id for each in reports):
+            return None
+        votes = [report.vote for report in self._in_order() if report.vote]
+        if len(votes) == 1:
+            return votes[0]
+        digests = tuple(vote.digest for vote in votes)
+        return Vote(
+            plan.id,
+            digest=None if None in digests else hash(digests),  # ints hash alike everywhere
+            found=votes[0].found,
+            stop=any(vote.stop for vote in votes),
+            left=any(vote.left for vote in votes),
+            uploading=any(vote.uploading for vote in votes),
+            pace=max(vote.pace for vote in votes),
+            stall=max(vote.stall for vote in votes),
+            snapshot_cost=max(vote.snapshot_cost for vote in votes),
+        )
+
+    def _activity(self) -> Activity:
+        each = [report.activity for report in self._reports.values()]
+        busy = next((activity for activity in each if not activity.waiting), each[0])
+        return msgspec.structs.replace(
+            busy,
+            progress=sum(activity.progress for activity in each),
+            allowance=max(activity.allowance for activity in each),
+        )
+
+    def _introduction(self) -> Introduction:
+        reports = self._in_order()
+        settings = reports[0].settings
+        models = tuple((f"the model on rank {each.rank}", each.model) for each in reports)
+        return Introduction(
+            msgspec.structs.replace(settings, described=settings.described + models),
+            tuple(report.host for report in reports),
+        )
+
+
+def _pool(tallies: Sequence[Tally]) -> Tally:
+    """Ranks average their gradients, so their weights are averaged too.
+
+    A rank that gave no weights, such as an early pipeline stage, takes those of the others.
+    """
+    weights = [each.weight for each in tallies if each.weighted] or [tallies[0].weight]
+    metrics: dict[str, tuple[float, float]] = {}
+    for tally in tallies:
+        for name, (total, weight) in tally.metrics.items():
+            before = metrics.get(name, (0.0, 0.0))
+            metrics[name] = before[0] + total, before[1] + weight
+    return Tally(math.fsum(weights) / len(weights), metrics=metrics)

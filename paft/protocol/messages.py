@@ -1,0 +1,172 @@
+"""What the coordinator and the members say to each other.
+
+Both sides send their whole state and never a change, so any message can be lost or repeated.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from paft.events import Outcome
+
+PlanId = tuple[int, int, int]  # epoch, generation, number
+StateId = tuple[str, int]  # branch, step
+Keep = Literal["", "memory", "storage"]
+
+# A job restores, trains, checks that its last state agrees, saves it, and finishes.
+Kind = Literal["restore", "train", "check", "save", "finish"]
+
+
+class Cursor(Struct, frozen=True, array_like=True):
+    """The data position: the next step takes ``orphans`` first, then counts on from ``fresh``."""
+
+    fresh: int = 0
+    orphans: tuple[int, ...] = ()
+
+    def microbatch(self, position: int) -> int:
+        """The job-wide index of the microbatch at a position of the next step."""
+        waiting = len(self.orphans)
+        return self.orphans[position] if position < waiting else self.fresh + position - waiting
+
+    def after(self, count: int, missing: tuple[int, ...] = ()) -> "Cursor":
+        """The position after a step of ``count``, in which ``missing`` were not computed."""
+        orphans = tuple(map(self.microbatch, missing)) + self.orphans[count:]
+        return Cursor(self.fresh + max(0, count - len(self.orphans)), orphans)
+
+
+class Branch(Struct, frozen=True, array_like=True):
+    name: str
+    serial: int
+    parent: str | None
+    parent_step: int
+
+
+class State(Struct, frozen=True, array_like=True):
+    """A point of the committed history."""
+
+    branch: Branch
+    step: int
+    cursor: Cursor
+
+    @property
+    def id(self) -> StateId:
+        return self.branch.name, self.step
+
+
+class Settings(Struct, frozen=True):
+    """What must be alike on all replicas."""
+
+    steps: int
+    microbatches: int
+    exact: bool = False
+    shrink: bool = False
+    checkpoint_every: int = 0  # 0: there is no storage
+    snapshot_every: int | None = 0  # 0: there is no host memory; None: by its cost
+    verify_every: int = 0
+    described: tuple[tuple[str, str], ...] = ()  # only compared: the model, the data, ...
+
+
+class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
+    """One member's part in one round. A higher ``number`` commits the round before."""
+
+    epoch: int
+    generation: int
+    number: int
+    kind: Kind
+    state: State | None = None  # what the round starts from; None only before a restore
+    index: int = 0  # this member's place in the group
+    size: int = 1
+    share: tuple[int, ...] = ()  # positions in the step, in the order to compute them
+    shares: tuple[tuple[int, ...], ...] = ()  # everyone's, for an exact sum
+    count: int = 0
+    missing: tuple[int, ...] = ()  # positions that a shrunk step leaves to the next
+    first: int = 0  # the member with the lowest position, whose buffers are adopted
+    donors: tuple[int, ...] = ()
+    joiners: tuple[int, ...] = ()
+    capture: bool = False  # hold the state at the step boundary, for joiners
+    verify: bool = False  # vote with a digest of ``state``
+    keep: Keep = ""  # stage ``state``
+    agreed: bool = False  # the digests of the round before agreed
+    leads: bool = False
+    rollback: bool = False
+    outcome: Outcome = "done"
+    text: str = ""
+
+    @property
+    def id(self) -> PlanId:
+        return self.epoch, self.generation, self.number
+
+    @property
+    def heals(self) -> bool:
+        return self.index in self.joiners
+
+
+class Greeting(Struct, frozen=True, tag=True):
+    """Announces a coordinator, and tells waiting members that it lives."""
+
+    epoch: int
+
+
+class Dismiss(Struct, frozen=True, tag=True):
+    epoch: int
+    reason: str
+
+
+Order = Plan | Greeting | Dismiss
+
+
+class Found(Struct, frozen=True):
+    """The newest state that a member could restore."""
+
+    source: str
+    step: int = 0
+    cursor: Cursor = Cursor()
+    branch: Branch | None = None
+    latest_serial: int = 0
+
+
+class Vote(Struct, frozen=True, omit_defaults=True):
+    plan: PlanId
+    digest: int | None = None
+    found: Found | None = None
+    stop: bool = False
+    left: bool = False  # its script has broken out of the loop, so it cannot lead any more
+    uploading: bool = False
+    pace: float = 0.0  # seconds for a microbatch
+    stall: float = 0.0  # seconds held by staging and digests
+    snapshot_cost: float = 0.0
+
+
+class Activity(Struct, frozen=True, omit_defaults=True):
+    """What the watch for hangs goes by."""
+
+    progress: int = 0  # rises whenever anything moves
+    waiting: bool = True  # for peers or for the coordinator
+    allowance: float = 0.0  # seconds that the script has asked for
+    microbatch: int | None = None
+    samples: tuple[int, ...] = ()
+
+
+class Introduction(Struct, frozen=True):
+    settings: Settings
+    hosts: tuple[str, ...]
+
+
+class Status(Struct, frozen=True, tag=True, omit_defaults=True):
+    """All that a replica has to say: its announcement, its vote and its heartbeat."""
+
+    life: int
+    replica: int
+    sequence: int
+    epoch: int  # the highest that it has seen, below which it obeys nobody
+    heard: PlanId | None = None
+    holds: StateId | None = None
+    vote: Vote | None = None
+    troubled: bool = False  # its group failed under the plan that it heard last
+    quit: bool = False  # it stopped at ``holds`` and takes no part in the next step
+    split: bool = False  # only some of its ranks stopped, so its state is of no use
+    fatal: str = ""
+    activity: Activity = Activity()
+    # Only for a coordinator that has not given it a plan yet:
+    introduction: Introduction | None = None
+    plan: Plan | None = None

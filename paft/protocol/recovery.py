@@ -1,0 +1,87 @@
+"""How a new coordinator takes over: what the last one wrote down, and what the members say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from paft.events import Outcome
+from paft.protocol.messages import Settings, Status
+from paft.protocol.rounds import Round
+
+WAIT_FOR_ALL = 10.0  # seconds to wait for missing members once an intact one has reported
+WAIT_FOR_ANY = 30.0  # seconds to wait for an intact one before a rollback
+
+
+class Ending(Struct, frozen=True):
+    """The job closes once it holds this step."""
+
+    step: int
+    outcome: Outcome = "done"
+    text: str = ""
+
+
+class Ledger(Struct, frozen=True):
+    """Stored before any plan that depends on it is sent. It changes with membership, not steps.
+
+    Whoever is not in ``members`` was dismissed and stays fenced, and those in it are at most one
+    commit apart. So two coordinators cannot go on with two halves of a job.
+    """
+
+    members: tuple[tuple[int, int], ...] = ()  # life, replica
+    leader: int | None = None
+    settings: Settings | None = None
+    ending: Ending | None = None
+    began: bool = False
+    strikes: tuple[tuple[int, int | None, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Resumed:
+    round: Round  # if all its members have voted, it must commit
+    parked: set[int]  # stopped at the round's state
+
+
+def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
+    """The round that the reachable members are in, or None if none of them holds state.
+
+    A member that cannot be reached may have heard a commit. Then all the others had voted, so
+    committing whenever they have gives one history.
+    """
+    plans = {life: status.plan for life, status in statuses.items() if status.plan}
+    holders = [life for life in plans if statuses[life].holds]
+    if not holders:
+        return None
+    newest = max((plans[life] for life in holders), key=lambda plan: (plan.number, plan.id))
+    assert newest.state
+    if newest.kind == "finish":
+        holders = [life for life in holders if plans[life].number >= newest.number - 1]
+    quitters = {life for life in holders if statuses[life].quit and newest.kind == "train"}
+    current = {life for life in holders if statuses[life].holds == newest.state.id}
+    # One that is a round behind has voted, and its next plan tells it of the commit.
+    behind = {life for life in holders if plans[life].number == newest.number - 1}
+    members = [
+        life
+        for life in holders
+        if life not in quitters and (life in current or (life in behind and statuses[life].vote))
+    ]
+    here = {life for life in members if plans[life].number == newest.number}
+    round_ = Round(
+        newest.number,
+        newest.kind,
+        newest.state,
+        now,
+        {life: plans[life].share if life in here else () for life in members},
+        count=newest.count,
+        missing=newest.missing,
+        keepers={life: plans[life].keep for life in here},
+        verify=newest.verify,
+        capture=newest.capture,
+        agreed=newest.agreed,
+        outcome=newest.outcome,
+        text=newest.text,
+    )
+    for life in here:
+        if (vote := statuses[life].vote) and vote.plan == newest.id:
+            round_.votes[life] = vote
+    return Resumed(round_, quitters & current)

@@ -1,0 +1,97 @@
+"""One round of the protocol, from its first plan to its commit."""
+
+from dataclasses import dataclass, field
+
+from paft.events import Outcome
+from paft.protocol.messages import Keep, Kind, Plan, State, Vote
+from paft.protocol.shares import Shares
+
+MAX_DONORS = 4
+
+
+@dataclass
+class Round:
+    number: int
+    kind: Kind
+    state: State | None
+    opened: float
+    shares: Shares  # its keys are the members, in the group's order
+    count: int = 0
+    missing: tuple[int, ...] = ()
+    joiners: set[int] = field(default_factory=set)  # those that do not hold ``state`` yet
+    keepers: dict[int, Keep] = field(default_factory=dict)
+    verify: bool = False
+    capture: bool = False
+    agreed: bool = False
+    rollback: bool = False
+    outcome: Outcome = "done"
+    text: str = ""
+    votes: dict[int, Vote] = field(default_factory=dict)
+    plans: dict[int, Plan] = field(default_factory=dict)  # empty: a new generation is due
+    # For the log:
+    healed: set[int] = field(default_factory=set)
+    retries: int = 0
+    failed_at: float | None = None
+
+    @property
+    def step(self) -> int:
+        """The step under way, or the last one while the job closes."""
+        return (self.state.step if self.state else 0) + (self.kind == "train")
+
+    @property
+    def intact(self) -> list[int]:
+        return [life for life in self.shares if life not in self.joiners]
+
+    @property
+    def voted(self) -> bool:
+        return bool(self.shares) and len(self.votes) == len(self.shares)
+
+    def void(self, now: float) -> None:
+        """End this generation. Its votes count no more."""
+        self.plans, self.votes = {}, {}
+        if self.failed_at is None:
+            self.failed_at = now
+
+    def remove(self, life: int, now: float) -> None:
+        del self.shares[life]
+        self.joiners.discard(life)
+        self.votes.pop(life, None)
+        if self.kind in ("restore", "finish"):
+            self.plans.pop(life, None)  # these need no group, so the others just go on
+        else:
+            self.void(now)
+
+    def issue(self, epoch: int, generation: int, leader: int | None, *, exact: bool) -> None:
+        """Write each member's plan. Only an exact one grows with the number of members."""
+        shares = tuple(self.shares.values())
+        joiners = tuple(i for i, life in enumerate(self.shares) if life in self.joiners)
+        donors = tuple(i for i, life in enumerate(self.shares) if life not in self.joiners)
+        donors = donors[-MAX_DONORS:] if joiners else ()
+        first = min(range(len(shares)), key=lambda i: min(shares[i], default=0), default=0)
+        self.plans = {
+            life: Plan(
+                epoch,
+                generation,
+                self.number,
+                self.kind,
+                self.state,
+                index=index,
+                size=len(shares),
+                share=shares[index],
+                shares=shares if exact and self.kind == "train" else (),
+                count=self.count,
+                missing=self.missing,
+                first=first,
+                donors=donors,
+                joiners=joiners,
+                capture=self.capture,
+                verify=self.verify,
+                keep=self.keepers.get(life, ""),
+                agreed=self.agreed,
+                leads=life == leader,
+                rollback=self.rollback,
+                outcome=self.outcome,
+                text=self.text,
+            )
+            for index, life in enumerate(self.shares)
+        }
