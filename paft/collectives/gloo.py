@@ -1,0 +1,108 @@
+"""A gloo link that has no timeout and yet can always be interrupted.
+
+When a connection breaks, gloo fails the operations that have not started, but never one that is
+half sent or half received: whoever waits for that one waits out the timeout. Its collectives wait
+in just that way. So this link uses only send and recv, ends each batch with an empty message,
+which cannot be half received, and waits for nothing else.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from paft.collectives.link import Board, Message
+
+# Runs only once every member has published its address, so it does not limit how late a peer may
+# be. It frees the thread of a member whose peer died at that very moment.
+CONNECT_TIMEOUT = timedelta(seconds=20)
+
+_FOREVER = timedelta(days=3650)
+_DATA_TAG, _UNUSED_TAG = 0, 1
+
+
+class GlooLink:
+    def __init__(self, board: Board, index: int, size: int, address: str) -> None:
+        self._store = _Addresses(board, index, size)
+        self._index, self._size, self._address = index, size, address
+        self._gloo: Any = None
+        self._end = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # gloo uses a tensor for as long as its work object lives, and no longer.
+        self._sending: dict[int, list[dist.Work]] = {}
+        self._receiving: list[dist.Work] = []
+
+    def connect(self) -> None:
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [dist.ProcessGroupGloo.create_device(self._address, lazy_init=False)]
+        options._timeout = CONNECT_TIMEOUT
+        options._threads = 1
+        self._gloo = dist.ProcessGroupGloo(self._store, self._index, self._size, options)
+
+    def exchange(
+        self, peers: Sequence[int], sends: Sequence[Message] = (), receives: Sequence[Message] = ()
+    ) -> None:
+        gloo, receiving = self._gloo, self._receiving
+        staged = []
+        for peer, tensor in receives:
+            host = tensor
+            if not tensor.is_cpu:
+                host = torch.empty_like(tensor, device="cpu", pin_memory=True)
+                staged.append((tensor, host))
+            receiving.append(gloo.recv([host], peer, _DATA_TAG))
+        for peer in peers:
+            receiving.append(gloo.recv([self._end], peer, _DATA_TAG))
+
+        earlier = {peer: len(self._sending.setdefault(peer, [])) for peer in peers}
+        for peer, tensor in sends:
+            self._sending[peer].append(gloo.send([tensor.cpu()], peer, _DATA_TAG))
+        for peer in peers:
+            self._sending[peer].append(gloo.send([self._end], peer, _DATA_TAG))
+
+        for at, peer in enumerate(peers, start=len(receives)):
+            receiving[at].wait(_FOREVER)
+            # The peer has begun this exchange, so it holds all that was sent in earlier ones.
+            del self._sending[peer][: earlier[peer]]
+        receiving.clear()
+        for tensor, host in staged:
+            tensor.copy_(host, non_blocking=True)
+
+    def interrupt(self) -> None:
+        # gloo's abort() does nothing, but a wait that times out closes every connection. A recv
+        # from a peer that is already gone fails before it can time out, so each peer is tried.
+        for peer in range(self._size):
+            if self._gloo is not None and peer != self._index:
+                with suppress(RuntimeError):
+                    self._gloo.recv([self._end], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def release(self) -> None:
+        self._receiving.clear()
+        self._sending.clear()
+
+    def close(self) -> None:
+        self._gloo = None
+
+
+class _Addresses(dist.Store):
+    """Serves gloo's rendezvous, in which each member sets one key that ends in its index."""
+
+    def __init__(self, board: Board, index: int, size: int) -> None:
+        super().__init__()
+        self._board, self._index, self._size = board, index, size
+        self._addresses: list[bytes] = []
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.put(f"gloo/{self._index}", bytes(value))
+        # Wait for everyone here, where an abort can end the wait and no timeout runs.
+        self._addresses = [
+            bytes(value) if member == self._index else self._board.get(f"gloo/{member}")
+            for member in range(self._size)
+        ]
+
+    def get(self, key: str) -> bytes:
+        return self._addresses[int(key.rpartition("/")[2])]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """Every key is there once `set` has returned."""

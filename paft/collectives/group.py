@@ -1,0 +1,176 @@
+"""A group of rank i of every replica, for one generation, that can be abandoned at any moment."""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+import torch
+
+from paft.collectives import cuda
+from paft.collectives.gloo import GlooLink
+from paft.collectives.link import Board, GroupError, Link
+
+__all__ = ["Board", "Group", "GroupError", "Task"]
+
+T = TypeVar("T")
+
+# How long the end of the process waits for a group to close: one that is connected always does.
+_EXIT_SECONDS_CONNECTED = 10.0
+_EXIT_SECONDS_CONNECTING = 0.2
+
+_unclosed: set["Group"] = set()
+
+
+class Task(Generic[T]):
+    """Something queued on a group's thread."""
+
+    def __init__(self, group: "Group") -> None:
+        self._group = group
+        self._result: list[T] = []
+
+    def wait(self) -> T:
+        """Block until it has run. Raises GroupError if the group ends first, or has ended."""
+        group = self._group
+        with group._finished:
+            group._finished.wait_for(lambda: self._result or group._failure)
+        group.check()
+        group._stream.join()
+        return self._result[0]
+
+
+class Group:
+    """Runs communication in order on its own thread, so that callers wait only on what aborts."""
+
+    def __init__(
+        self, board: Board, index: int, size: int, *, device: torch.device, address: str
+    ) -> None:
+        self.index, self.size, self.device = index, size, cuda.indexed(device)
+        self.peers = [member for member in range(size) if member != index]
+        self._failure: str | None = None
+        self._ended = threading.Event()
+        self._queue: deque[Callable[[Link], None]] = deque()
+        self._queued = threading.Semaphore(0)
+        self._finished = threading.Condition()
+        self._running = threading.Lock()
+        self._connected = False
+        self._stream = cuda.SideStream(self.device)
+        if size == 1:
+            return
+        link = _link_for(board, index, size, address, self.device)
+        # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
+        self._worker = threading.Thread(
+            target=self._work, args=(link,), name="paft-group", daemon=True
+        )
+        self._closer = threading.Thread(
+            target=self._close, args=(link,), name="paft-group-closer", daemon=True
+        )
+        _unclosed.add(self)
+        self._worker.start()
+        self._closer.start()
+
+    def abort(self) -> None:
+        """End the group: every current and later wait raises GroupError. Never blocks."""
+        self._fail("the group was aborted")
+
+    def check(self) -> None:
+        """Raise GroupError if the group has ended."""
+        if self._failure is not None:
+            raise GroupError(self._failure)
+
+    def submit(self, job: Callable[[Link], T], streams: Iterable[cuda.Stream] = ()) -> Task[T]:
+        """Queue `job`, to run after what is now queued on the caller's stream and on `streams`.
+
+        Members that communicate must submit their matching jobs in the same order. A job that
+        raises ends the group.
+        """
+        task: Task[T] = Task(self)
+        marks = self._stream.mark(streams)
+
+        def run(link: Link) -> None:
+            self._stream.follow(marks)
+            task._result.append(job(link))
+
+        if self._failure is None:
+            self._queue.append(run)
+            self._queued.release()
+        return task
+
+    def abandon(self) -> None:
+        """Abort, and wait the few milliseconds until no job can touch its tensors any more."""
+        self.abort()
+        with self._running:
+            self._stream.join()
+
+    def _fail(self, reason: str) -> None:
+        with self._finished:
+            self._failure = self._failure or reason
+            self._finished.notify_all()
+        self._queued.release()
+        self._ended.set()
+
+    def _work(self, link: Link) -> None:
+        try:
+            self._stream.adopt()
+            link.connect()
+        except Exception as error:
+            self._fail(f"member {self.index} of {self.size} could not connect: {error}")
+        else:
+            self._connected = True
+        while self._failure is None:
+            self._queued.acquire()
+            with self._running:
+                self._run_next(link)
+            with self._finished:
+                self._finished.notify_all()
+        self._queue.clear()
+
+    def _run_next(self, link: Link) -> None:
+        try:
+            if self._failure is None:
+                self._queue.popleft()(link)
+        except GroupError as error:
+            self._fail(str(error))
+        except Exception as error:
+            self._fail(f"member {self.index} of {self.size} could not reach a peer: {error}")
+        if self._failure is not None:
+            link.release()
+
+    def _close(self, link: Link) -> None:
+        self._ended.wait()
+        with suppress(RuntimeError):  # a backend that has already failed may say so again
+            link.interrupt()
+        self._worker.join()
+        with suppress(RuntimeError):  # it may have finished connecting in between
+            link.interrupt()
+        link.release()
+        link.close()
+        _unclosed.discard(self)
+
+
+def _link_for(board: Board, index: int, size: int, address: str, device: torch.device) -> Link:
+    backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
+    if backend not in ("", "gloo", "nccl"):
+        raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
+    if device.type == "cuda" and backend != "gloo":
+        return cuda.NcclLink(board, index, size, address, device)
+    return GlooLink(board, index, size, address)
+
+
+@atexit.register
+def _close_all() -> None:
+    # A thread that returns from torch while the interpreter shuts down aborts the process.
+    groups, start = list(_unclosed), time.monotonic()
+    for group in groups:
+        group.abort()
+    for group in groups:
+        group._closer.join(max(0, start + _EXIT_SECONDS_CONNECTING - time.monotonic()))
+        if group._connected:
+            group._closer.join(_EXIT_SECONDS_CONNECTED)
+
+
+os.register_at_fork(after_in_child=_unclosed.clear)

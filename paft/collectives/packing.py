@@ -1,0 +1,73 @@
+"""Tensors as plain bytes: cut into bounded blocks, and packed together."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # the widest element
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself, outside autograd."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(part).__name__ == "AsyncCollectiveTensor":
+        part = part.wait()  # type: ignore[attr-defined]
+    return part.detach()
+
+
+def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` bytes, in row-major order. Strides do not affect the cuts."""
+    if tensor.nbytes <= limit:
+        if tensor.numel():
+            yield tensor
+    elif (row := tensor.nbytes // len(tensor)) <= limit:
+        yield from tensor.split(limit // row)
+    else:
+        for part in tensor.unbind():
+            yield from blocks(part, limit)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds just its values, in row-major order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """Its values in row-major order: a view if it is plain, else a copy."""
+    plain = tensor.resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
+
+
+def from_bytes(data: bytes) -> Tensor:
+    if not data:
+        return empty(0)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def empty(size: int, device: torch.device | str = "cpu") -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def packed_size(tensors: Sequence[Tensor]) -> int:
+    return _offsets(tensors)[-1] + tensors[-1].nbytes if tensors else 0
+
+
+def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    buffer = empty(packed_size(tensors), device).zero_()
+    for view, tensor in zip(unpack(buffer, tensors), tensors, strict=True):
+        view.copy_(tensor)
+    return buffer
+
+
+def unpack(buffer: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Views of a packed buffer, with the shapes and dtypes of `like`."""
+    return [
+        buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        for offset, tensor in zip(_offsets(like), like, strict=False)
+    ]
+
+
+def _offsets(tensors: Sequence[Tensor]) -> list[int]:
+    return [0, *accumulate(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors[:-1])]

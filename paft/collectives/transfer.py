@@ -1,0 +1,150 @@
+"""Healing: donors stream their live state to joiners, in checksummed pieces dealt out in turn.
+
+It shares the group's thread and connections with the reduction, and goes first. That costs nothing,
+as no bucket can be summed before the joiners have healed, and it means that no NCCL kernel is ever
+left spinning for a joiner that waits behind it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import xxhash
+from torch import Tensor
+
+from paft.collectives import packing
+from paft.collectives.digest import digest
+from paft.collectives.group import Group, Task
+from paft.collectives.link import GroupError, Link
+
+PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
+
+Donation = Task[None]
+_Piece = list[Tensor]
+
+
+def donate(
+    group: Group,
+    header: bytes,
+    tensors: Sequence[Tensor],
+    *,
+    donors: Sequence[int],
+    joiners: Sequence[int],
+) -> Donation:
+    """Start sending this donor's pieces. Call it before the step's first bucket can be sent.
+
+    The tensors must not change until the donation's `wait` has returned.
+    """
+    tensors, joiners = [packing.local(tensor) for tensor in tensors], list(joiners)
+    turn, count = donors.index(group.index), len(donors)
+
+    def stream(link: Link) -> None:
+        def send(*messages: Tensor) -> None:
+            link.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
+
+        send(_numbers(len(header), _layout(tensors)))
+        if turn == 0 and header:
+            send(packing.from_bytes(header))
+        for piece in _pieces(tensors, group.device)[turn::count]:
+            data = _in_place(piece, group.device)
+            if data is None:
+                data = packing.pack(piece, group.device)
+            send(data, _numbers(digest([data])))
+        send()
+
+    return group.submit(stream)
+
+
+def receive(
+    group: Group,
+    allocate: Callable[[bytes], Sequence[Tensor]],
+    *,
+    donors: Sequence[int],
+    midway: Callable[[], None],
+) -> None:
+    """Fill the tensors that `allocate(header)` returns. Nothing writes to them after this ends."""
+    try:
+        header, layouts = group.submit(partial(_receive_header, donors)).wait()
+        tensors = [packing.local(tensor) for tensor in allocate(header)]
+        if layouts != {_layout(tensors)}:
+            raise ValueError(
+                "this replica's state differs from its donors' in shapes or dtypes; "
+                "every replica must build the same model and optimizer."
+            )
+        pieces = _pieces(tensors, group.device)
+        fill = partial(_receive_pieces, group.device, donors)
+        group.submit(partial(fill, pieces[: len(donors)])).wait()
+        midway()
+        group.submit(partial(fill, pieces[len(donors) :]))
+        group.submit(lambda link: link.exchange(donors)).wait()
+    except BaseException:
+        group.abandon()
+        raise
+
+
+def _receive_header(donors: Sequence[int], link: Link) -> tuple[bytes, set[int]]:
+    openings = [(donor, _numbers(0, 0)) for donor in donors]
+    link.exchange(donors, receives=openings)
+    header = packing.empty(int(openings[0][1][0]))
+    if len(header):
+        link.exchange(donors[:1], receives=[(donors[0], header)])
+    return header.numpy().tobytes(), {int(opening[1]) for _, opening in openings}
+
+
+def _receive_pieces(
+    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], link: Link
+) -> None:
+    for start in range(0, len(pieces), len(donors)):
+        due = []
+        for donor, piece in zip(donors, pieces[start : start + len(donors)], strict=False):
+            data = _in_place(piece, device)
+            if data is None:
+                due.append((donor, packing.empty(packing.packed_size(piece), device), piece))
+            else:
+                due.append((donor, data, []))
+        checksums = {donor: _numbers(0) for donor, _, _ in due}
+        link.exchange(
+            list(checksums),
+            receives=[*((donor, data) for donor, data, _ in due), *checksums.items()],
+        )
+        for donor, data, packed in due:
+            if digest([data]) != int(checksums[donor]):
+                raise GroupError(f"a piece of state from member {donor} failed its checksum")
+            for block, values in zip(packed, packing.unpack(data, packed), strict=True):
+                block.copy_(values)
+
+
+def _pieces(tensors: Sequence[Tensor], device: torch.device) -> list[_Piece]:
+    """Large blocks travel alone, so that they need no copy, and small ones together."""
+    limit = PIECE_BYTES[device.type]
+    pieces: list[_Piece] = []
+    small: _Piece = []
+    room = 0
+    for tensor in tensors:
+        for block in packing.blocks(tensor, limit):
+            if block.nbytes >= limit // 8:
+                pieces.append([block])
+                continue
+            if block.nbytes > room:
+                small, room = [], limit
+                pieces.append(small)
+            small.append(block)
+            room -= block.nbytes
+    return pieces
+
+
+def _in_place(piece: _Piece, device: torch.device) -> Tensor | None:
+    """The piece's own memory, if that is just what packing it would give."""
+    if len(piece) == 1 and piece[0].device == device and packing.is_plain(piece[0]):
+        return packing.as_bytes(piece[0])
+    return None
+
+
+def _layout(tensors: Sequence[Tensor]) -> int:
+    # gloo ends the process if a message is longer than expected, so sizes are compared first.
+    described = repr([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
+    return xxhash.xxh3_64_intdigest(described.encode()) >> 1
+
+
+def _numbers(*values: int) -> Tensor:
+    return torch.tensor(values, dtype=torch.int64, device="cpu")
