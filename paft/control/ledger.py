@@ -38,8 +38,7 @@ class Epoch:
                 continue
         self._next = self._folder / f"{self.number + 1}.epoch"
         # Read after claiming: whatever the last holder stores from now on, it will never act on.
-        records = sorted(self._folder.glob("*.json"), key=lambda path: int(path.stem))
-        last = msgspec.json.decode(records[-1].read_bytes(), type=Record) if records else Record()
+        last = _last_record(run_dir)
         self.inherited = Record() if last.ended else last
 
     @property
@@ -73,6 +72,11 @@ def address(run_dir: Path) -> str | None:
     return (_folder(run_dir) / f"{epoch}.epoch").read_text() if epoch else None
 
 
+def memo(run_dir: Path) -> bytes | None:
+    """What the supervisor of the latest launch stored last."""
+    return _last_record(run_dir).supervisor
+
+
 def is_live(run_dir: Path) -> bool:
     epoch = _highest(run_dir)
     claim = _folder(run_dir) / f"{epoch}.epoch"
@@ -81,6 +85,11 @@ def is_live(run_dir: Path) -> bool:
 
 def _folder(run_dir: Path) -> Path:
     return run_dir / "coordinator"
+
+
+def _last_record(run_dir: Path) -> Record:
+    path = max(_folder(run_dir).glob("*.json"), key=lambda path: int(path.stem), default=None)
+    return msgspec.json.decode(path.read_bytes(), type=Record) if path else Record()
 
 
 def _highest(run_dir: Path) -> int:

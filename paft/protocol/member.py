@@ -91,7 +91,7 @@ class Member:
         last, vote = self._plan, self._vote()
         commits = bool(last and vote and order.number == last.number + 1)
         if order.state and order.state.id != self._holds:
-            if not (order.heals or commits or order.kind == "finish"):
+            if not (order.heals or commits):
                 return [Dismiss(order.epoch, "this replica missed a commit")]
             self._holds = None if order.heals else order.state.id
         self._plan = order
@@ -121,6 +121,7 @@ class Member:
         self._sequence += 1
         plan, reports, stopping = self._plan, self._reports.values(), self._stopping
         stranger = plan is None or plan.epoch < self.epoch
+        left = any(each.left and each.quit is not None for each in reports)
         return Status(
             self._life,
             self._replica,
@@ -131,7 +132,8 @@ class Member:
             vote=self._vote(),
             troubled=plan is not None and any(each.troubled == plan.id for each in reports),
             quit=stopping is not None and stopping.together,
-            split=bool(stopping and not stopping.together and any(each.left for each in reports)),
+            left=left,
+            split=left and stopping is not None and not stopping.together,
             fatal=next((each.fatal for each in reports if each.fatal), ""),
             activity=self._activity(),
             introduction=self._introduction() if stranger else None,
@@ -154,7 +156,6 @@ class Member:
             digest=None if None in digests else hash(digests),  # ints hash alike everywhere
             found=votes[0].found,
             stop=any(vote.stop for vote in votes),
-            left=any(vote.left for vote in votes),
             uploading=any(vote.uploading for vote in votes),
             pace=max(vote.pace for vote in votes),
             stall=max(vote.stall for vote in votes),

@@ -130,7 +130,6 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     digest: int | None = None
     found: Found | None = None
     stop: bool = False
-    left: bool = False  # its script has broken out of the loop, so it cannot lead any more
     uploading: bool = False
     pace: float = 0.0  # seconds for a microbatch
     stall: float = 0.0  # seconds held by staging and digests
@@ -164,6 +163,7 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     vote: Vote | None = None
     troubled: bool = False  # its group failed under the plan that it heard last
     quit: bool = False  # it stopped at ``holds`` and takes no part in the next step
+    left: bool = False  # its script has broken out of the loop, and is past its leader's work
     split: bool = False  # only some of its ranks stopped, so its state is of no use
     fatal: str = ""
     activity: Activity = Activity()

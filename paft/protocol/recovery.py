@@ -33,6 +33,7 @@ class Ledger(Struct, frozen=True):
     settings: Settings | None = None
     ending: Ending | None = None
     began: bool = False
+    over: bool = False  # the members were told to finish
     strikes: tuple[tuple[int, int | None, int], ...] = ()
 
 
@@ -54,8 +55,6 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         return None
     newest = max((plans[life] for life in holders), key=lambda plan: (plan.number, plan.id))
     assert newest.state
-    if newest.kind == "finish":
-        holders = [life for life in holders if plans[life].number >= newest.number - 1]
     quitters = {life for life in holders if statuses[life].quit and newest.kind == "train"}
     current = {life for life in holders if statuses[life].holds == newest.state.id}
     # One that is a round behind has voted, and its next plan tells it of the commit.
@@ -78,8 +77,6 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         verify=newest.verify,
         capture=newest.capture,
         agreed=newest.agreed,
-        outcome=newest.outcome,
-        text=newest.text,
     )
     for life in here:
         if (vote := statuses[life].vote) and vote.plan == newest.id:

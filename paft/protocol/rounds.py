@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from paft.events import Outcome
 from paft.protocol.messages import Keep, Kind, Plan, State, Vote
 from paft.protocol.shares import Shares
 
@@ -24,12 +23,11 @@ class Round:
     capture: bool = False
     agreed: bool = False
     rollback: bool = False
-    outcome: Outcome = "done"
-    text: str = ""
     votes: dict[int, Vote] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # empty: a new generation is due
     # For the log:
     healed: set[int] = field(default_factory=set)
+    donors: list[int] = field(default_factory=list)
     retries: int = 0
     failed_at: float | None = None
 
@@ -56,8 +54,8 @@ class Round:
         del self.shares[life]
         self.joiners.discard(life)
         self.votes.pop(life, None)
-        if self.kind in ("restore", "finish"):
-            self.plans.pop(life, None)  # these need no group, so the others just go on
+        if self.kind == "restore":
+            self.plans.pop(life, None)  # it needs no group, so the others just go on
         else:
             self.void(now)
 
@@ -90,8 +88,6 @@ class Round:
                 agreed=self.agreed,
                 leads=life == leader,
                 rollback=self.rollback,
-                outcome=self.outcome,
-                text=self.text,
             )
             for index, life in enumerate(self.shares)
         }

@@ -1,0 +1,66 @@
+"""Connects the commit protocol to its members' sockets."""
+
+import secrets
+import time
+from collections.abc import Iterator
+
+import msgspec
+import zmq
+
+from paft import events
+from paft.control import sockets, wire
+from paft.control.boards import Boards
+from paft.protocol.coordinator import Coordinator
+from paft.protocol.messages import Status
+from paft.protocol.recovery import Ledger
+from paft.protocol.roster import Send
+
+TICK = 0.05
+LONGEST_TICK = 0.5
+BATCH = 4096  # messages between two advances, so that a flood cannot starve the timers
+
+
+class Switchboard:
+    def __init__(self, router: sockets.Socket, epoch: int, ledger: Ledger) -> None:
+        self._router, self._boards = router, Boards()
+        self._looked = time.monotonic()
+        self.now = 0.0
+        self.told: list[events.AnyEvent] = []
+        self.protocol = Coordinator(epoch, ledger, self.now, lambda: secrets.token_hex(4))
+
+    def poll(self) -> Iterator[tuple[str, bytes]]:
+        """Wait up to a tick, take in what members sent, and yield what others sent."""
+        self._router.poll(int(TICK * 1000))
+        # Time in which this process stood still must not count as its peers' silence.
+        before, self._looked = self._looked, time.monotonic()
+        self.now += min(self._looked - before, LONGEST_TICK)
+        for _ in range(BATCH):
+            try:
+                sender, *frames = self._router.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            name = sender.decode(errors="replace")
+            if name.startswith(wire.MEMBER_PREFIX):
+                self._take(sender, frames[-1])
+            else:
+                yield name, frames[-1]
+
+    def send(self, name: str, message: msgspec.Struct) -> None:
+        self._router.send(name.encode(), zmq.SNDMORE)
+        self._router.send(wire.encode(message))
+
+    def order(self, send: Send) -> None:
+        self.send(f"{wire.MEMBER_PREFIX}{send.life}", send.order)
+
+    def _take(self, sender: bytes, data: bytes) -> None:
+        try:
+            message = wire.from_member.decode(data)
+        except msgspec.DecodeError:
+            return
+        if isinstance(message, Status):
+            self.protocol.receive(message, self.now)
+        elif isinstance(message, wire.Tell):
+            self.told.append(message.event)
+        else:
+            for asker, entries in self._boards.handle(sender, message):
+                self._router.send_multipart([asker, wire.encode(entries)])

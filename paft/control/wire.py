@@ -1,0 +1,50 @@
+"""The messages that workers exchange with the coordinator, beside the protocol's own."""
+
+from msgspec import Struct, msgpack
+
+from paft import events
+from paft.protocol.member import Notice, Report
+from paft.protocol.messages import Order, Status
+
+GroupId = tuple[int, int]  # epoch, generation
+MEMBER_PREFIX = "life:"
+
+
+class Post(Struct, frozen=True, tag=True):
+    """An entry for the board on which rank ``rank`` of every member finds its peers."""
+
+    group: GroupId
+    rank: int
+    key: str
+    value: bytes
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """Asks for the entries after the first ``have``, once ``key`` is among them."""
+
+    group: GroupId
+    rank: int
+    key: str
+    have: int
+
+
+class Entries(Struct, frozen=True, tag=True):
+    group: GroupId
+    rank: int
+    start: int
+    entries: list[tuple[str, bytes]]
+
+
+class Tell(Struct, frozen=True, tag=True):
+    """For the event log."""
+
+    event: events.Saving | events.Note
+
+
+Relayed = Post | Fetch | Tell
+
+encode = msgpack.Encoder().encode
+from_member: msgpack.Decoder[Status | Relayed] = msgpack.Decoder(Status | Relayed)
+from_coordinator: msgpack.Decoder[Order | Entries] = msgpack.Decoder(Order | Entries)
+from_rank: msgpack.Decoder[Report | Relayed] = msgpack.Decoder(Report | Relayed)
+from_relay: msgpack.Decoder[Notice | Entries] = msgpack.Decoder(Notice | Entries)
