@@ -1,7 +1,7 @@
 """The line that an event gets on the terminal."""
 
 from paft import events
-from paft.goodput.words import counted, duration, printable
+from paft.goodput.words import counted, duration, name_slots, printable
 
 _LONGEST_CAUSE = 300  # characters; the log keeps the whole text
 _SOURCES = {
@@ -40,7 +40,7 @@ def _line(event: events.Event) -> str | None:
             state = "a spare" if event.state == "spare" else event.state
             return f"slot {event.slot} is {state} ({event.reason})"
         case events.ReplicaStarted(restart=True):
-            return f"replica {event.replica} restarts on {_slots(event.slots)}"
+            return f"replica {event.replica} restarts on {name_slots(event.slots)}"
         case events.Began():
             return _began(event)
         case events.ReplicaLost():
@@ -51,7 +51,7 @@ def _line(event: events.Event) -> str | None:
         case events.Retried():
             replicas = counted(event.replicas, "replica")
             return f"{_at(event.step)}retried on {replicas} in {duration(event.seconds)}"
-        case events.Healed():
+        case events.Healed() if event.step:  # at step 0, all take one initial state
             return (
                 f"{_at(event.step)}replica {event.replica} healed from {_donors(event.donors)} "
                 f"in {duration(event.seconds)}"
@@ -82,13 +82,6 @@ def _line(event: events.Event) -> str | None:
 
 def _at(step: int) -> str:
     return f"step {step}: " if step else ""
-
-
-def _slots(slots: list[str]) -> str:
-    if len(slots) <= 4:
-        return f"slot{'s' * (len(slots) != 1)} {', '.join(slots)}"
-    racks = sorted({slot.partition("/")[0] for slot in slots}, key=lambda rack: (len(rack), rack))
-    return f"{len(slots)} slots of rack{'s' * (len(racks) > 1)} {', '.join(racks)}"
 
 
 def _donors(donors: list[int]) -> str:

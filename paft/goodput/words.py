@@ -1,4 +1,4 @@
-"""Durations, counts and workers' text, as people read them."""
+"""Durations, counts, slots and workers' text, as people read them."""
 
 
 def printable(text: str) -> str:
@@ -10,7 +10,9 @@ def printable(text: str) -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms" if seconds >= 0.00995 else f"{seconds * 1000:.2g} ms"
+        return (
+            f"{seconds * 1000:.0f} ms" if seconds >= 0.00995 else f"{round(seconds * 1000, 1):g} ms"
+        )
     if seconds < 59.95:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
@@ -22,3 +24,12 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def name_slots(slots: list[str]) -> str:
+    if not slots:
+        return "no slots"
+    if len(slots) <= 4:
+        return f"slot{'s' * (len(slots) != 1)} {', '.join(slots)}"
+    racks = sorted({slot.partition("/")[0] for slot in slots}, key=lambda rack: (len(rack), rack))
+    return f"{len(slots)} slots of rack{'s' * (len(racks) > 1)} {', '.join(racks)}"

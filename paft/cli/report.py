@@ -1,0 +1,44 @@
+"""``paft report``."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    run_dir: Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also write a page with a timeline per replica."),
+    ] = None,
+) -> None:
+    """Account for a run's time: its goodput, and what each interruption cost."""
+    import msgspec
+    from rich.console import Console, Group
+
+    from paft.goodput.accounting import account
+    from paft.goodput.console import draw_report
+    from paft.goodput.log import NoRunError, find_run
+    from paft.goodput.page import draw_page
+
+    try:
+        run_dir = find_run(run_dir)
+    except NoRunError as error:
+        typer.echo(f"paft: {error}", err=True)
+        raise typer.Exit(2) from None
+    accounts = account(run_dir)
+    if html is not None:
+        try:
+            html.write_text(draw_page(accounts, run_dir), encoding="utf-8")
+        except OSError as error:
+            typer.echo(
+                f"paft: cannot write {html}: {error.strerror}; give another --html.", err=True
+            )
+            raise typer.Exit(2) from None
+    if as_json:
+        typer.echo(json.dumps(msgspec.to_builtins(accounts), indent=2))
+    else:
+        Console().print(Group(*draw_report(accounts)))

@@ -1,0 +1,60 @@
+"""``paft status``."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from paft.goodput.status import Status, Watch
+
+_REFRESH_SECONDS = 1.0
+
+
+def status(
+    run_dir: Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")],
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON; with --watch, one object a line.")
+    ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it up to date until the run ends.")
+    ] = False,
+) -> None:
+    """Show a run's step, its replicas and a map of its racks."""
+    import msgspec
+    from rich.console import Console
+    from rich.live import Live
+
+    from paft.goodput.log import NoRunError
+    from paft.goodput.rackmap import draw_status
+    from paft.goodput.status import Watch
+
+    try:
+        run = Watch(run_dir)
+    except NoRunError as error:
+        typer.echo(f"paft: {error}", err=True)
+        raise typer.Exit(2) from None
+    console = Console()
+    looks = _follow(run) if watch else [run.look()]
+    if as_json:
+        for look in looks:
+            typer.echo(json.dumps(msgspec.to_builtins(look), indent=None if watch else 2))
+    elif watch and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as screen:
+            for look in looks:
+                screen.update(draw_status(look), refresh=True)
+    else:
+        for look in looks:
+            console.print(draw_status(look), soft_wrap=True, end="\n\n" if watch else "\n")
+
+
+def _follow(run: "Watch") -> Iterator["Status"]:
+    while True:
+        look = run.look()
+        yield look
+        if look.state != "live":
+            return
+        time.sleep(_REFRESH_SECONDS)

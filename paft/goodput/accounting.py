@@ -1,0 +1,272 @@
+"""Puts every second of a run into one part, in one pass over its event log."""
+
+import time
+from pathlib import Path
+
+from paft import events
+from paft.control.ledger import is_live
+from paft.goodput.blame import Blame, Mean
+from paft.goodput.history import History
+from paft.goodput.log import find_run, run_state
+from paft.goodput.pace import Pace
+from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, Report
+
+MOST_LISTED = 10_000  # interruptions; older ones are only counted
+_LONGEST_TEXT = 1000  # characters of a cause
+
+
+def account(run_dir: Path) -> Report:
+    """Raises ``NoRunError`` if there is no log."""
+    run_dir = find_run(run_dir)
+    live = is_live(run_dir)  # asked first, or a run that ends meanwhile would seem to have crashed
+    accountant = Accountant()
+    for event in events.read(run_dir):
+        accountant.add(event)
+    return accountant.close(time.time() if live else None)
+
+
+class Accountant:
+    """Takes a log's events in order. To look at a run that goes on, close a deep copy."""
+
+    def __init__(self, listed: int = MOST_LISTED) -> None:
+        self._pace = Pace()
+        self._books = _Books(listed)
+
+    def add(self, event: events.Event) -> None:
+        for ready, expected in self._pace.push(event):
+            self._books.enter(ready, expected)
+
+    def close(self, now: float | None = None) -> Report:
+        """``now`` is the time, if the run is live."""
+        for ready, expected in self._pace.flush():
+            self._books.enter(ready, expected)
+        return self._books.close(now)
+
+
+class _Books:
+    def __init__(self, listed: int) -> None:
+        self._parts = dict.fromkeys(PART_NAMES, 0.0)
+        self._blame = Blame(listed)
+        self._history = History()
+        self._launch = events.RunStarted(format=0, command=[], replicas=0, replica_size=0)
+        self._outcome: events.Outcome | None = None
+        self._exit_code: int | None = None
+        self._started = self._now = 0.0
+        self._booked = 0.0  # all time before this is in the parts
+        self._phase: Part = "startup"  # where the time since then goes; "under_way" in the loop
+        self._first: Part | None = None  # where a branch's first step puts its warm-up
+        self._unnoticed = self._noticed_at = 0.0
+        self._waiting_since: float | None = None
+        self._refundable = 0.0  # what this short-handed stretch has been charged
+        self._slot_seconds = 0.0
+        self._launches = self._commits = self._retried = self._lost_steps = 0
+        self._rollbacks = self._checkpoints = 0
+        self._step, self._stall, self._interval = Mean(), Mean(), Mean()
+        self._held_by_saves = 0.0
+        self._saved_at: float | None = None
+
+    def enter(self, event: events.Event, expected: float | None) -> None:
+        if not self._started:
+            self._started = self._booked = event.time
+        before = self._now
+        self._now = max(before, event.time)  # writers race, and clocks get set back
+        match event:
+            case events.Committed():
+                self._commit(event, expected)
+            case events.RunStarted():
+                self._start(event, before)
+            case events.Began():
+                self._begin(event)
+            case events.ReplicaLost():
+                self._lose(event)
+            case events.Healed():
+                self._blame.returning([event.replica])
+            case events.Waiting() if self._waiting_since is None:
+                self._waiting_since = self._now
+            case events.CoordinatorStarted(restarted=True):
+                self._interrupt("coordinator", "the coordinator restarted", self._now)
+            case events.Saving(kind="durable"):
+                self._checkpoints += 1
+                if self._saved_at is not None:
+                    self._interval.add(self._now - self._saved_at)
+                self._saved_at = self._now
+            case events.Finished():
+                self._pass(self._now, "lost_work" if event.outcome == "failed" else "checkpoint")
+                self._blame.forget_fresh()
+                self._phase, self._outcome = "ending", event.outcome
+            case events.RunEnded():
+                self._pass(self._now, "lost_work")
+                self._phase, self._exit_code = "ending", event.exit_code
+
+    def _start(self, event: events.RunStarted, last_seen: float) -> None:
+        if self._launches:
+            self._pass(last_seen, "lost_work")
+            self._blame.settle()
+            state = run_state(False, self._outcome, self._exit_code)
+            if state == "done":
+                # Its work stands whatever comes next, and nobody waited for the next launch.
+                self._history, self._booked = History(), self._now
+                self._blame.forget_fresh()
+            else:
+                if not self._blame.troubled:
+                    verb = "was preempted" if state == "preempted" else state
+                    self._interrupt("relaunch", f"the launch {verb}", last_seen)
+                self._phase = "between_launches"
+                self._pass(self._now, self._phase)
+        self._launch, self._phase = event, "startup"
+        self._outcome = self._exit_code = self._saved_at = None
+        self._launches += 1
+
+    def _begin(self, event: events.Began) -> None:
+        self._first = "rollback" if event.rollback else "startup"
+        if event.rollback:
+            self._rollbacks += 1
+            if not self._blame.troubled:
+                self._interrupt("rollback", f"rolled back to step {event.step}", self._now)
+            self._blame.roll_back()
+        self._pass(self._now, self._first)
+        self._move_to(event.step)
+        self._blame.returning(event.replicas)
+        self._phase = "under_way"
+
+    def _move_to(self, step: int) -> None:
+        steps, seconds = self._history.move_to(step)
+        self._lost_steps += steps
+        self._parts["productive"] -= seconds
+        self._parts["lost_work"] += seconds
+        self._blame.charge_fresh(seconds)
+
+    def _lose(self, event: events.ReplicaLost) -> None:
+        cause, in_loop = event.cause, self._phase == "under_way"
+        if not in_loop:
+            self._pass(self._now, self._phase)  # the time so far is not this loss's doing
+        elif event.member:
+            # Faults that go unnoticed together hold the job up once.
+            since = max(self._now - cause.unnoticed, self._noticed_at, self._booked)
+            if since < self._now:
+                self._unnoticed += self._now - since
+                self._noticed_at = self._now
+        loss = Interruption(
+            self._now - self._started,
+            event.step,
+            cause.kind,
+            cause.text[:_LONGEST_TEXT],
+            event.replica,
+            cause.rank,
+            cause.slot,
+            cause.injected,
+        )
+        self._blame.interrupt(loss, holds_up_step=event.member or not in_loop)
+
+    def _interrupt(self, cause: str, text: str, when: float) -> None:
+        step = self._history.step + 1
+        self._blame.interrupt(Interruption(when - self._started, step, cause, text))
+
+    def _advance(self, until: float) -> float:
+        seconds, self._booked = until - self._booked, until
+        if self._phase != "between_launches":
+            self._slot_seconds += seconds * self._launch.replicas * self._launch.replica_size
+        return seconds
+
+    def _pass(self, until: float, in_loop: Part) -> None:
+        """Book time in which no step committed: to the phase, or in the loop to ``in_loop``."""
+        seconds = self._advance(until)
+        self._parts["detection"] += self._unnoticed
+        part = in_loop if self._phase == "under_way" else self._phase
+        self._parts[part] += max(seconds - self._unnoticed, 0.0)
+        self._blame.charge_fresh(seconds)
+        self._unnoticed, self._waiting_since = 0.0, None
+
+    def _commit(self, step: events.Committed, expected: float | None) -> None:
+        if step.step <= self._history.step:  # a crash tore the line that began this branch
+            self._move_to(step.step - 1)
+        self._phase = "under_way"
+        seconds = self._advance(self._now)
+        stall = min(step.stall, seconds)
+        seconds -= stall
+        self._parts["checkpoint"] += stall
+        self._held_by_saves += stall
+        if expected is None:
+            self._step.add(seconds)
+            self._refundable = 0.0
+        else:
+            seconds -= self._book_delay(step, seconds - expected)
+        self._parts["productive"] += seconds
+        self._history.extend(step.step, seconds)
+        self._commits += 1
+        self._retried += step.retries > 0
+        self._first, self._unnoticed, self._waiting_since = None, 0.0, None
+        full_strength = step.replicas >= self._launch.replicas
+        self._blame.commit(self._now - self._started, full_strength=full_strength)
+
+    def _book_delay(self, step: events.Committed, delay: float) -> float:
+        """Share out what a disturbed step took over its undisturbed time; returns the sum."""
+        retried = step.retries > 0 or (self._blame.troubled and self._first is None)
+        if not (retried or step.joiners or self._first):
+            # Fast steps offset slow ones, or noise alone would add up to a cost.
+            delay = max(delay, -self._refundable)
+            self._refundable += delay
+            self._parts["short_handed"] += delay
+            self._blame.charge_absent(delay)
+            return delay
+        delay = max(delay, 0.0)
+        detection = min(self._unnoticed, delay)
+        waited = 0.0 if self._waiting_since is None else self._now - self._waiting_since
+        waited = min(waited, delay - detection)
+        rest = delay - detection - waited
+        part: Part = self._first or ("retry" if retried else "healing")
+        self._parts["detection"] += detection
+        self._parts["short_handed"] += waited
+        self._parts[part] += rest
+        self._blame.charge_absent(waited)
+        if part == "healing":
+            self._blame.charge_returning(rest)
+        else:
+            self._blame.charge_fresh(detection + rest)
+        if part == "retry":
+            self._stall.add(detection + rest)
+        return delay
+
+    def close(self, now: float | None) -> Report:
+        state = run_state(now is not None, self._outcome, self._exit_code)
+        if now is not None and state == "live" and self._started:
+            self._now = max(self._now, now)
+        self._pass(self._now, "under_way" if state == "live" else "lost_work")
+        self._blame.settle()
+        parts = {part: max(seconds, 0.0) for part, seconds in self._parts.items()}
+        wall = sum(parts.values())
+        count = sum(tally.count for tally in self._blame.causes.values())
+        slot_hours = self._slot_seconds / 3600
+        return Report(
+            state=state,
+            goodput=parts["productive"] / wall if wall else 0.0,
+            wall_seconds=wall,
+            parts=parts,
+            started=self._started,
+            ended=self._now,
+            command=self._launch.command,
+            replicas=self._launch.replicas,
+            replica_size=self._launch.replica_size,
+            launches=self._launches,
+            step=self._history.step,
+            commits=self._commits,
+            undisturbed_steps=self._step.count,
+            retried_steps=self._retried,
+            lost_steps=self._lost_steps,
+            rollbacks=self._rollbacks,
+            checkpoints=self._checkpoints,
+            slot_hours=slot_hours,
+            mtbi_slot_hours=slot_hours / count if count else None,
+            costs=Costs(
+                step_seconds=self._step.value,
+                stall_seconds=self._stall.value,
+                rejoin_seconds=self._blame.rejoin.value,
+                rollback_seconds=Mean(parts["rollback"], self._rollbacks).value,
+                checkpoint_stall_seconds=Mean(self._held_by_saves, self._checkpoints).value,
+                checkpoint_interval_seconds=self._interval.value,
+                startup_seconds=Mean(parts["startup"], self._launches).value,
+            ),
+            causes=dict(self._blame.causes),
+            interruptions_omitted=count - len(self._blame.interruptions),
+            interruptions=list(self._blame.interruptions),
+        )

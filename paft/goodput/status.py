@@ -1,0 +1,142 @@
+"""How a run stands now. ``paft status --json`` prints these records."""
+
+import time
+from collections import deque
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+
+from paft import events
+from paft.control.ledger import is_live
+from paft.goodput.lines import describe
+from paft.goodput.log import Tail, find_run, run_state
+from paft.goodput.roster import ReplicaState, Roster
+from paft.goodput.summary import RunState
+
+_RECENT = 8  # lines
+
+
+class ReplicaStatus(msgspec.Struct, frozen=True):
+    replica: int
+    state: ReplicaState
+    restarts: int
+    slots: list[str]
+
+
+class SlotStatus(msgspec.Struct, frozen=True):
+    slot: str
+    state: events.SlotState
+    host: str | None
+    replica: int | None
+    reason: str
+
+
+class RackStatus(msgspec.Struct, frozen=True):
+    rack: int
+    building: int
+    slots: list[SlotStatus]
+
+
+class Line(msgspec.Struct, frozen=True):
+    time: float
+    text: str
+
+
+class Status(msgspec.Struct, frozen=True):
+    state: RunState
+    step: int
+    step_seconds: float | None  # what the last step took
+    seconds_since_commit: float | None
+    checkpoint_step: int | None  # the newest that this launch stored
+    waiting_for: int | None  # the replicas needed, while the job has too few
+    replicas: list[ReplicaStatus]
+    racks: list[RackStatus]
+    recent: list[Line]
+
+
+class Standing:
+    """The state of the newest launch, kept up from its events."""
+
+    def __init__(self) -> None:
+        self.roster = Roster()
+        self.slots: dict[str, events.SlotChanged] = {}
+        self._recent: deque[Line] = deque(maxlen=_RECENT)
+        self._step = 0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.slots.clear()
+        self._commit: events.Committed | None = None
+        self._checkpoint: int | None = None
+        self._waiting_for: int | None = None
+        self._outcome: events.Outcome | None = None
+        self._exit_code: int | None = None
+
+    def add(self, event: events.Event) -> None:
+        if isinstance(event, events.Committed):
+            self._step, self._commit, self._waiting_for = event.step, event, None
+            return
+        self.roster.add(event)
+        if line := describe(event):
+            self._recent.append(Line(event.time, line))
+        match event:
+            case events.RunStarted():
+                self._reset()
+            case events.SlotChanged():
+                self.slots[event.slot] = event
+            case events.Began():
+                self._step, self._waiting_for = event.step, None
+            case events.Waiting():
+                self._waiting_for = event.needed
+            case events.Saving(kind="durable"):
+                self._checkpoint = event.step
+            case events.Finished():
+                self._outcome = event.outcome
+            case events.RunEnded():
+                self._exit_code = event.exit_code
+
+    def status(self, live: bool, now: float) -> Status:
+        state = run_state(live, self._outcome, self._exit_code)
+        live = state == "live"
+        return Status(
+            state=state,
+            step=self._step,
+            step_seconds=self._commit.seconds if self._commit else None,
+            seconds_since_commit=max(now - self._commit.time, 0.0) if self._commit else None,
+            checkpoint_step=self._checkpoint,
+            waiting_for=self._waiting_for if live else None,
+            replicas=[
+                ReplicaStatus(number, each.state if live else "ended", each.restarts, each.slots)
+                for number, each in sorted(self.roster.replicas.items())
+            ],
+            racks=self._racks(),
+            recent=list(self._recent),
+        )
+
+    def _racks(self) -> list[RackStatus]:
+        # By length first, so that 0/9 comes before 0/10.
+        ordered = sorted(self.slots.values(), key=lambda s: (s.rack, len(s.slot), s.slot))
+        return [
+            RackStatus(
+                rack,
+                building,
+                [SlotStatus(s.slot, s.state, s.host, s.replica, s.reason) for s in slots],
+            )
+            for (rack, building), slots in groupby(ordered, lambda s: (s.rack, s.building))
+        ]
+
+
+class Watch:
+    """Looks at a run again and again, reading each event once. Raises ``NoRunError``."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = find_run(run_dir)
+        self._tail = Tail(self._run_dir)
+        self._standing = Standing()
+
+    def look(self) -> Status:
+        live = is_live(self._run_dir)
+        for event in self._tail.read():
+            self._standing.add(event)
+        return self._standing.status(live, time.time())

@@ -1,0 +1,96 @@
+"""What the accounting of a run comes to. ``paft report --json`` prints these records."""
+
+from typing import Literal
+
+import msgspec
+
+Part = Literal[
+    "productive",
+    "startup",
+    "detection",
+    "retry",
+    "short_handed",
+    "healing",
+    "rollback",
+    "lost_work",
+    "checkpoint",
+    "ending",
+    "between_launches",
+    "under_way",
+]
+PART_NAMES: dict[Part, str] = {
+    "productive": "productive steps",
+    "startup": "start-up",
+    "detection": "detection",
+    "retry": "retry",
+    "short_handed": "running short-handed",
+    "healing": "healing",
+    "rollback": "rollback",
+    "lost_work": "lost work",
+    "checkpoint": "checkpoint stalls",
+    "ending": "ending",
+    "between_launches": "between launches",
+    "under_way": "step under way",
+}
+RunState = Literal["live", "done", "preempted", "failed", "crashed"]
+
+
+class Interruption(msgspec.Struct):
+    at_seconds: float  # since the first launch
+    step: int
+    cause: str  # a kind of events.Cause, or "coordinator" or "relaunch"
+    text: str
+    replica: int | None = None  # None if it befell the whole job
+    rank: int | None = None
+    slot: str | None = None
+    injected: bool = False
+    cost_seconds: float = 0.0
+    rejoin_seconds: float | None = None  # until its replica took part in a commit again
+    rolled_back: bool = False
+
+
+class Tally(msgspec.Struct):
+    count: int = 0
+    cost_seconds: float = 0.0
+
+
+class Costs(msgspec.Struct, frozen=True):
+    """Means over the run, for the simulator. None where the run had no such thing."""
+
+    step_seconds: float | None = None  # undisturbed, at full strength
+    stall_seconds: float | None = None  # detection and retry, for each step that was retried
+    rejoin_seconds: float | None = None  # from a loss until the replica is in a commit again
+    rollback_seconds: float | None = None  # for each rollback, without the work lost
+    checkpoint_stall_seconds: float | None = None  # for each durable checkpoint
+    checkpoint_interval_seconds: float | None = None  # between durable checkpoints
+    startup_seconds: float | None = None  # for each launch
+
+
+class Report(msgspec.Struct, frozen=True):
+    state: RunState
+    goodput: float
+    wall_seconds: float
+    parts: dict[Part, float]  # seconds, which add up to wall_seconds
+    started: float  # seconds since 1970
+    ended: float  # for a live run, now
+    command: list[str]
+    replicas: int
+    replica_size: int
+    launches: int
+    step: int  # the newest in the committed history
+    commits: int  # including those of steps that were lost later
+    undisturbed_steps: int  # those that the undisturbed step time is measured from
+    retried_steps: int
+    lost_steps: int
+    rollbacks: int
+    checkpoints: int
+    slot_hours: float
+    mtbi_slot_hours: float | None
+    costs: Costs
+    causes: dict[str, Tally]  # every interruption, by cause
+    interruptions_omitted: int  # the oldest, when there are too many to list
+    interruptions: list[Interruption]
+
+    @property
+    def interruption_count(self) -> int:
+        return self.interruptions_omitted + len(self.interruptions)
