@@ -128,6 +128,11 @@ class Fleet(Generic[Holder]):
         parts = self._placed[holder][1]
         return [slot_name(part.rack, position) for part in parts for position in part.positions]
 
+    def slot(self, holder: Holder, rank: int) -> str:
+        index, at = divmod(rank, self._part_size)
+        part = self._placed[holder][1][index]
+        return slot_name(part.rack, part.positions[at])
+
     def usable(self, holder: Holder) -> bool:
         """Whether it is placed, and on no slot that has failed, left or been drained."""
         return holder in self._placed and not any(

@@ -1,0 +1,62 @@
+"""Numbers as people type them on a command line. Each function is a ``parser=`` for typer."""
+
+import re
+from decimal import Decimal
+
+import typer
+
+_NUMBER = re.compile(
+    r"""\+?
+    (?P<digits> (?: [1-9][0-9]{0,2} (?:[,\ \u00a0\u202f][0-9]{3})+ | [0-9]+ (?:_[0-9]+)* )?
+        (?P<fraction> \.[0-9]* )? )
+    (?: (?P<exponent> e[+-]?[0-9]{1,2} ) | \ ?(?P<suffix> [kK]i? | Mi? ) )?""",
+    re.VERBOSE,
+)
+_SUFFIXES = {"": 1, "K": 1000, "M": 1000**2, "KI": 1024, "MI": 1024**2}
+_LARGEST = 10**15
+
+
+def amount(typed: str | float) -> float:
+    """A quantity from zero up, such as ``0.5``, ``54,000``, ``5.4e4`` or ``54K``."""
+    return float(_read(str(typed))[0])
+
+
+def positive_amount(typed: str | float) -> float:
+    if not (value := amount(typed)):
+        raise typer.BadParameter(f"{typed!r} must be above zero.")
+    return value
+
+
+def count(typed: str | int) -> int:
+    """A whole number from zero up, such as ``32768``, ``32,768``, ``32_768`` or ``32Ki``."""
+    value, match = _read(str(typed))
+    suffix = (match["suffix"] or "").upper()
+    if suffix in ("K", "M"):
+        # People who count GPUs mean 32,768 by 32K, and 100,000 by 100K.
+        binary = value / _SUFFIXES[suffix] * _SUFFIXES[suffix + "I"]
+        raise typer.BadParameter(
+            f"{typed!r} could be {value:,.0f} or {binary:,.0f}; write out the one you mean."
+        )
+    # In much of the world 32.000 is thirty-two thousand.
+    if value % 1 or (match["fraction"] and not (suffix or match["exponent"])):
+        raise typer.BadParameter(f"{typed!r} is not a whole number, such as 32768 or 32,768.")
+    return int(value)
+
+
+def positive_count(typed: str | int) -> int:
+    if not (value := count(typed)):
+        raise typer.BadParameter(f"{typed!r} must be at least 1.")
+    return value
+
+
+def _read(typed: str) -> tuple[Decimal, re.Match[str]]:
+    match = _NUMBER.fullmatch(typed.strip().replace("E", "e"))
+    if not match or not match["digits"].strip("."):
+        raise typer.BadParameter(
+            f"{typed!r} is not a number from zero up, such as 32768, 32,768 or 0.5 (no unit)."
+        )
+    value = Decimal(re.sub(r"[^0-9.]", "", match["digits"]) + (match["exponent"] or ""))
+    value *= _SUFFIXES[(match["suffix"] or "").upper()]
+    if value > _LARGEST or 0 < value < 1 / _LARGEST:
+        raise typer.BadParameter(f"{typed!r} is outside the limits of 1e-15 and 1e15.")
+    return value, match

@@ -1,0 +1,99 @@
+"""``paft plan``: the racks, power and interruptions of a job of some size."""
+
+from typing import Annotated
+
+import msgspec
+import typer
+
+from paft.cli.numbers import amount, count, positive_amount, positive_count
+from paft.fleet.platforms import PLATFORMS, SPARES
+from paft.goodput import planner
+from paft.goodput.words import counted, duration, printable
+
+Replicas = Annotated[
+    int | None,
+    typer.Option(
+        parser=positive_count, metavar="R", help="Replicas in the job.", show_default="one a rack"
+    ),
+]
+Spares = Annotated[
+    int, typer.Option(parser=count, metavar="K", help="How many of a rack's 72 slots are spares.")
+]
+ReserveRacks = Annotated[
+    int | None,
+    typer.Option(parser=count, metavar="N", help="Racks in reserve.", show_default="2% more"),
+]
+PlatformName = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PLATFORMS)}.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def plan(
+    gpus: Annotated[
+        int, typer.Option(parser=positive_count, metavar="N", help="GPUs that the job trains on.")
+    ],
+    platform: PlatformName = "clemente",
+    replicas: Replicas = None,
+    spares: Spares = SPARES,
+    reserve_racks: ReserveRacks = None,
+    mtbi_gpu_hours: Annotated[
+        float,
+        typer.Option(parser=positive_amount, metavar="H", help="GPU-hours between interruptions."),
+    ] = planner.MTBI_GPU_HOURS,
+    restart_seconds: Annotated[
+        float, typer.Option(parser=amount, metavar="R", help="How long the job takes to restart.")
+    ] = planner.RESTART_SECONDS,
+    save_stall_seconds: Annotated[
+        float, typer.Option(parser=amount, metavar="C", help="How long a checkpoint stalls it.")
+    ] = planner.SAVE_STALL_SECONDS,
+    as_json: AsJson = False,
+) -> None:
+    """Size a cluster for a job: racks, power, interruptions and the checkpoint interval."""
+    try:
+        layout = planner.layout_for(
+            gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
+        )
+    except ValueError as error:
+        typer.echo(f"paft: {printable(str(error))}", err=True)
+        raise typer.Exit(2) from None
+    cluster = planner.plan_cluster(
+        gpus, layout, mtbi_gpu_hours, restart_seconds, save_stall_seconds
+    )
+    if as_json:
+        typer.echo(msgspec.json.format(msgspec.json.encode(cluster).decode()))
+        return
+    typer.echo(f"{counted(gpus, 'active GPU')} on {cluster.platform} ({cluster.gpu})\n")
+    for name, value in _rows(cluster):
+        typer.echo(f"  {name:<26}{value}")
+    typer.echo("\n- ".join(["\nAssumptions:", *cluster.assumptions]))
+
+
+def _rows(cluster: planner.ClusterPlan) -> list[tuple[str, str]]:
+    racks = (
+        f"{cluster.racks:,} ({cluster.racks_in_service:,} in service, "
+        f"{cluster.reserve_racks:,} in reserve)"
+    )
+    if cluster.cabinets != cluster.racks:
+        racks += f", which fill {cluster.cabinets:,} cabinets"
+    gap = duration(planner.DAY / cluster.interruptions_per_day)
+    return [
+        ("Racks", racks),
+        ("GPUs provisioned", f"{cluster.gpus_provisioned:,} ({cluster.idle_share:.1%} idle)"),
+        ("Spare GPUs", f"{cluster.spare_gpus:,}, and {cluster.reserve_gpus:,} in reserve racks"),
+        ("Buildings", f"{cluster.buildings:,}"),
+        ("Replicas", f"{cluster.replicas:,} of {counted(cluster.replica_size, 'GPU')}"),
+        ("Memory of active GPUs", f"{cluster.hbm_terabytes:,.1f} TB"),
+        (
+            "Power",
+            f"{_power(cluster.power_megawatts)} "
+            f"({_power(cluster.power_in_service_megawatts)} in service)",
+        ),
+        ("Swing, whole job pauses", " to ".join(map(_power, cluster.job_swing_megawatts))),
+        ("Swing, a replica pauses", " to ".join(map(_power, cluster.replica_swing_megawatts))),
+        ("Interruptions a day", f"{cluster.interruptions_per_day:,.2f} (one every {gap})"),
+        ("Best checkpoint interval", duration(cluster.best_checkpoint_seconds)),
+        ("Goodput with restarts", f"{cluster.restart_goodput:.1%} (paft simulate projects paft's)"),
+    ]
+
+
+def _power(megawatts: float) -> str:
+    return f"{megawatts:,.1f} MW" if megawatts >= 1 else f"{megawatts * 1000:.1f} kW"
