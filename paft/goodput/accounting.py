@@ -7,7 +7,7 @@ from paft import events
 from paft.control.ledger import is_live
 from paft.goodput.blame import Blame, Mean
 from paft.goodput.history import History
-from paft.goodput.log import find_run, run_state
+from paft.goodput.log import find_run, precedes_launch, run_state
 from paft.goodput.pace import Pace
 from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, Report
 
@@ -66,6 +66,8 @@ class _Books:
         self._saved_at: float | None = None
 
     def enter(self, event: events.Event, expected: float | None) -> None:
+        if precedes_launch(event):
+            return
         if not self._started:
             self._started = self._booked = event.time
         before = self._now

@@ -12,7 +12,7 @@ from paft.goodput.words import duration, printable
 _LEFT, _RIGHT, _TOP = 96, 24, 44
 _CURVE = 130  # the height of the curve of steps
 _MOST_RUNS = 12_000  # of one shade in one lane; beyond that, columns are merged
-_MOST_MARKS = 200
+_MARK_COLUMNS = 4  # of the interruptions in so many columns, the costliest gets a mark
 _RUN = re.compile(rb"([^\0])\1*", re.DOTALL)
 _SHADES = {
     Shade.TRAINING: ("training", "#4c9f8b"),
@@ -85,7 +85,7 @@ def _time_axis(seconds: float, bottom: int) -> Iterator[str]:
 
 def _curve(timeline: Timeline) -> Iterator[str]:
     base = _TOP + _CURVE
-    low, high = min(timeline.steps.values(), default=0), max(timeline.steps.values(), default=0)
+    low, high = timeline.lowest_step or 0, max(timeline.steps.values(), default=0)
     yield f'<path class="rule" d="M0 {base}h{COLUMNS}M0 {_TOP}h{COLUMNS}"/>'
     yield _label(-8, base + 4, f"step {low:,}", "end")
     yield _label(-8, _TOP + 4, f"{max(high, low + 1):,}", "end")
@@ -112,17 +112,22 @@ def _lanes(timeline: Timeline, top: int, pitch: int) -> Iterator[str]:
             yield _label(-8, y + 4, f"replica {number * timeline.replicas_a_lane}", "end")
         for run in _RUN.finditer(lane):
             strokes[run[1][0]].append(f"M{run.start() * wide} {y:g}h{len(run[0]) * wide}")
-    for shade, (name, colour) in _SHADES.items():
+    for shade, (name, colour) in sorted(_SHADES.items()):
+        pen = f'stroke-width="{pitch - pitch // 5}"'
+        if pitch < 3 and shade == Shade.TRAINING:
+            pen += ' opacity="0.45"'
+        elif pitch < 3 and shade != Shade.LOST:
+            pen = 'stroke-width="3" stroke-linecap="square"'  # or a fault would be a mere speck
         yield (
-            f'<path d="{"".join(strokes[shade])}" stroke="{colour}" shape-rendering="crispEdges" '
-            f'stroke-width="{pitch - pitch // 5}"><title>{name}</title></path>'
+            f'<path d="{"".join(strokes[shade])}" stroke="{colour}" {pen} '
+            f'shape-rendering="crispEdges"><title>{name}</title></path>'
         )
 
 
 def _marks(report: Report, timeline: Timeline, y: int) -> Iterator[str]:
-    costliest = sorted(report.interruptions, key=lambda loss: loss.cost_seconds)[-_MOST_MARKS:]
-    for loss in costliest:
-        x = timeline.column(report.started + loss.at_seconds)
+    by_cost = sorted(report.interruptions, key=lambda loss: loss.cost_seconds)
+    placed = [(timeline.column(report.started + loss.at_seconds), loss) for loss in by_cost]
+    for x, loss in {x // _MARK_COLUMNS: (x, loss) for x, loss in placed}.values():
         who = "" if loss.replica is None else f"replica {loss.replica}: "
         tip = f"step {loss.step}: {who}{loss.text[:200]}; cost {duration(loss.cost_seconds)}"
         title = f"<title>{escape(printable(tip))}</title>"

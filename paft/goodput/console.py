@@ -33,8 +33,10 @@ def _draw(table: tables.Table) -> Iterator[RenderableType]:
     drawn = rich.table.Table(box=None, pad_edge=False, header_style="dim")
     for column, heading in enumerate(table.headings):
         last = column == len(table.headings) - 1
-        justify = "left" if column in table.prose else "right"
-        drawn.add_column(heading, justify=justify, no_wrap=not last, overflow="fold")
+        prose = column in table.prose
+        drawn.add_column(
+            heading, justify="left" if prose else "right", no_wrap=not last, overflow="fold"
+        )
     for row in table.rows:
         drawn.add_row(*map(Text, row))
     yield Text()

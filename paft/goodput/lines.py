@@ -73,8 +73,7 @@ def _line(event: events.Event) -> str | None:
         case events.Note():
             return event.text
         case events.Finished():
-            verb = {"done": "finished", "preempted": "preempted", "failed": "failed"}
-            return f"{_at(event.step)}{verb[event.outcome]}"
+            return _at(event.step) + ("finished" if event.outcome == "done" else event.outcome)
         case events.RunEnded() if event.exit_code or event.text:
             return event.text or f"the run ended with exit code {event.exit_code}"
     return None

@@ -47,6 +47,11 @@ class Tail:
                     yield event
 
 
+def precedes_launch(event: events.Event) -> bool:
+    """A launch's first coordinator logs before ``RunStarted``: no sign of the last one's life."""
+    return isinstance(event, events.CoordinatorStarted) and not event.restarted
+
+
 def run_state(live: bool, outcome: events.Outcome | None, exit_code: int | None) -> RunState:
     """From the newest launch's ``Finished`` and ``RunEnded``, where it has them."""
     if exit_code is None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 
 from paft import events
+from paft.goodput.log import precedes_launch
 from paft.goodput.roster import ReplicaState, Roster
 from paft.goodput.summary import Report
 
@@ -40,6 +41,7 @@ class Timeline:
         self.replicas_a_lane = max(math.ceil(report.replicas / _MOST_LANES), 1)
         self.lanes: defaultdict[int, bytearray] = defaultdict(lambda: bytearray(COLUMNS))
         self.steps: dict[int, int] = {}  # by column, the step at its end, where that changed
+        self.lowest_step: int | None = None
         self.checkpoints: set[int] = set()  # columns
         self._started = self._now = report.started
         self._roster = Roster()
@@ -49,7 +51,8 @@ class Timeline:
         for event in log:
             if event.time > report.ended:
                 break  # a live run has gone on since the report
-            self._add(event)
+            if not precedes_launch(event):
+                self._add(event)
         self._close(report.ended)
 
     def column(self, time: float) -> int:
@@ -68,6 +71,8 @@ class Timeline:
                     self._kept = self.column(now)
                 self._outcome = None
             case events.Began():
+                if self.lowest_step is None or event.step < self.lowest_step:
+                    self.lowest_step = event.step
                 self._undo(event.step)
                 self.steps[self.column(now)] = event.step
             case events.Healed():
@@ -89,10 +94,10 @@ class Timeline:
 
     def _undo(self, step: int) -> None:
         """Shade the training since that step's commit as lost."""
-        reached = (c for c in reversed(self.steps) if self.steps[c] <= step)
-        start = max(next(reached, -1) + 1, self._kept)
-        if not self.steps or next(reversed(self.steps.values())) <= step:
+        if next(reversed(self.steps.values()), 0) <= step:
             return
+        reached = (column for column in reversed(self.steps) if self.steps[column] <= step)
+        start = max(next(reached, -1) + 1, self._kept)
         for replica, (since, shade) in self._since.items():
             self._paint(replica, since, self._now, shade)
             self._since[replica] = (self._now, shade)

@@ -26,7 +26,8 @@ class Log:
 
     def launch(self, after=0.0, startup=2.0, step=0, command=("train.py",)):
         shape = {"replicas": self.replicas, "replica_size": self.replica_size}
-        self.add(events.RunStarted(format=1, command=list(command), **shape), after)
+        self.add(events.CoordinatorStarted(epoch=1, restarted=False), after)
+        self.add(events.RunStarted(format=1, command=list(command), **shape))
         for replica in range(self.replicas):
             self.restart(replica, restart=False)
         return self.begin(step, startup, rollback=False)
