@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
-from paft.collectives.link import Board, GroupError, Message
+from paft.collectives.link import GroupError, Meet, Message
 
 Stream = torch.cuda.Stream
 
@@ -72,18 +73,15 @@ def stream_of(tensor: Tensor) -> Stream:
 
 class NcclLink:
     def __init__(
-        self, board: Board, index: int, size: int, address: str, device: torch.device
+        self, meet: Meet, index: int, size: int, address: str, device: torch.device
     ) -> None:
-        self._board, self._store = board, _BoardStore(board)
+        self._meet, self._store = meet, _UniqueId(meet)
         self._index, self._size, self._address, self._device = index, size, address, device
         self._group: Any = None
         self._interrupted = threading.Event()
 
     def connect(self) -> None:
-        # Wait for late peers here, where an abort can end the wait and no timeout runs.
-        self._board.put(f"nccl/here/{self._index}", b"")
-        for member in range(self._size):
-            self._board.get(f"nccl/here/{member}")
+        self._meet("nccl", b"")  # NCCL holds nothing, and no timeout runs, while a peer is late
         if ipaddress.ip_address(self._address).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes no address
 
@@ -171,18 +169,18 @@ def _errors_left_to_us() -> Iterator[None]:
             os.environ[name] = before
 
 
-class _BoardStore(dist.Store):
-    """Carries NCCL's unique id."""
+class _UniqueId(Store):
+    """Carries NCCL's unique id, which member 0 sets and the others get."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, meet: Meet) -> None:
         super().__init__()
-        self._board = board
+        self._meet = meet
 
     def set(self, key: str, value: Any) -> None:
-        self._board.put(f"nccl/{key}", bytes(value))
+        self._meet(f"nccl/{key}", bytes(value))
 
     def get(self, key: str) -> bytes:
-        return self._board.get(f"nccl/{key}")
+        return self._meet(f"nccl/{key}", b"")[0]
 
     def check(self, keys: list[str]) -> bool:
         """torch polls for requests to dump its flight recorder; none comes this way."""

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
-from paft.collectives.link import Board, Message
+from paft.collectives.link import Meet, Message
 
 # Runs only once every member has published its address, so it does not limit how late a peer may
 # be. It frees the thread of a member whose peer died at that very moment.
@@ -25,8 +26,8 @@ _DATA_TAG, _UNUSED_TAG = 0, 1
 
 
 class GlooLink:
-    def __init__(self, board: Board, index: int, size: int, address: str) -> None:
-        self._store = _Addresses(board, index, size)
+    def __init__(self, meet: Meet, index: int, size: int, address: str) -> None:
+        self._store = _Addresses(meet)
         self._index, self._size, self._address = index, size, address
         self._gloo: Any = None
         self._end = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -85,21 +86,17 @@ class GlooLink:
         self._gloo = None
 
 
-class _Addresses(dist.Store):
+class _Addresses(Store):
     """Serves gloo's rendezvous, in which each member sets one key that ends in its index."""
 
-    def __init__(self, board: Board, index: int, size: int) -> None:
+    def __init__(self, meet: Meet) -> None:
         super().__init__()
-        self._board, self._index, self._size = board, index, size
+        self._meet = meet
         self._addresses: list[bytes] = []
 
     def set(self, key: str, value: Any) -> None:
-        self._board.put(f"gloo/{self._index}", bytes(value))
         # Wait for everyone here, where an abort can end the wait and no timeout runs.
-        self._addresses = [
-            bytes(value) if member == self._index else self._board.get(f"gloo/{member}")
-            for member in range(self._size)
-        ]
+        self._addresses = self._meet("gloo", bytes(value))
 
     def get(self, key: str) -> bytes:
         return self._addresses[int(key.rpartition("/")[2])]

@@ -7,13 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 
 from paft.collectives import cuda
 from paft.collectives.gloo import GlooLink
-from paft.collectives.link import Board, GroupError, Link
+from paft.collectives.link import Board, GroupError, Link, Meet
 
 __all__ = ["Board", "Group", "GroupError", "Task"]
 
@@ -61,7 +62,7 @@ class Group:
         self._stream = cuda.SideStream(self.device)
         if size == 1:
             return
-        link = _link_for(board, index, size, address, self.device)
+        link = _link_for(partial(self._meet, board), index, size, address, self.device)
         # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
         self._worker = threading.Thread(
             target=self._work, args=(link,), name="paft-group", daemon=True
@@ -113,6 +114,29 @@ class Group:
         self._queued.release()
         self._ended.set()
 
+    def _meet(self, board: Board, name: str, value: bytes) -> list[bytes]:
+        task: Task[list[bytes]] = Task(self)
+
+        def visit() -> None:
+            try:
+                board.put(f"{name}/{self.index}", value)
+                values = [board.get(f"{name}/{peer}") for peer in self.peers]
+            except Exception as error:
+                self._fail(f"member {self.index} of {self.size} could not meet its peers: {error}")
+            else:
+                values.insert(self.index, value)
+                with self._finished:
+                    task._result.append(values)
+                    self._finished.notify_all()
+
+        # The caller is inside a backend's constructor, which an abort must free whatever the board
+        # does. An abandoned visit ends with the board's generation.
+        visitor = threading.Thread(target=visit, name="paft-group-visitor", daemon=True)
+        visitor.start()
+        values = task.wait()
+        visitor.join()
+        return values
+
     def _work(self, link: Link) -> None:
         try:
             self._stream.adopt()
@@ -152,13 +176,13 @@ class Group:
         _unclosed.discard(self)
 
 
-def _link_for(board: Board, index: int, size: int, address: str, device: torch.device) -> Link:
+def _link_for(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Link:
     backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
     if backend not in ("", "gloo", "nccl"):
         raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
     if device.type == "cuda" and backend != "gloo":
-        return cuda.NcclLink(board, index, size, address, device)
-    return GlooLink(board, index, size, address)
+        return cuda.NcclLink(meet, index, size, address, device)
+    return GlooLink(meet, index, size, address)
 
 
 @atexit.register

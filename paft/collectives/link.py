@@ -1,12 +1,15 @@
 """What a group asks of its backend, and of the board on which its members find each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 Message = tuple[int, Tensor]
 """A peer's index and a contiguous tensor, on any device."""
+
+Meet = Callable[[str, bytes], list[bytes]]
+"""Publish a value under a name and wait for every member's, until the group is aborted."""
 
 
 class GroupError(Exception):

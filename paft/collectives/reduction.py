@@ -7,7 +7,7 @@ from functools import partial
 import xxhash
 from torch import Tensor
 
-from paft.collectives import notes, packing, tree
+from paft.collectives import heap, notes, packing, tree
 from paft.collectives.attempt import Attempt
 from paft.collectives.buckets import make_buckets
 from paft.collectives.gradients import Gradient
@@ -45,6 +45,7 @@ class Reducer:
         self._exact = exact
         self._gradients = [Gradient(parameter, sharded=sharded) for parameter in parameters]
         self._buckets = make_buckets(self._gradients)
+        heap.retain(sum(g.nbytes for g in self._gradients if g.device.type == "cpu"))
         self._scratch = Scratch()
         self._local = LocalSum(self._gradients, 0, exact=exact)
         self._weight = 1.0

@@ -77,6 +77,8 @@ def until(condition):
 def run(size, body, *, victims=(), start="fork"):
     """Return `body(member)` of each member. Victims give None and are killed at the end."""
     context = multiprocessing.get_context(start)
+    if start == "forkserver":
+        context.set_forkserver_preload(["torch._dynamo", "paft.collectives.reduction"])
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
         try:

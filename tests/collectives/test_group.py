@@ -1,0 +1,215 @@
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from paft.collectives.group import Group, GroupError
+from tests.collectives.members import FileBoard, run, until
+
+
+def swap(group, tensor):
+    """Queue sending `tensor` to every peer and receiving theirs."""
+
+    def job(link):
+        received = [(peer, torch.empty_like(tensor)) for peer in group.peers]
+        link.exchange(group.peers, [(peer, tensor) for peer in group.peers], received)
+        link.exchange(group.peers)
+        return [int(values[0]) for _, values in received]
+
+    return group.submit(job)
+
+
+def swap_until_it_fails(group, tensor):
+    with pytest.raises(GroupError):
+        while True:
+            swap(group, tensor).wait()
+
+
+def is_closed():
+    return not any(thread.name.startswith("paft-group") for thread in threading.enumerate())
+
+
+def holdings():
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds()
+
+
+def test_members_connect_on_loopback_and_leave_the_default_group_alone():
+    def body(member):
+        received = swap(member.group(), torch.tensor([member.index])).wait()
+        addresses = {connection.laddr.ip for connection in psutil.Process().net_connections("tcp")}
+        return received, addresses, dist.is_initialized()
+
+    assert run(3, body) == [(peers, {"127.0.0.1"}, False) for peers in ([1, 2], [0, 2], [0, 1])]
+
+
+def test_a_group_of_one_starts_nothing():
+    def body(member):
+        before = holdings()
+        group = member.group()
+        assert holdings() == before
+        group.abort()
+        with pytest.raises(GroupError):
+            group.check()
+
+    run(1, body)
+
+
+def test_a_peer_may_be_later_than_any_timeout(monkeypatch):
+    from paft.collectives import gloo
+
+    timeout = gloo.CONNECT_TIMEOUT / 20
+    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT", timeout)
+
+    def body(member):
+        def be_late():
+            if member.index == 1:
+                threading.Event().wait(1.3 * timeout.total_seconds())
+
+        be_late()
+        group = member.group()
+        be_late()
+        return swap(group, torch.tensor([member.index])).wait()
+
+    assert run(3, body) == [[1, 2], [0, 2], [0, 1]]
+
+
+def test_abort_ends_the_wait_for_a_peer_that_never_comes():
+    def body(member):
+        if member.index == 1:
+            member.board(0).get("gloo/0")
+            return member.tell("published")
+        board = member.board(0)
+        group = member.group(board=board)
+        task = swap(group, torch.zeros(1))
+        threading.Thread(target=lambda: (member.hear("published"), group.abort())).start()
+        with pytest.raises(GroupError, match="aborted"):
+            task.wait()
+        group.abort()
+        with pytest.raises(GroupError, match="aborted"):
+            swap(group, torch.zeros(1)).wait()
+        board.over.set()
+        return until(is_closed)
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
+def test_a_peer_lost_in_the_middle_of_a_message_leaves_nothing_behind(fault):
+    large = 64 << 20  # more than the sockets hold
+
+    def body(member):
+        before = holdings()
+        group = member.group()
+        incoming = torch.zeros(large, dtype=torch.uint8)
+        outgoing = torch.ones(large, dtype=torch.uint8)
+        peer = 1 - member.index
+        task = group.submit(
+            lambda link: link.exchange([peer], [(peer, outgoing)], [(peer, incoming)])
+        )
+        if member.index == 1:
+            return member.tell("pid", str(os.getpid()).encode())
+        victim = psutil.Process(int(member.hear("pid")))
+        while not incoming[0]:
+            pass
+        victim.send_signal(fault)
+        until(lambda: victim.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+        group.submit(lambda link: link.exchange([peer]))
+        group.abandon()
+        with pytest.raises(GroupError):
+            task.wait()
+        incoming.zero_()
+        victim.resume()
+        until(lambda: holdings() == before)
+        return int(incoming.max())
+
+    assert run(2, body, victims=[1])[0] == 0
+
+
+def test_neighbours_of_a_killed_member_fail_without_an_abort():
+    def body(member):
+        group = member.group()
+        swap(group, torch.zeros(1)).wait()
+        member.barrier("connected")
+        if member.index == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        swap_until_it_fails(group, torch.zeros(1 << 18))
+        until(is_closed)
+
+    run(4, body, victims=[2])
+
+
+def test_groups_aborted_at_any_moment_leak_no_thread_or_descriptor():
+    def body(member):
+        chance, tensor, before = random.Random(member.index), torch.zeros(1 << 20), holdings()
+        gc.disable()
+        for generation in range(40):
+            group = member.group(generation)
+            group.submit(lambda link: None).wait()
+            member.barrier(generation)
+            timer = threading.Timer(chance.random() / 50, group.abort)
+            timer.start()
+            swap_until_it_fails(group, tensor)
+            timer.join()
+        until(lambda: holdings() == before)
+
+    run(3, body)
+
+
+def test_an_unknown_backend_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setenv("PAFT_BACKEND", "mpi")
+    with pytest.raises(ValueError, match="gloo or nccl"):
+        Group(FileBoard(tmp_path), 0, 2, device=torch.device("cpu"), address="127.0.0.1")
+
+
+EXITS_WITH_OPEN_GROUPS = """
+import os, signal, sys, threading, torch
+from pathlib import Path
+from tests.collectives.members import Member
+
+class FreezesOncePublished:
+    def __init__(self, board):
+        self.put = lambda *entry: (board.put(*entry), os.kill(os.getpid(), signal.SIGSTOP))
+        self.get = board.get
+
+folder = Path(sys.argv[1])
+if not (child := os.fork()):
+    os.closerange(0, 3)
+    peer = Member(1, 2, folder)
+    peer.group("busy").submit(lambda link: None).wait()
+    peer.hear("connected")
+    peer.group("connecting", board=FreezesOncePublished(peer.board("connecting")))
+    threading.Event().wait(60)
+    os._exit(1)
+
+print(child, flush=True)
+me = Member(0, 2, folder)
+busy = me.group("busy")
+busy.submit(lambda link: None).wait()
+me.tell("connected")
+os.waitpid(child, os.WUNTRACED)
+busy.submit(lambda link: link.exchange([1], receives=[(1, torch.zeros(1))]))
+me.group("connecting")
+me.group("alone")
+me.board("connecting").get("gloo/0"), me.board("alone").get("gloo/0")
+sys.exit(7)
+"""
+
+
+def test_open_groups_with_a_frozen_peer_do_not_hold_up_exit(tmp_path, pytestconfig):
+    command = [sys.executable, "-c", EXITS_WITH_OPEN_GROUPS, tmp_path]
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, stdout=subprocess.PIPE) as process:
+        frozen = int(process.stdout.readline())
+        try:
+            assert process.wait(60) == 7
+        finally:
+            process.kill()
+            os.kill(frozen, signal.SIGKILL)
