@@ -1,5 +1,6 @@
 """Match stored entries with live state: find a place for every tensor, then load the objects."""
 
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -7,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import objects, sharding, values
+from . import objects, pages, sharding, values
 from .capture import GRADIENTS
 from .errors import CheckpointError, DamagedError, listing
-from .layout import Node, TensorInfo
+from .layout import DTYPES, Node, TensorInfo
 
 Finish = Callable[[], Any]
 """Gives a restored value, and loads it into its live object, once the tensors are filled."""
@@ -45,6 +46,7 @@ class Restoration:
         self._placed: dict[str, torch.Tensor] = {}
         self._used: set[int] = set()
         self._offsets = sharding.Offsets()
+        self._budget = pages.Budget()
         self._neighbours: list[torch.Tensor] | None = None
         self._problems = [
             f"{name!r} is not stored; the stored entries are {listing(list(map(repr, entries)))}"
@@ -263,6 +265,7 @@ class Restoration:
             neighbours = [near] if sharding.is_sharded(near) else self._neighbours
             if neighbours and (tensor := sharding.empty_among(info, neighbours)) is not None:
                 return tensor
+        self._budget.spend(math.prod(info.shape) * DTYPES[info.dtype][0])
         device = None if near is None else near.device
         if near is None and info.accelerator:
             device = torch.accelerator.current_accelerator(check_available=True)

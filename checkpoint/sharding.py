@@ -14,6 +14,10 @@ def is_sharded(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def is_partial(tensor: Any) -> bool:
+    return is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor, as a plain tensor that shares its memory."""
     part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor

@@ -1,0 +1,92 @@
+"""Shared memory for staging. It is reserved before it is touched, so it never raises SIGBUS."""
+
+import io
+import mmap
+import os
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+from . import cuda
+from .errors import CheckpointError
+from .layout import Layout, Shard
+
+
+class Buffer:
+    """A file in memory that only grows. Without a path it is anonymous, and cannot leak."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        if path is None:
+            descriptor = os.memfd_create("paft-staging")
+        else:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._file = io.FileIO(descriptor, "r+")
+        self._lock = threading.Lock()
+        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pinned: torch.device | None = None
+        self._views: tuple[list[Shard], list[torch.Tensor]] | None = None
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def ready(self, nbytes: int, device: torch.device | None) -> bool:
+        """Whether `reserve` has nothing to do."""
+        return len(self.memory) >= max(nbytes, 1) and (device is None or self._pinned is not None)
+
+    def reserve(self, nbytes: int, device: torch.device | None) -> None:
+        """Make room and fault it in. With a CUDA device, pin it too."""
+        with self._lock, torch.inference_mode(False):
+            if len(self.memory) < max(nbytes, 1):
+                self._unmap()
+                self.memory = self._map(nbytes)
+            if device is not None and self._pinned is None:
+                cuda.pin(self.memory, device)
+                self._pinned = device
+
+    def views(self, layout: Layout) -> list[torch.Tensor]:
+        """A contiguous tensor in this buffer for each shard."""
+        if self._views is None or self._views[0] != layout.shards:
+            with torch.inference_mode(False):
+                self._views = layout.shards, views(self.memory, layout)
+        return self._views[1]
+
+    def close(self) -> None:
+        with self._lock:
+            self._unmap()
+            self._file.close()
+
+    def _map(self, nbytes: int) -> torch.Tensor:
+        held = os.fstat(self.fileno()).st_size
+        # The slack lets small state grow without a new mapping each time.
+        size = held if held > nbytes else nbytes + nbytes // 256 + mmap.PAGESIZE
+        where = "memory" if self._path is None else f"shared memory in {self._path.parent}"
+        try:
+            if size - held > psutil.virtual_memory().available:
+                raise OSError("this host has too little free")
+            os.posix_fallocate(self.fileno(), 0, size)
+            memory = mmap.mmap(self.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        except OSError as error:
+            raise CheckpointError(
+                f"a snapshot needs {-(-size >> 20):,} MiB of {where}, and up to three are held "
+                f"for each rank ({error.strerror or error}); free some, or enlarge /dev/shm "
+                "(docker run --shm-size)"
+            ) from None
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def _unmap(self) -> None:
+        if self._pinned is not None:
+            cuda.unpin(self.memory, self._pinned)
+        self._pinned = self._views = None
+        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def views(memory: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
+    return [
+        memory[start : start + shard.nbytes]
+        .view(getattr(torch, shard.tensor.dtype))
+        .view(shard.shape)
+        for shard, start in zip(layout.shards, layout.addresses(), strict=False)
+    ]

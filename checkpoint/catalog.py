@@ -1,0 +1,124 @@
+"""What a checkpoint directory holds: its checkpoints, their manifests and the branch claims."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from .errors import CheckpointError, DamagedError, OvertakenError, listing
+from .format import MAX_MANIFEST_BYTES, Branch, File, Manifest, Name, parse_manifest
+from .layout import DTYPES
+from .storage import Storage
+
+MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
+
+_CLAIM = re.compile(r"(\d{1,9})-([\w-]{1,64})", re.ASCII)
+
+
+class Summary(NamedTuple):
+    name: Name
+    branch: Branch
+    created: float
+    ranks: int
+    raw_bytes: int
+    stored_bytes: int  # What this checkpoint added to storage.
+    bases: list[Name]  # The other checkpoints whose data it needs.
+
+
+def names(storage: Storage) -> list[Name]:
+    """The complete checkpoints, oldest first."""
+    return sorted(filter(None, map(Name.parse, storage.list(MANIFESTS))))
+
+
+def find(storage: Storage, step: int | None = None) -> Name:
+    """The newest checkpoint, or the newest of a step."""
+    return candidates(storage, names(storage), step)[0]
+
+
+def candidates(storage: Storage, stored: list[Name], step: int | None) -> list[Name]:
+    """The checkpoints to try, in order. A step that was asked for has no substitute."""
+    if not stored:
+        raise CheckpointError(f"there is no checkpoint in {storage}")
+    newest_first = sorted(stored, reverse=True)
+    if step is None:
+        return newest_first
+    if found := [name for name in newest_first if name.step == step]:
+        return found[:1]
+    steps = listing(sorted({name.step for name in stored}, reverse=True))
+    raise CheckpointError(f"{storage} has no checkpoint of step {step!r}; it has {steps}")
+
+
+def read_manifest(storage: Storage, name: Name) -> Manifest:
+    path = f"{MANIFESTS}/{name}"
+    if storage.size(path) > MAX_MANIFEST_BYTES:
+        raise DamagedError(f"its manifest is over the limit of {MAX_MANIFEST_BYTES >> 30} GiB")
+    manifest = parse_manifest(storage.read(path))
+    if manifest.name != name:
+        raise DamagedError("its manifest is that of another checkpoint")
+    return manifest
+
+
+def summarize(manifest: Manifest) -> Summary:
+    own = str(manifest.name)
+    raw = sum(
+        math.prod(piece.shape) * DTYPES[stored.tensor.dtype][0]
+        for stored in manifest.tensors
+        for piece in stored.pieces
+    )
+    added = sum(file.size for file in manifest.files.values() if file.checkpoint == own)
+    others = {file.checkpoint for file in manifest.files.values()} - {own}
+    bases = sorted(filter(None, map(Name.parse, others)))
+    return Summary(
+        manifest.name, manifest.branch, manifest.created, manifest.size, raw, added, bases
+    )
+
+
+def data_path(file_id: str, file: File) -> str:
+    return f"{DATA}/{file.checkpoint}/{file_id}"
+
+
+def absent(storage: Storage, files: Iterable[tuple[str, File]]) -> list[str]:
+    """The ids of those files that are missing or have another size."""
+    folders: dict[str, dict[str, int]] = {}
+    missing = []
+    for file_id, file in files:
+        if file.checkpoint not in folders:
+            folders[file.checkpoint] = storage.list(f"{DATA}/{file.checkpoint}")
+        if folders[file.checkpoint].get(file_id) != file.size:
+            missing.append(file_id)
+    return missing
+
+
+def check_files(storage: Storage, manifest: Manifest) -> None:
+    if missing := absent(storage, manifest.files.items()):
+        path = data_path(missing[0], manifest.files[missing[0]])
+        raise DamagedError(f"{path} is missing or has the wrong size")
+
+
+def claims(storage: Storage) -> list[tuple[int, str]]:
+    """The serial and name of each branch that has begun to write here, earliest first."""
+    matches = filter(None, map(_CLAIM.fullmatch, storage.list(BRANCHES)))
+    return sorted((int(match[1]), match[2]) for match in matches)
+
+
+def latest_serial(storage: Storage, stored: list[Name]) -> int:
+    return max((serial for serial, *_ in (*claims(storage), *stored)), default=0)
+
+
+def check_claim(storage: Storage, name: Name) -> bool:
+    """Fail if a later branch than that of `name` writes here. Else, has its own been claimed?"""
+    known = claims(storage)
+    if known and known[-1] > name[:2]:
+        raise OvertakenError(
+            f"another run (branch {known[-1][1]}) has begun to write to {storage}, so this "
+            f"earlier one (branch {name.branch}) has stopped; give each run its own directory"
+        )
+    return name[:2] in known
+
+
+def claim(storage: Storage, branch: Branch) -> None:
+    """Record that `branch` writes here, unless a later one does. It may be repeated."""
+    if not check_claim(storage, Name.of(branch, 0)):
+        storage.publish(f"{BRANCHES}/{branch.serial}-{branch.name}", msgspec.json.encode(branch))

@@ -1,0 +1,188 @@
+"""The host-memory tier: one rank's staging buffers, in a folder that outlives the workers.
+
+Slot i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever fills a slot locks
+`i.lock` alone, and whoever reads or uploads it shares that lock, so replicas can take turns.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from . import pages
+from .buffers import Buffer, views
+from .errors import CheckpointError, DamagedError
+from .format import Branch, Name, digest, seal, unseal
+from .layout import Layout
+from .reader import Ready
+from .restoration import Restoration
+
+_BLOCK_BYTES = 32 << 20
+
+
+class Header(msgspec.Struct):
+    branch: Branch
+    meta: dict[str, Any]
+    layout: Layout
+    digests: list[str]
+
+
+class Slot:
+    def __init__(self, index: int, folder: Path | None) -> None:
+        self.index = index
+        self.buffer = Buffer(folder and folder / str(index))
+        self.in_use = False
+        self._lock = folder and (folder / f"{index}.lock").open("ab")
+        _slots.add(self)
+
+    def acquire(self, mode: int) -> bool:
+        try:
+            if self._lock:
+                fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        self.in_use = True
+        return True
+
+    def release(self) -> None:
+        if self._lock:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        self.in_use = False
+
+    def drop_lock(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+
+_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
+# A data loader's process would otherwise keep the locks of a worker that was killed.
+os.register_at_fork(after_in_child=lambda: [slot.drop_lock() for slot in _slots])
+
+
+class Shelf:
+    """Without a folder the slots are anonymous, and serve only to stage uploads."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._slots: dict[int, Slot] = {}
+        self._anonymous: dict[int, Name] = {}
+
+    def names(self) -> dict[int, Name]:
+        """The snapshot in each slot that has one."""
+        if self.folder is None:
+            return dict(self._anonymous)
+        files = (path.name.partition("+") for path in self.folder.glob("*+*"))
+        return {int(index): name for index, _, text in files if (name := Name.parse(text))}
+
+    def slot(self, index: int) -> Slot:
+        if index not in self._slots:
+            if self.folder is not None:
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._slots[index] = Slot(index, self.folder)
+        return self._slots[index]
+
+    def take(self, count: int, branch: Branch) -> Slot | None:
+        """Lock and empty one of the first `count` slots, sparing the newest snapshot."""
+        for index in range(count):
+            if index == self._newest(branch) or self.slot(index).in_use:
+                continue
+            slot = self.slot(index)
+            if not slot.acquire(fcntl.LOCK_EX):
+                continue
+            if index == self._newest(branch):  # Another replica has just filled it.
+                slot.release()
+                continue
+            self._anonymous.pop(index, None)
+            for path in self.folder.glob(f"{index}+*") if self.folder else ():
+                path.unlink()
+            return slot
+        return None
+
+    def hold(self, slot: Slot, name: Name) -> bool:
+        """Keep `name` in its slot until that is released. False if it has already gone."""
+        if not slot.acquire(fcntl.LOCK_SH):
+            return False
+        if self.names().get(slot.index) != name:
+            slot.release()
+        return slot.in_use
+
+    def publish(self, slot: Slot, name: Name, header: Header) -> None:
+        if self.folder is None:
+            self._anonymous[slot.index] = name
+            return
+        partial = self.folder / f"{slot.index}.partial"
+        partial.write_bytes(seal(header))
+        partial.replace(self.folder / f"{slot.index}+{name}")
+
+    def prepare(
+        self, name: Name, state: Mapping[str, object], gradients: bool, stack: contextlib.ExitStack
+    ) -> Ready:
+        """Verify a snapshot. It stays locked until `stack` is closed."""
+        header, memory = self._open(name, stack)
+        with ThreadPoolExecutor(4, "paft-verify") as pool:
+            found = list(pool.map(digest, _blocks(memory, header.layout)))
+        if found != header.digests:
+            raise DamagedError("it does not match its checksum")
+        layout = header.layout
+        infos = {shard.tensor.name: shard.tensor for shard in layout.shards}
+        restoration = Restoration(layout.entries, infos, state, gradients=gradients)
+        copies = []
+        for shard, view in zip(layout.shards, views(memory, layout), strict=True):
+            if (target := restoration.targets.get(shard.tensor.name)) is None:
+                continue
+            if (target.offset, target.tensor.shape) != (shard.offset, shard.shape):
+                raise CheckpointError(f"{shard.tensor.name!r} was sharded otherwise when saved")
+            if not target.live:
+                pages.prefer_huge(target.tensor)
+            copies.append((target.tensor, view))
+
+        def apply() -> None:
+            pages.copy_all(copies)
+            restoration.apply()
+
+        return Ready(header.branch, header.meta, apply, [])
+
+    def close(self) -> None:
+        for slot in self._slots.values():
+            slot.drop_lock()
+            slot.buffer.close()
+        self._slots.clear()
+
+    def _open(self, name: Name, stack: contextlib.ExitStack) -> tuple[Header, torch.Tensor]:
+        for index, found in self.names().items():
+            if found != name or self.folder is None:
+                continue
+            with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.
+                lock = stack.enter_context((self.folder / f"{index}.lock").open("ab"))
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                header = unseal((self.folder / f"{index}+{name}").read_bytes(), Header)
+                with (self.folder / str(index)).open("r+b") as file:
+                    memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                return header, torch.frombuffer(memory, dtype=torch.uint8)
+        raise DamagedError("it is no longer there")
+
+    def _newest(self, branch: Branch) -> int | None:
+        # What lies past the point where this branch began was not whole, or was rolled back.
+        history = [
+            (name, index)
+            for index, name in self.names().items()
+            if name.branch == branch.name or name.step <= branch.parent_step
+        ]
+        return max(history)[1] if history else None
+
+
+def digests(memory: torch.Tensor, layout: Layout) -> list[str]:
+    return list(map(digest, _blocks(memory, layout)))
+
+
+def _blocks(memory: torch.Tensor, layout: Layout) -> list[Any]:
+    used = memory.numpy()[: layout.addresses()[-1]]
+    return [used[start : start + _BLOCK_BYTES] for start in range(0, len(used), _BLOCK_BYTES)]

@@ -1,0 +1,70 @@
+"""Storage that the tests can slow down, take away or damage."""
+
+import threading
+from typing import ClassVar
+
+from fsspec.implementations.memory import MemoryFileSystem
+
+from paft.checkpoint import catalog
+from paft.checkpoint.storage import Storage
+
+
+class Disk:
+    """The controls of a `Faulty` filesystem."""
+
+    url = "faulty://run"
+
+    def __init__(self):
+        self.open = threading.Event()
+        self.open.set()
+        self.away = False
+        self.after_change = lambda: None
+        self.bytes_read = 0
+
+
+class Faulty(MemoryFileSystem):
+    protocol = "faulty"
+    store: ClassVar[dict] = {}
+    pseudo_dirs: ClassVar[list] = [""]
+    disk = Disk()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("faulty://"))
+
+    def _reach(self):
+        if self.disk.away:
+            raise ConnectionError("the storage is away")
+
+    def ls(self, *args, **options):
+        self._reach()
+        return super().ls(*args, **options)
+
+    def cat_file(self, *args, **options):
+        self._reach()
+        data = super().cat_file(*args, **options)
+        self.disk.bytes_read += len(data)
+        return data
+
+    def pipe_file(self, *args, **options):
+        assert self.disk.open.wait(120)
+        self._reach()
+        super().pipe_file(*args, **options)
+
+
+def steps_in(url, options=None):
+    return [name.step for name in catalog.names(Storage(url, options))]
+
+
+def summary(url, step=None, options=None):
+    storage = Storage(url, options)
+    return catalog.summarize(catalog.read_manifest(storage, catalog.find(storage, step)))
+
+
+def flip_a_bit(path, at=None):
+    with path.open("r+b") as file:
+        at = path.stat().st_size // 2 if at is None else at
+        file.seek(at)
+        byte = file.read(1)[0]
+        file.seek(at)
+        file.write(bytes([byte ^ 4]))
