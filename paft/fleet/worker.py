@@ -46,7 +46,10 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 class Beacon(msgspec.Struct, frozen=True):
-    """Where a worker is, as the first line of its beacon file, to be read once it has died."""
+    """Where a worker is, as the first line of its beacon file, to be read once it has died.
+
+    The file is empty or absent until the script reaches the step loop.
+    """
 
     step: int
     microbatch: int | None = None  # None outside a batch
@@ -66,6 +69,13 @@ class Tripped(msgspec.Struct, tag=True):
     phase: Phase
 
 
+class Raised(msgspec.Struct, tag=True):
+    """The script ended with an exception. The launcher's own code in the worker sends this."""
+
+    text: str
+    traceback: str
+
+
 class Release(msgspec.Struct):
     """``hang`` sleeps for ever; ``gil`` holds the GIL for ``seconds``; ``flip`` flips one bit of
     a weight; ``slow`` adds ``seconds`` to every later batch of this life."""
@@ -75,4 +85,4 @@ class Release(msgspec.Struct):
     disarm: bool = False  # no more tripwires of this phase that are due by now
 
 
-FromWorker = Leading | Tripped
+FromWorker = Leading | Tripped | Raised

@@ -1,0 +1,27 @@
+"""``paft coordinator``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paft.cli.errors import refuse
+
+
+def coordinator(
+    run_dir: Annotated[Path, typer.Argument(help="For the event log and the coordinator's state.")],
+    address: Annotated[
+        str, typer.Option(help="Where to listen.", metavar="HOST:PORT")
+    ] = "127.0.0.1:0",
+) -> None:
+    """Run a job's coordinator apart from its launchers, or take over from one that died."""
+    from paft.control.service import serve
+    from paft.control.sockets import AddressError
+    from paft.launch.options import LaunchError
+    from paft.launch.run_dir import create
+
+    try:
+        code = serve(address, create(run_dir), typer.echo)
+    except (AddressError, LaunchError) as error:
+        refuse(error)
+    raise typer.Exit(code)

@@ -1,0 +1,52 @@
+"""``paft drain``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paft.cli.errors import refuse
+
+
+def drain(
+    run_dir: Annotated[Path, typer.Argument(help="The run directory of a live job.")],
+    places: Annotated[
+        list[str] | None,
+        typer.Argument(help="Slots, such as 0/3, or racks, such as 0.", metavar="[SLOT|RACK]..."),
+    ] = None,
+    undo: Annotated[
+        bool, typer.Option("--undo", help="Give them back. Retired slots get another check.")
+    ] = False,
+    command: Annotated[
+        str | None,
+        typer.Option(
+            "--exec",
+            metavar="COMMAND",
+            help="A rolling upgrade: drain each in turn (by default every rack), run this with "
+            "$PAFT_RACK set, and give it back.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for work to move.")
+    ] = 600,
+) -> None:
+    """Move work off slots or racks at a step boundary, with no retry and no lost work."""
+    from paft.control.sockets import AddressError
+    from paft.launch.draining import Drainer, DrainError
+
+    if undo and command:
+        refuse("--undo and --exec do not go together; give one of them.")
+    if not places and not command:
+        refuse("name a slot, such as 0/3, or a rack, such as 0.")
+    try:
+        drainer = Drainer(run_dir, timeout)
+        if command:
+            drainer.upgrade(places or [], command, typer.echo)
+        elif undo:
+            drainer.undo(*places or ())
+        else:
+            drainer.drain(*places or ())
+    except (AddressError, DrainError) as error:
+        refuse(error, 1)
+    if places and not command:
+        typer.echo(f"{'back in use' if undo else 'drained'}: {', '.join(places)}")

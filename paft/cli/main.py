@@ -1,0 +1,39 @@
+"""The ``paft`` command. Each subcommand imports what is heavy only when it runs."""
+
+import typer
+
+from paft.cli.coordinator import coordinator
+from paft.cli.drain import drain
+from paft.cli.plan import plan
+from paft.cli.report import report
+from paft.cli.run import run
+from paft.cli.simulate import simulate
+from paft.cli.status import status
+
+_EXAMPLES = """Examples:
+
+\b
+  paft run --replicas 3 train.py --lr 3e-4
+  paft run --replicas 3 --inject kill:replica=1,step=20 train.py
+  paft run --platform clemente --racks 2 train.py
+  torchrun --nproc-per-node 3 -m paft run train.py
+  paft report paft-runs/20260101-120000
+  paft plan --gpus 32768 --platform clemente
+"""
+
+app = typer.Typer(
+    help="Keep PyTorch training running through failures, and end with the same weights.",
+    epilog=_EXAMPLES,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+# Whatever follows the script is the script's.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+for command in (status, report, drain, coordinator, plan, simulate):
+    app.command()(command)
+
+
+def main() -> None:
+    app(prog_name="paft")

@@ -1,0 +1,121 @@
+"""``paft run``."""
+
+import math
+import os
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from paft.cli.errors import refuse
+
+
+def _count(text: str, least: int = 1) -> Any:
+    return typer.Option(help=text, min=least, metavar="N")
+
+
+def _text(metavar: str, text: str) -> Any:
+    return typer.Option(help=text, metavar=metavar)
+
+
+def _seconds(text: str) -> Any:
+    def positive(value: float | None) -> float | None:
+        if value is not None and not 0 < value < math.inf:
+            raise typer.BadParameter("it must be a number of seconds above zero.")
+        return value
+
+    return typer.Option(help=text, metavar="SECONDS", callback=positive)
+
+
+def run(
+    script: Annotated[str, typer.Argument(help="The training script.", metavar="SCRIPT")],
+    args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    replicas: Annotated[int | None, _count("Replicas: 1, or all that fit.")] = None,
+    replica_size: Annotated[int | None, _count("Ranks in each: 1, or a slice.")] = None,
+    spares: Annotated[int | None, _count("Spare slots a rack: 0, or 8.", 0)] = None,
+    min_replicas: Annotated[int, _count("With fewer, the job waits.")] = 1,
+    platform: Annotated[
+        str | None, _text("NAME", "Use the racks of catalina, clemente or san-miguel.")
+    ] = None,
+    racks: Annotated[int | None, _count("Racks in service.")] = None,
+    reserve_racks: Annotated[int | None, _count("Racks that stand by.", 0)] = None,
+    slice: Annotated[int | None, _count("Slots of a rack that run ranks: 64.")] = None,
+    run_dir: Annotated[Path | None, _text("DIR", "For the logs: paft-runs/<time>.")] = None,
+    preload: Annotated[
+        list[str] | None, _text("MODULE", "Import it once, before workers are forked.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(help="Serve Prometheus metrics.", min=1, max=65535, metavar="PORT")
+    ] = None,
+    hang_timeout: Annotated[
+        float | None, _seconds("Drop a replica that makes no progress. Adapts by default.")
+    ] = None,
+    start_timeout: Annotated[float, _seconds("For a script to reach its step loop.")] = 1800,
+    grace: Annotated[float, _seconds("From SIGTERM until the launcher ends regardless.")] = 25,
+    health_check: Annotated[
+        str | None, _text("COMMAND", "Exits with 0 if $PAFT_SLOT may be used again.")
+    ] = None,
+    inject: Annotated[
+        list[str] | None, _text("FAULT", "Cause a fault, such as kill:replica=1,step=20.")
+    ] = None,
+    hosts: Annotated[int | None, _count("Launchers, which share the slots evenly.")] = None,
+    host: Annotated[int | None, _count("This launcher's number, from 0.", 0)] = None,
+    address: Annotated[str | None, _text("HOST:PORT", "Where host 0 runs the coordinator.")] = None,
+    coordinator: Annotated[
+        str | None, _text("HOST:PORT", "Join a `paft coordinator` instead.")
+    ] = None,
+) -> None:
+    """Run a training script as replicas, and keep it running through failures."""
+    from paft.control.sockets import AddressError
+    from paft.fleet.layout import Layout, LayoutError
+    from paft.fleet.messages import Settings
+    from paft.goodput import metrics
+    from paft.goodput.lines import describe
+    from paft.launch.faults import FaultError, parse
+    from paft.launch.launcher import launch
+    from paft.launch.options import LaunchError, Options, Torchrun
+
+    if address and coordinator:
+        refuse("--address and --coordinator do not go together; give one of them.")
+    if torchrun := Torchrun.detect(os.environ):
+        if hosts is not None or host is not None:
+            refuse("torchrun numbers the launchers itself; leave out --hosts and --host.")
+        hosts, host, address = torchrun.hosts, torchrun.host, address or torchrun.address
+    hosts = hosts or 1
+    if hosts > 1 and (host is None or not (address or coordinator)):
+        refuse("--hosts needs --host, this launcher's number, and --address HOST:PORT of host 0.")
+    if replicas is None and platform is None:  # one slot a launcher
+        replicas = max(1, (hosts - (spares or 0)) // (replica_size or 1))
+    try:
+        layout = Layout.from_flags(
+            replicas=replicas,
+            replica_size=replica_size,
+            spares=spares,
+            platform=platform,
+            racks=racks,
+            reserve_racks=reserve_racks,
+            slice=slice,
+        )
+        faults = tuple(map(parse, inject or ()))
+        options = Options(
+            Settings(layout, hosts, min_replicas, hang_timeout, start_timeout, faults),
+            command=(script, *(args or ())),
+            host=host or 0,
+            address=coordinator or address or Options.address,
+            coordinates=not host and not coordinator,
+            run_dir=run_dir,
+            preload=tuple(name.strip() for names in preload or () for name in names.split(",")),
+            health_check=health_check,
+            grace=grace,
+            neighbour=torchrun.neighbour if torchrun else 0,
+        )
+        companion = None
+        if metrics_port and not host:
+            if coordinator and not run_dir:
+                refuse("--metrics-port reads the coordinator's log; give its --run-dir too.")
+            companion = partial(metrics.serve, port=metrics_port)
+        code = launch(options, describe, companion)
+    except (AddressError, FaultError, LaunchError, LayoutError, metrics.MetricsError) as error:
+        refuse(error)
+    raise typer.Exit(code)

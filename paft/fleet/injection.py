@@ -1,0 +1,208 @@
+"""Decides when each ``--inject`` fault fires, and on whom. Launchers carry it out.
+
+A fault that names a step or a phase, or needs the victim's help, fires while a worker waits at a
+tripwire. The others fire by the clock.
+"""
+
+from collections.abc import Iterator
+from random import Random
+
+from paft import events
+from paft.fleet.fault import Fault
+from paft.fleet.lives import Lives
+from paft.fleet.messages import Report, Trip
+from paft.fleet.quarantine import Quarantine
+from paft.fleet.roster import Life, Progress, Roster
+from paft.fleet.worker import Release, Tripwire
+from paft.protocol import signals
+
+_RELEASES = ("hang", "gil", "raise", "flip", "slow", "poison")
+_FATAL = ("kill", "freeze", "hang", "raise", "flip", "poison")
+_NO_VICTIM = ("preempt", "wipe", "damage", "away")
+# Not every replica passes these phases, so the first that does is the victim.
+_RARE_PHASES = ("restore", "heal", "donate", "checkpoint", "end")
+
+
+def tripwire_of(fault: Fault) -> Tripwire | None:
+    if fault.step is None and fault.phase is None and fault.kind not in _RELEASES:
+        return None
+    phase = fault.phase or ("optimizer" if fault.kind == "flip" else "forward")
+    return Tripwire(0 if phase == "restore" else fault.step or 0, phase)
+
+
+class Injector:
+    def __init__(self, roster: Roster, lives: Lives, quarantine: Quarantine) -> None:
+        self._roster = roster
+        self._lives = lives
+        self._quarantine = quarantine
+        self._faults = roster.settings.faults
+        self._progress = roster.memo.progress
+        for index in range(len(self._faults)):
+            self._progress.setdefault(index, Progress())
+        self._answered: dict[tuple[int, int], int] = {}  # the last trip, by life and rank
+        self._step = 0
+        self._zero: float | None = None
+        if roster.memo.began:
+            self._zero = roster.now - max((p.last for p in self._progress.values()), default=0)
+
+    def notice(self, event: events.AnyEvent) -> None:
+        if isinstance(event, events.Began | events.Committed):
+            self._step = max(self._step, event.step + 1)
+            if self._zero is None:
+                self._zero = self._roster.now
+
+    def tripwires(self, life: Life, rank: int) -> tuple[Tripwire, ...]:
+        return tuple(dict.fromkeys(wire for _, wire in self._armed(life, rank)))
+
+    def hear(self, report: Report) -> None:
+        roster = self._roster
+        for worker in report.running if self._faults else ():
+            life, trip, key = roster.lives.get(worker.life), worker.trip, (worker.life, worker.rank)
+            if life and trip and self._answered.get(key) != trip.serial:
+                self._answered[key] = trip.serial
+                release = self._spring(life, worker.rank, trip)
+                where = {"life": life.number, "rank": worker.rank, "serial": trip.serial}
+                roster.act(report.host, kind="release", release=release, **where)
+
+    def advance(self) -> None:
+        for index, fault in enumerate(self._faults):
+            if tripwire_of(fault) is None and self._due(index) and not self._roster.memo.over:
+                victims = self._victims(index)
+                if victims or not self._needs_victim(fault):
+                    self._fire(index, victims, "")
+
+    def _armed(self, life: Life, rank: int) -> Iterator[tuple[int, Tripwire]]:
+        for index, fault in enumerate(self._faults):
+            named = isinstance(fault.replica, int) and fault.replica != life.replica
+            wire = tripwire_of(fault)
+            if wire and not named and not self._spent(index) and rank == self._rank(index, life):
+                yield index, wire
+
+    def _spring(self, life: Life, rank: int, trip: Trip) -> Release:
+        def here() -> list[int]:
+            wires = self._armed(life, rank)
+            return [i for i, wire in wires if wire.phase == trip.phase and wire.step <= trip.step]
+
+        for index in here():
+            fault = self._faults[index]
+            if not self._due(index) or (trip.phase == "restore" and self._step < (fault.step or 0)):
+                continue
+            anyone = fault.replica is None and trip.phase in _RARE_PHASES and not _place(fault)
+            victims = [life] if anyone and self._needs_victim(fault) else self._victims(index)
+            if life not in victims and (victims or self._needs_victim(fault)):
+                continue
+            if fault.kind in _RELEASES:
+                self._fire(index, [life], f" at step {trip.step}")
+                action = "raise" if fault.kind == "poison" else fault.kind
+                return Release(action, fault.duration or fault.by or 0.0)  # type: ignore[arg-type]
+            self._fire(index, victims, f" at step {trip.step}")
+            if life.injected or life.number not in self._roster.lives:
+                break  # a second fault is for its next life
+        return Release(disarm=not here())
+
+    def _spent(self, index: int) -> bool:
+        fault = self._faults[index]
+        if fault.kind == "poison":
+            return False
+        most = fault.times if fault.every or fault.rate else 1
+        if fault.replica == "all" and fault.kind in _RELEASES and most:
+            most *= self._roster.settings.layout.replicas
+        return most is not None and self._progress[index].fired >= most
+
+    def _due(self, index: int) -> bool:
+        fault, progress = self._faults[index], self._progress[index]
+        if self._spent(index):
+            return False
+        if fault.rate:
+            time = progress.last + self._dice(index).expovariate(fault.rate)
+        elif fault.every:
+            time = progress.last + fault.every
+        elif fault.at is not None:
+            time = fault.at
+        else:
+            return True
+        return self._zero is not None and self._roster.now - self._zero >= time
+
+    def _dice(self, index: int, purpose: str = "") -> Random:
+        return Random(f"{self._faults[index].seed} {index} {self._progress[index].fired} {purpose}")
+
+    def _rank(self, index: int, life: Life) -> int:
+        fault = self._faults[index]
+        if fault.rank is not None or not self._needs_victim(fault) or fault.kind == "cut":
+            return fault.rank or 0
+        return Random(f"{fault.seed} {index} {life.number}").randrange(len(life.slots))
+
+    @staticmethod
+    def _needs_victim(fault: Fault) -> bool:
+        return fault.target == "worker" and fault.kind not in _NO_VICTIM and not _place(fault)
+
+    def _victims(self, index: int) -> list[Life]:
+        roster, fault = self._roster, self._faults[index]
+        lives = list(roster.lives.values())
+        if _place(fault):
+            return [roster.lives[n] for n in roster.fleet.holders(*self._slots(fault))]
+        if fault.replica == "all" or fault.kind == "poison":
+            return lives
+        if fault.replica == "leader":
+            return [life for life in lives if roster.watches[life.number].leads]
+        if fault.replica is not None:
+            return [life for life in lives if life.replica == fault.replica]
+        lives = [life for life in lives if life.arrived and not life.injected]
+        if lives and self._needs_victim(fault):
+            return [self._dice(index, "victim").choice(sorted(lives, key=lambda x: x.replica))]
+        return []
+
+    def _slots(self, fault: Fault) -> list[str]:
+        layout = self._roster.settings.layout
+        return layout.tray(fault.host) if fault.host else layout.slots(_place(fault))
+
+    def _fire(self, index: int, victims: list[Life], when: str) -> None:
+        roster, fault, progress = self._roster, self._faults[index], self._progress[index]
+        if fault.kind == "cut" and not self._cut(index, victims[0]):
+            return
+        progress.fired += 1
+        progress.last = 0.0 if self._zero is None else roster.now - self._zero
+        whom = f" on replica {victims[0].replica}" if len(victims) == 1 else ""
+        roster.emit(events.Injected(f"{fault.text}{whom}{when}"))
+        for life in victims:
+            life.injected |= fault.kind in _FATAL and fault.target == "worker"
+        if fault.kind == "fail":
+            self._fail(index, victims)
+        elif fault.target == "coordinator" or fault.kind in ("preempt", "damage", "away"):
+            roster.act(roster.memo.coordinating or 0, kind="break", fault=fault)
+        elif fault.kind == "wipe" or (fault.target == "writer" and not victims):
+            for host in roster.hosts:
+                roster.act(host, kind="break", fault=fault, rank=fault.rank)
+        elif fault.kind in ("kill", "freeze"):
+            for life in victims:
+                rank = self._rank(index, life)
+                host = roster.settings.locate(life.slots[rank])[0]
+                roster.act(host, kind="break", fault=fault, life=life.number, rank=rank)
+
+    def _fail(self, index: int, victims: list[Life]) -> None:
+        roster, fault = self._roster, self._faults[index]
+        if _place(fault):
+            slots = self._slots(fault)
+        else:
+            slots = [life.slots[self._rank(index, life)] for life in victims]
+        for number in self._quarantine.break_down(slots, fault.duration):
+            life = roster.lives[number]
+            rank = next(rank for rank, slot in enumerate(life.slots) if slot in slots)
+            what = "host" if fault.host else "slot" if fault.rack is None else "rack"
+            self._lives.lose(life, events.Cause("slot", f"its {what} failed", rank, injected=True))
+
+    def _cut(self, index: int, life: Life) -> bool:
+        peer = self._faults[index].peer
+        peers = [
+            other.number
+            for other in self._roster.lives.values()
+            if other.contributed and other is not life and peer in (None, other.replica)
+        ]
+        if peers:
+            pair = (life.number, self._dice(index, "peer").choice(peers))
+            self._roster.emit(signals.Severed((pair,)))
+        return bool(peers)
+
+
+def _place(fault: Fault) -> str | None:
+    return fault.slot or fault.host or (None if fault.rack is None else str(fault.rack))

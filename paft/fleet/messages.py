@@ -1,0 +1,188 @@
+"""What launchers and ``paft drain`` say to the supervisor, and what it answers.
+
+A launcher reports its whole state, and is told its whole desired state. Both are repeated, so a
+lost message or a new coordinator needs no special care.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
+
+from paft.events import AnyEvent, Cause
+from paft.fleet.fault import Fault
+from paft.fleet.layout import Layout
+from paft.fleet.worker import Phase, Release, Tripwire
+
+HEARTBEAT = 0.25  # seconds between a launcher's reports
+
+
+class Settings(Struct, frozen=True):
+    """What every launcher of a job must agree on."""
+
+    layout: Layout
+    hosts: int = 1
+    min_replicas: int = 1
+    hang_timeout: float | None = None
+    start_timeout: float = 1800.0
+    faults: tuple[Fault, ...] = ()
+
+    @property
+    def slots_a_host(self) -> int:
+        return self.layout.size // self.hosts
+
+    def locate(self, slot: str) -> tuple[int, int]:
+        """The slot's host, and its number among that host's slots."""
+        rack, positions = self.layout.locate(slot)
+        return divmod(rack * self.layout.rack_size + positions[0], self.slots_a_host)
+
+    def slots_of(self, host: int) -> list[str]:
+        first = host * self.slots_a_host
+        return [self.layout.slot_at(first + index) for index in range(self.slots_a_host)]
+
+
+class Meeting(Struct, frozen=True):
+    """Where the ranks of a life find each other. The launcher of its rank 0 chooses."""
+
+    address: str
+    port: int
+    file: str | None  # used in place of the port when the job is on one machine
+
+
+class Verdict(Struct, frozen=True):
+    """How a launcher must exit."""
+
+    code: int
+    text: str = ""
+    detail: str = ""  # a traceback
+
+
+# From a launcher.
+
+
+class Trip(Struct, frozen=True):
+    serial: int  # of this worker's trips
+    step: int
+    phase: Phase
+
+
+class Running(Struct, frozen=True, omit_defaults=True):
+    life: int
+    rank: int
+    arrived: bool = False  # its script has reached the step loop
+    leads: bool = False
+    frozen: Cause | None = None
+    trip: Trip | None = None
+
+
+class Exited(Struct, frozen=True, omit_defaults=True):
+    life: int
+    code: int
+    cause: Cause
+    arrived: bool = False
+    echo: bool = False  # it only lost its connection to a peer, who may have failed first
+
+
+class Report(Struct, frozen=True, tag=True, omit_defaults=True):
+    host: int
+    name: str
+    settings: Settings
+    command: tuple[str, ...] = ()
+    run_dir: str | None = None  # given by the launcher that hosts the coordinator
+    address: str = ""  # HOST:PORT, where it answers probes
+    wants_events: bool = True
+    running: tuple[Running, ...] = ()
+    exited: tuple[Exited, ...] = ()  # in the order of their deaths
+    meetings: dict[int, Meeting] = {}  # by life
+    checked: dict[int, str] = {}  # by check: the flaw, or nothing
+    probed: dict[int, tuple[int, ...]] = {}  # by probe: the hosts that did not answer
+    acted: tuple[int, ...] = ()
+    leaving: bool = False  # it got SIGTERM
+    gone: Verdict | None = None  # its last report
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """With no names it only asks for a ``Draining``."""
+
+    names: tuple[str, ...] = ()
+    undo: bool = False
+
+
+ToSupervisor = Report | Drain
+
+# To a launcher.
+
+
+class Seat(Struct, frozen=True, omit_defaults=True):
+    rank: int
+    slot: str
+    device: int  # the slot's number on its host
+    tripwires: tuple[Tripwire, ...] = ()
+
+
+class Assignment(Struct, frozen=True, omit_defaults=True):
+    """The ranks of one life that one host runs."""
+
+    life: int
+    replica: int
+    seats: tuple[Seat, ...]
+    group: int = 0  # this host's place among the life's hosts
+    groups: int = 1
+    first_leader: bool = False
+    meeting: Meeting | None = None
+
+
+class Check(Struct, frozen=True):
+    id: int
+    slot: str
+    device: int
+
+
+class Probe(Struct, frozen=True):
+    id: int
+    targets: dict[int, str]  # addresses by host
+
+
+class Action(Struct, frozen=True, omit_defaults=True):
+    """Done once. ``break`` carries out ``fault``; ``stacks`` saves a life's stacks and ends it."""
+
+    id: int
+    kind: Literal["break", "release", "stacks"]
+    life: int | None = None
+    rank: int | None = None
+    fault: Fault | None = None
+    serial: int = 0
+    release: Release | None = None
+
+
+class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
+    epoch: int
+    run_dir: str | None = None
+    assignments: tuple[Assignment, ...] = ()
+    checks: tuple[Check, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    actions: tuple[Action, ...] = ()
+    verdict: Verdict | None = None
+
+
+class News(Struct, frozen=True, tag=True):
+    """An event for the terminal."""
+
+    event: AnyEvent
+
+
+class Draining(Struct, frozen=True, tag=True):
+    request: Drain
+    error: str = ""
+    racks: int = 0
+    busy: bool = False  # ranks still run on the named slots
+    settled: bool = True  # no replica is starting or healing
+
+
+FromSupervisor = Orders | News | Draining
+
+
+@dataclass(frozen=True)
+class Send:
+    to: str
+    message: FromSupervisor

@@ -1,0 +1,39 @@
+"""Each host's desired state."""
+
+from paft.fleet.injection import Injector
+from paft.fleet.messages import Assignment, Check, Orders, Probe, Seat, Verdict
+from paft.fleet.roster import Life, Roster
+
+PREEMPTED = 143  # what a shell reports for SIGTERM
+
+
+def orders_for(
+    roster: Roster,
+    injector: Injector,
+    epoch: int,
+    host: int,
+    checks: list[Check],
+    probe: Probe | None,
+) -> Orders:
+    memo = roster.memo
+    actions = tuple(memo.actions.get(host, ()))
+    if memo.verdict:
+        return Orders(epoch, memo.run_dir, actions=actions, verdict=memo.verdict)
+    lives = roster.lives_on(host)
+    if roster.hosts[host].leaving and not lives and not memo.preempting:
+        return Orders(epoch, verdict=Verdict(PREEMPTED, "this host has left; the job goes on"))
+    assignments = tuple(_assignment(roster, injector, life, host) for life in lives)
+    probes = (probe,) if probe else ()
+    return Orders(epoch, memo.run_dir, assignments, tuple(checks), probes, actions)
+
+
+def _assignment(roster: Roster, injector: Injector, life: Life, host: int) -> Assignment:
+    watch = roster.watches[life.number]
+    seats = tuple(
+        Seat(rank, life.slots[rank], device, injector.tripwires(life, rank))
+        for rank, device in watch.hosts[host]
+    )
+    group, groups = list(watch.hosts).index(host), len(watch.hosts)
+    return Assignment(
+        life.number, life.replica, seats, group, groups, life.first_leader, watch.meeting
+    )

@@ -1,0 +1,96 @@
+"""A slot that failed is used again only once it has passed a health check."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from paft.fleet.messages import Check, Report
+from paft.fleet.roster import Roster
+
+CHECK_TRIES = 6  # failed checks in a row that retire a slot; the pause between them doubles
+FIRST_PAUSE = 1.0
+
+
+@dataclass
+class _Patient:
+    due: float | None  # of its next check; None is never
+    check: Check | None = None
+    failed: int = 0
+
+
+class Quarantine:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._patients: dict[str, _Patient] = {}
+        for slot in roster.fleet.snapshot().quarantined:
+            self._admit(slot, roster.memo.broken.get(slot, 0.0))
+
+    @property
+    def hopeful(self) -> bool:
+        """Whether a slot may yet come back."""
+        return any(patient.due is not None for patient in self._patients.values())
+
+    def suspect(self, slot: str, reason: str, count: bool) -> None:
+        """Deaths alone retire a slot only while its rack has more slots than it needs."""
+        fleet, layout = self._roster.fleet, self._roster.settings.layout
+        if slot not in self._patients:
+            rack = layout.slots(slot.partition("/")[0])
+            left = sum(fleet.state(other) != "retired" for other in rack)
+            fleet.fail(slot, reason=reason, count=count and left > layout.slice)
+            self._admit(slot, 0.0)
+
+    def break_down(self, slots: list[str], seconds: float | None) -> list[int]:
+        """Fail slots until a repair time, or for good. Returns the lives that are hit."""
+        hit = self._roster.fleet.fail(*slots, count=False)
+        for slot in slots:
+            self._roster.memo.broken[slot] = seconds
+            self._admit(slot, seconds)
+        return hit
+
+    def pardon(self, slots: Iterable[str]) -> None:
+        """Give retired slots another check."""
+        for slot in slots:
+            if self._roster.fleet.state(slot) == "retired":
+                self._roster.fleet.forgive(slot)
+                self._admit(slot, 0.0)
+
+    def checks(self) -> dict[int, list[Check]]:
+        found: dict[int, list[Check]] = {}
+        for slot, patient in self._patients.items():
+            if patient.check:
+                found.setdefault(self._roster.settings.locate(slot)[0], []).append(patient.check)
+        return found
+
+    def hear(self, report: Report) -> None:
+        for slot, patient in list(self._patients.items()) if report.checked else ():
+            if patient.check and patient.check.id in report.checked:
+                self._judge(slot, patient, report.checked[patient.check.id])
+
+    def advance(self) -> None:
+        roster = self._roster
+        for slot, patient in self._patients.items():
+            due = patient.due is not None and patient.due <= roster.now
+            if due and not patient.check and roster.fleet.holder(slot) is None:
+                patient.check = Check(roster.new_id(), slot, roster.settings.locate(slot)[1])
+
+    def _admit(self, slot: str, wait: float | None) -> None:
+        self._roster.changed = True
+        if self._roster.fleet.state(slot) != "retired":
+            self._patients[slot] = _Patient(None if wait is None else self._roster.now + wait)
+
+    def _judge(self, slot: str, patient: _Patient, flaw: str) -> None:
+        roster = self._roster
+        roster.changed = True
+        roster.memo.broken.pop(slot, None)
+        if not flaw:
+            roster.fleet.repair(slot, reason="it passed its health check")
+            del self._patients[slot]
+            return
+        patient.failed += 1
+        patient.check = None
+        patient.due = roster.now + FIRST_PAUSE * 2 ** (patient.failed - 1)
+        if patient.failed == 1:
+            roster.note(f"slot {slot} failed its health check ({flaw})")
+        if patient.failed == CHECK_TRIES:
+            while slot not in roster.fleet.snapshot().retired:
+                roster.fleet.fail(slot, reason=f"health check: {flaw}")
+            del self._patients[slot]

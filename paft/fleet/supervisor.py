@@ -1,0 +1,342 @@
+"""The supervisor: keeps every replica running somewhere, and decides how the run ends.
+
+It has no clock or socket. Messages, signals and ticks go in; things to do come out.
+"""
+
+import msgspec
+
+from paft import events
+from paft.events import Cause
+from paft.fleet.injection import Injector
+from paft.fleet.layout import LayoutError
+from paft.fleet.links import Links
+from paft.fleet.lives import LAGGING, Lives
+from paft.fleet.messages import Drain, Draining, News, Orders, Report, Send, ToSupervisor, Verdict
+from paft.fleet.orders import PREEMPTED, orders_for
+from paft.fleet.quarantine import Quarantine
+from paft.fleet.roster import ID_STRIDE, Effect, Host, Memo, Roster
+from paft.protocol import signals
+
+__all__ = ["Effect", "Supervisor"]
+
+SILENCE = 2.0  # seconds without a report, after which a host is silent
+GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
+FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
+DRAINED = "its slot is drained"
+
+
+class Supervisor:
+    """It learns the job's settings from the first launcher that reports."""
+
+    def __init__(self, epoch: int, memo: bytes | None, now: float) -> None:
+        self._epoch = epoch
+        self._run = _Run(epoch, msgspec.msgpack.decode(memo, type=Memo), now) if memo else None
+
+    @property
+    def done(self) -> bool:
+        return self._run is not None and self._run.done
+
+    def receive(self, sender: str, message: ToSupervisor, now: float) -> list[Effect]:
+        if self._run is None:
+            if isinstance(message, Drain):
+                return [Send(sender, Draining(message, "no launcher has joined this job yet."))]
+            self._run = _Run.begin(self._epoch, message, now)
+        self._run.roster.now = now
+        if isinstance(message, Drain):
+            self._run.drain(sender, message)
+        else:
+            self._run.hear(sender, message)
+        return self._run.settle()
+
+    def observe(self, signal: signals.ToSupervisor, now: float) -> list[Effect]:
+        if self._run is None:
+            return []
+        self._run.roster.now = now
+        self._run.observe(signal)
+        return self._run.settle()
+
+    def publish(self, event: events.AnyEvent, now: float) -> list[Effect]:
+        if self._run is None:
+            return []
+        self._run.roster.now = now
+        return self._run.publish(event)
+
+    def tick(self, now: float) -> list[Effect]:
+        if self._run is None:
+            return []
+        self._run.roster.now = now
+        self._run.tick()
+        return self._run.settle()
+
+    def memo(self) -> bytes:
+        return self._run.roster.encode() if self._run else b""
+
+
+class _Run:
+    def __init__(self, epoch: int, memo: Memo, now: float) -> None:
+        self.roster = Roster(epoch, memo, now)
+        self._epoch = epoch
+        self._memo = memo
+        self._quarantine = Quarantine(self.roster)
+        self._lives = Lives(self.roster, self._quarantine)
+        self._links = Links(self.roster, self._lives)
+        self._injector = Injector(self.roster, self._lives, self._quarantine)
+        self._since = self._over_since = now
+        self._expected = 0
+        self._replaced: set[str] = set()
+        self._asking: set[int] = set()  # hosts that are owed an answer
+        if memo.started:
+            self.roster.fleet.changes()  # the log has them
+        if memo.preempting:
+            self.roster.emit(signals.Preempt())
+        for life in memo.lives.values():
+            if life.retiring:
+                self.roster.emit(signals.Retire(life.number, life.replica, life.retiring))
+
+    @classmethod
+    def begin(cls, epoch: int, report: Report, now: float) -> "_Run":
+        run = cls(epoch, Memo(report.settings, (epoch - 1) * ID_STRIDE + 1), now)
+        layout = report.settings.layout
+        shape = layout.replicas, layout.replica_size, layout.platform
+        run.roster.emit(events.RunStarted(events.LOG_FORMAT, list(report.command), *shape))
+        return run
+
+    @property
+    def done(self) -> bool:
+        hosts = self.roster.hosts.values()
+        return self._memo.verdict is not None and all(host.gone or host.silent for host in hosts)
+
+    def hear(self, sender: str, report: Report) -> None:
+        roster, memo, number = self.roster, self._memo, report.host
+        if refusal := self._refusal(sender, report):
+            roster.effects.append(Send(sender, Orders(self._epoch, verdict=Verdict(2, refusal))))
+            return
+        if memo.senders.get(number) != sender:
+            self._welcome(sender, report)
+        host = roster.hosts[number]
+        was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone
+        host.heard, host.report, host.silent = roster.now, report, False
+        roster.review(number)
+        self._asking.add(number)
+        if report.acted:
+            left = [action for action in memo.actions[number] if action.id not in report.acted]
+            roster.changed |= len(left) < len(memo.actions[number])
+            memo.actions[number] = left
+        if memo.verdict or was_gone:
+            return
+        if report.gone:
+            self._part(number, report.gone)
+            return
+        if was_silent:
+            roster.note(f"{roster.name(number)} answers again")
+        if report.leaving and not was_leaving:
+            roster.note(f"{roster.name(number)} got SIGTERM")
+        self._lives.hear(report)
+        self._quarantine.hear(report)
+        self._links.hear(report)
+        self._injector.hear(report)
+
+    def observe(self, signal: signals.ToSupervisor) -> None:
+        roster = self.roster
+        if isinstance(signal, signals.Over):
+            self._close(signal)
+        elif isinstance(signal, signals.Overdue):
+            self._links.test(signal.lives)
+        elif not (life := roster.lives.get(signal.life)):
+            return
+        elif isinstance(signal, signals.Contributed):
+            life.arrived = life.contributed = self._memo.arrived = roster.changed = True
+            self._memo.strikes.pop(life.replica, None)
+        elif isinstance(signal, signals.Dismissed):
+            if signal.cause.kind == "link":
+                self._links.isolate(life)
+            self._lives.bury(life, signal.cause)
+        elif not life.retiring and not self._memo.over and roster.start(life.replica):
+            self._lives.retire(life, LAGGING)
+
+    def publish(self, event: events.AnyEvent) -> list[Effect]:
+        self._injector.notice(event)
+        if isinstance(event, events.Began | events.Committed) and not self._memo.began:
+            self._memo.began = self.roster.changed = True
+        routine = isinstance(event, events.SlotChanged) and not event.reason
+        if routine or isinstance(event, events.Committed | events.RunEnded):
+            return []
+        return [
+            Send(self._memo.senders[number], News(event))
+            for number, host in self.roster.hosts.items()
+            if not host.gone and (host.report is None or host.report.wants_events)
+        ]
+
+    def tick(self) -> None:
+        roster = self.roster
+        # A job on one host has nowhere else to go, so it waits for its launcher.
+        if roster.settings.hosts > 1 or self._memo.verdict:
+            for number, host in roster.hosts.items():
+                if not host.silent and not host.gone and roster.now - host.heard > SILENCE:
+                    host.silent = True
+                    roster.review(number)
+                    if not self._memo.verdict:
+                        roster.note(f"{roster.name(number)} is silent")
+        if not self._memo.verdict:
+            for life in list(roster.lives.values()):
+                self._lives.judge(life)
+            self._links.advance()
+            self._injector.advance()
+            self._advance()
+
+    def drain(self, sender: str, request: Drain) -> None:
+        roster, layout = self.roster, self.roster.settings.layout
+        try:
+            slots = [slot for name in request.names for slot in layout.slots(name)]
+        except LayoutError as error:
+            roster.effects.append(Send(sender, Draining(request, str(error))))
+            return
+        before = roster.fleet.snapshot()
+        if request.undo:
+            roster.fleet.undrain(*slots)
+            self._quarantine.pardon(slots)
+            for life in roster.lives.values():
+                if life.retiring == DRAINED and roster.fleet.usable(life.number):
+                    self._recall(life.number, life.replica)
+        else:
+            for number in roster.fleet.drain(*slots):
+                self._lives.retire(roster.lives[number], DRAINED)
+        if roster.fleet.snapshot() != before:
+            verb = "back in use" if request.undo else "draining"
+            places = (f"{'slot' if '/' in name else 'rack'} {name}" for name in request.names)
+            roster.note(f"{verb}: {', '.join(places)}")
+            self._advance()
+        reports = [host.report for host in roster.hosts.values() if host.report and host.present]
+        dying = any(worker.life not in roster.lives for r in reports for worker in r.running)
+        busy = dying or bool(roster.fleet.holders(*slots))
+        settled = all(life.contributed and not life.retiring for life in roster.lives.values())
+        roster.effects.append(Send(sender, Draining(request, "", layout.all_racks, busy, settled)))
+
+    def settle(self) -> list[Effect]:
+        """What follows from the last input, and everything that there is to do."""
+        roster, settings = self.roster, self.roster.settings
+        if roster.changed and not self._memo.verdict:
+            self._advance()
+        if roster.changed:
+            for change in roster.fleet.changes():
+                host = roster.hosts.get(settings.locate(change.slot)[0])
+                change.host = host.report.name if host and host.report else None
+                roster.emit(change)
+            # Sent whenever anything has changed, since that also has the memo stored.
+            limits = settings.min_replicas, settings.hang_timeout
+            roster.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
+        checks = self._quarantine.checks()
+        for number in roster.hosts if roster.changed else self._asking:
+            host, work = roster.hosts[number], checks.get(number, [])
+            probe = self._links.probes.get(number)
+            orders = orders_for(roster, self._injector, self._epoch, number, work, probe)
+            if number in self._asking or orders != host.orders:
+                host.orders = orders
+                roster.effects.append(Send(self._memo.senders[number], orders))
+        self._asking.clear()
+        effects, roster.effects, roster.changed = roster.effects, [], False
+        return effects
+
+    def _advance(self) -> None:
+        roster, over = self.roster, self._memo.over
+        self._quarantine.advance()
+        self._let_leave()
+        if over:
+            self._lives.conclude(over)
+            self._finish(over)
+        elif len(roster.hosts) == roster.settings.hosts or roster.now - self._since > GATHERING:
+            self._lives.replenish()
+        if (expected := self._lives.expected) != self._expected:
+            self._expected, roster.changed = expected, True
+
+    def _refusal(self, sender: str, report: Report) -> str | None:
+        if sender in self._replaced:
+            return f"another launcher has joined as host {report.host}"
+        ours, theirs = (msgspec.structs.asdict(s) for s in (self.roster.settings, report.settings))
+        if differing := [name.replace("_", " ") for name in ours if ours[name] != theirs[name]]:
+            return (
+                f"this launcher differs from the running job in its {' and '.join(differing)}; "
+                "give every host the same flags"
+            )
+        return None
+
+    def _welcome(self, sender: str, report: Report) -> None:
+        roster, memo, number = self.roster, self._memo, report.host
+        if number in memo.senders:
+            self._replaced.add(memo.senders[number])
+            self._bereave(number, "was restarted")
+            roster.hosts[number].report = roster.hosts[number].orders = None
+            roster.hosts[number].silent = False
+            roster.note(f"host {number} ({report.name}) is back")
+        roster.hosts.setdefault(number, Host(roster.now))
+        memo.senders[number], memo.actions[number] = sender, []
+        if report.run_dir:
+            memo.coordinating, memo.run_dir = number, report.run_dir
+        roster.changed = True
+
+    def _part(self, number: int, verdict: Verdict) -> None:
+        roster = self.roster
+        if number == self._memo.coordinating or all(host.gone for host in roster.hosts.values()):
+            roster.end(verdict.code, verdict.text)
+        else:
+            roster.note(f"{roster.name(number)} has left")
+            self._bereave(number, "has left")
+
+    def _bereave(self, number: int, how: str) -> None:
+        for life in self.roster.lives_on(number):
+            rank = self.roster.watches[life.number].hosts[number][0][0]
+            self._lives.lose(life, Cause("host", f"{self.roster.name(number)} {how}", rank))
+
+    def _let_leave(self) -> None:
+        """A host that got SIGTERM just leaves if the job can go on without it."""
+        roster, memo = self.roster, self._memo
+        leaving = [n for n, host in roster.hosts.items() if host.leaving and not host.gone]
+        if not leaving or memo.preempting or memo.over:
+            return
+        hit = {life.number: life for number in leaving for life in roster.lives_on(number)}
+        others = sum(life.contributed and life.number not in hit for life in roster.staying())
+        needed = any(life.contributed for life in hit.values())
+        if memo.coordinating in leaving or (needed and others < roster.settings.min_replicas):
+            self._preempt()
+        elif any(host.present for host in roster.hosts.values()):
+            for life in hit.values():
+                self._lives.retire(life, "its host is leaving")
+        else:
+            self._preempt()
+
+    def _preempt(self) -> None:
+        self._memo.preempting = True
+        if self._memo.began:
+            self.roster.emit(signals.Preempt())
+        else:
+            self.roster.end(PREEMPTED, "preempted before the first step")
+
+    def _recall(self, number: int, replica: int) -> None:
+        if all(life.replica != replica for life in self.roster.staying()):  # else it is replaced
+            self.roster.lives[number].retiring = ""
+            self.roster.emit(signals.Retire(number, replica, DRAINED, undo=True))
+
+    def _close(self, over: signals.Over) -> None:
+        roster = self.roster
+        if over == self._memo.over:
+            return
+        self._memo.over, self._over_since, roster.changed = over, roster.now, True
+        outsiders = [life for life in roster.lives.values() if life.number not in over.members]
+        # With no leader, one that is already starting can become it.
+        leaderless = over.outcome == "done" and over.leader not in roster.lives
+        for life in outsiders[leaderless:]:
+            roster.remove(life)
+
+    def _finish(self, over: signals.Over) -> None:
+        roster = self.roster
+        waited = roster.now - self._over_since
+        if over.outcome == "failed" and (not roster.lives or waited > FAREWELL):
+            text, _, detail = over.text.partition("\n")
+            roster.end(1, text, detail)
+        elif over.outcome == "preempted" and not roster.lives:
+            roster.end(PREEMPTED, "preempted; the same command resumes")
+        elif self._memo.leader_done and not roster.lives:
+            roster.end(0)
+        elif self._memo.leader_done and waited > roster.settings.start_timeout:
+            replicas = ", ".join(str(life.replica) for life in roster.lives.values())
+            roster.end(0, f"the leader has finished; ended replicas {replicas}, which had not")

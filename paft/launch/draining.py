@@ -1,0 +1,84 @@
+"""Asks a live job to move its work off slots, and waits until it has."""
+
+import os
+import secrets
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from paft.control import ledger, sockets
+from paft.fleet.messages import Drain, Draining
+
+_ANSWER_WAIT = 15.0  # seconds; enough for a coordinator to restart
+_PAUSE = 0.05
+
+
+class DrainError(Exception):
+    """The text is for the user."""
+
+
+class Drainer:
+    def __init__(self, run_dir: Path, timeout: float) -> None:
+        self._run_dir, self._timeout = run_dir, timeout
+        if not ledger.is_live(run_dir):
+            raise DrainError(f"no job is running in {run_dir}; give the run directory of one.")
+
+    def drain(self, *names: str) -> None:
+        if not self._until(Drain(names), lambda answer: not answer.busy):
+            raise DrainError(
+                f"work is still on {', '.join(names)} after {self._timeout:g} s: the job cannot "
+                "spare its replica, and has no free slots to start it on first. It moves as soon "
+                "as it can; --undo takes the request back."
+            )
+
+    def undo(self, *names: str) -> None:
+        self._until(Drain(names, undo=True), lambda _: True)
+
+    def upgrade(self, names: list[str], command: str, say: Callable[[str], None]) -> None:
+        """Drain each place in turn, run the command, and give it back. No names: all racks."""
+        first = self._until(Drain(), lambda _: True)
+        assert first
+        for name in names or map(str, range(first.racks)):
+            if not self._until(Drain(), lambda answer: answer.settled):
+                raise DrainError(f"replicas were still healing after {self._timeout:g} s.")
+            say(f"draining {name}")
+            self.drain(name)
+            place = {"PAFT_RACK": name.partition("/")[0], "PAFT_SLOT": name if "/" in name else ""}
+            if code := subprocess.call(command, shell=True, env=os.environ | place):
+                raise DrainError(
+                    f"the command failed on {name} (exit code {code}), which stays drained; "
+                    "mend it, and give it back with --undo."
+                )
+            self.undo(name)
+            say(f"{name} is back in use")
+
+    def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> Draining | None:
+        deadline = time.monotonic() + self._timeout
+        while not reached(answer := self._ask(request)):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(_PAUSE)
+        return answer
+
+    def _ask(self, request: Drain) -> Draining:
+        deadline = time.monotonic() + _ANSWER_WAIT
+        while time.monotonic() < deadline and ledger.is_live(self._run_dir):
+            # Anew each time, since the coordinator may have moved.
+            context: sockets.Context = zmq.Context()
+            with context, self._connect(context) as socket:
+                if socket.poll(1000, zmq.POLLOUT):
+                    sockets.offer(socket, msgspec.msgpack.encode(request))
+                if socket.poll(1000):
+                    answer = msgspec.msgpack.decode(socket.recv(), type=Draining)
+                    if answer.error:
+                        raise DrainError(answer.error)
+                    return answer
+        raise DrainError(f"the job in {self._run_dir} has ended, or does not answer.")
+
+    def _connect(self, context: sockets.Context) -> sockets.Socket:
+        address = ledger.address(self._run_dir) or ""
+        return sockets.connect(context, address, f"client:{secrets.token_hex(8)}")

@@ -1,0 +1,97 @@
+"""How a forked process becomes ``python script.py``."""
+
+import atexit
+import builtins
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from paft.fleet.worker import Raised
+
+# Real-time, so that it is no signal that a script would use, and it ends the process.
+STACK_SIGNAL = signal.SIGRTMIN + 3
+_LONGEST_TRACEBACK = 16_000  # characters; it must fit one packet
+
+
+def run_script(argv: list[str], channel: int, stack_file: str) -> NoReturn:
+    """Run ``argv[0]`` as ``__main__``. An exception goes to the launcher, which shows it once."""
+    pid = os.getpid()
+    launcher = socket.socket(fileno=os.dup(channel))
+    faulthandler.enable()
+    stacks = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
+    faulthandler.register(STACK_SIGNAL, stacks, chain=True)
+
+    path = str(Path(argv[0]).absolute())
+    main = types.ModuleType("__main__")
+    main.__dict__.update(
+        __file__=path, __loader__=SourceFileLoader("__main__", path), __builtins__=builtins
+    )
+    sys.modules["__main__"] = main
+    sys.argv = argv
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main.__dict__)
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int) and leaving.code:
+            leave(leaving.code)
+        if not isinstance(leaving.code, int | None):
+            print(leaving.code, file=sys.stderr)
+            leave(1)
+    except BaseException as error:
+        if os.getpid() == pid:
+            with contextlib.suppress(OSError):
+                launcher.send(msgspec.json.encode(_describe(error)))
+        else:
+            traceback.print_exc()
+        leave(1)
+    _shut_down(main)
+
+
+def leave(code: int) -> NoReturn:
+    """Exit now: a peer that waits for this process must not wait for its threads too."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(code)
+
+
+def _describe(error: BaseException) -> Raised:
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    whole = "".join(traceback.format_exception(type(error), error, frames))
+    message = error.msg if isinstance(error, SyntaxError) else str(error)
+    text = f"{type(error).__name__}: {message}" if message else type(error).__name__
+    return Raised(_encodable(text[:2000]), _encodable(whole[-_LONGEST_TRACEBACK:]))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _shut_down(main: types.ModuleType) -> NoReturn:
+    # Python's own shutdown would take torch apart too, which copies every page that this process
+    # shares with the fork server. So do the part that a script can observe.
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for name, value in reversed(list(main.__dict__.items())):
+        if not isinstance(value, types.ModuleType) and not name.startswith("__"):
+            main.__dict__[name] = value = None
+    gc.collect()
+    for survivor in gc.get_objects():
+        if issubclass(type(survivor), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                survivor.flush()
+    ctypes.CDLL(None).fflush(None)
+    leave(0)

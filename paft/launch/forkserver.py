@@ -1,0 +1,193 @@
+"""The fork server: imports torch once, forks workers, and ends them all when the launcher is gone.
+
+Nothing here may start a thread, run an OpenMP operation, make a ZeroMQ context or call CUDA:
+none of those survives a fork.
+"""
+
+import contextlib
+import gc
+import importlib
+import io
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from paft.fleet.worker import TICKET_VARIABLE, Ticket
+from paft.launch import entry, kin
+from paft.launch.forking import (
+    PACKET_BYTES,
+    Complaint,
+    Ended,
+    Examination,
+    Fork,
+    Forked,
+    News,
+    Paused,
+    Ready,
+    Request,
+    Signal,
+)
+
+_WARM = (
+    "numpy.random",
+    "torch",
+    "torch._dynamo",  # the first optimizer imports it
+    "torch.distributed.tensor",
+    "torch.distributed.fsdp",
+    "paft.launch.health",
+    "paft.launch.rendezvous",
+    "paft.training",
+    "paft.checkpoint",
+)
+# A scheduler may send these to every process. The launcher decides what they mean.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Server:
+    def __init__(self, launcher: socket.socket, argv: list[str]) -> None:
+        self._launcher = launcher
+        self._argv = argv
+        self._keys: dict[int, int] = {}  # by pid
+        self._bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def serve(self) -> None:
+        """Returns, or raises ``ConnectionError``, when the launcher is gone."""
+        signal.set_wakeup_fd(self._clapper, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+        self._tell(Ready())
+        while True:
+            ready, _, _ = select.select([self._bell, self._launcher.fileno()], [], [])
+            if self._bell in ready:
+                os.read(self._bell, 4096)
+                self._reap()
+            if self._launcher.fileno() in ready:
+                packet, descriptors, _, _ = socket.recv_fds(self._launcher, PACKET_BYTES, 4)
+                if not packet:
+                    return
+                request = requests.decode(packet)
+                if isinstance(request, Signal):
+                    self._signal(request)
+                else:
+                    self._fork(request, descriptors)
+
+    def _tell(self, news: News) -> None:
+        self._launcher.send(msgspec.msgpack.encode(news))
+
+    def _signal(self, request: Signal) -> None:
+        for pid, key in self._keys.items():
+            if key == request.key:
+                os.kill(pid, request.number)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+                if not pid:
+                    return
+                if pid not in self._keys:
+                    continue  # an adopted orphan
+                if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+                    self._tell(Paused(self._keys[pid], os.WIFSTOPPED(status)))
+                else:
+                    kin.signal_group(pid, signal.SIGKILL)  # its loader workers and its writer
+                    self._tell(Ended(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
+
+    def _fork(self, request: Fork, descriptors: list[int]) -> None:
+        server = os.getpid()
+        if not (pid := os.fork()):
+            try:
+                kin.die_with(server)
+                self._become(request, descriptors)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                entry.leave(1)
+        self._keys[pid] = request.key
+        for descriptor in descriptors:
+            os.close(descriptor)
+        self._tell(Forked(request.key, pid))
+
+    def _become(self, request: Fork, descriptors: list[int]) -> NoReturn:
+        import numpy
+        import torch
+
+        from paft.launch import health, rendezvous
+
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, *_IGNORED):
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        self._launcher.close()
+        stdout, stderr, *rest = descriptors
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        for descriptor in (stdout, stderr, self._bell, self._clapper):
+            os.close(descriptor)
+        for descriptor in rest:
+            os.set_inheritable(descriptor, False)
+        os.environ.update(request.environment)
+        numpy.random.seed()  # Python's own generator reseeds itself at a fork
+        torch.default_generator.seed()
+
+        task = request.task
+        if isinstance(task, Examination):
+            health.examine(task.command)
+        channel, *listener = rest
+        ticket = msgspec.structs.replace(
+            msgspec.json.decode(task.ticket, type=Ticket), channel=channel
+        )
+        os.environ[TICKET_VARIABLE] = msgspec.json.encode(ticket).decode()
+        rendezvous.arrange(task.store_file, listener[0] if listener else None)
+        entry.run_script(self._argv, channel, task.stack_file)
+
+
+def _warm_up(preload: list[str], argv: list[str]) -> Complaint | None:
+    gc.disable()
+    for module in _WARM:
+        importlib.import_module(module)
+    sys.argv = argv
+    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
+    for module in preload:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            return Complaint(f"cannot preload {module!r}: {type(error).__name__}: {error}"[:900])
+    # A collection in a worker would write to, and so copy, every page that holds an object.
+    gc.freeze()
+    gc.enable()
+    return None
+
+
+def main() -> None:
+    descriptor, scratch, preload, *argv = sys.argv[1:]
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        stream.reconfigure(line_buffering=True)
+    kin.adopt_orphans()
+    launcher = socket.socket(fileno=int(descriptor))
+    complaint = _warm_up(preload.split(",") if preload else [], argv)
+    sys.stdout.flush()
+    with contextlib.suppress(ConnectionError):
+        if complaint:
+            launcher.send(msgspec.msgpack.encode(complaint))
+        else:
+            Server(launcher, argv).serve()
+    kin.end_descendants()
+    shutil.rmtree(scratch, ignore_errors=True)
+    entry.leave(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""Ties between a process and its descendants, so that none is left behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LIBC = ctypes.CDLL(None)
+
+
+def python(module: str) -> list[str]:
+    """Runs a module of paft, which no file in the user's folder can shadow."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def die_with(parent: int) -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents die become this process's children, and so stay in its sight."""
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def end_descendants(patience: float = 10.0) -> None:
+    """Kill and reap every descendant. Each round brings up the children of the last."""
+    deadline = time.monotonic() + patience
+    while (descendants := psutil.Process().children(recursive=True)) and (
+        time.monotonic() < deadline
+    ):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=0.05)

@@ -1,0 +1,112 @@
+"""What this machine gives its workers: an address, devices, shared memory and variables."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import secrets
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+
+from paft.control import sockets
+from paft.fleet.messages import Assignment, Meeting, Seat
+from paft.launch.options import Options
+
+SHARED_MEMORY = Path("/dev/shm")
+_PREFIX = "paft-launcher-"
+
+
+class Machine:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.name = socket.gethostname()
+        if options.settings.hosts > 1:
+            self.name += f"-{options.host}"
+        coordinator = sockets.split_address(options.address.split(",")[0])[0]
+        self.loopback = sockets.is_loopback(coordinator)
+        self.address = "127.0.0.1" if self.loopback else sockets.address_towards(coordinator)
+        self._devices = _devices()
+        # A rank holds a socket for each of its peers, and the launcher three for each rank.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+        _sweep()
+        self.scratch = SHARED_MEMORY / f"{_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
+        self.scratch.mkdir(mode=0o700)
+        self._lock = os.open(self.scratch, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        self.memory = self.scratch / "memory"
+        self.memory.mkdir()
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._lock)
+
+    def environment(self) -> dict[str, str]:
+        """For the fork server, and so for every worker."""
+        defaults = {"OMP_NUM_THREADS": "1"}
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self.address for address in addresses):
+                defaults["GLOO_SOCKET_IFNAME"] = interface
+        # An outer torchrun's store is for the launchers, not for a replica.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        return defaults | inherited
+
+    def rank_variables(self, assignment: Assignment, seat: Seat, at: Meeting) -> dict[str, str]:
+        size = self._options.settings.layout.replica_size
+        variables = {
+            "RANK": seat.rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": assignment.seats.index(seat),
+            "LOCAL_WORLD_SIZE": len(assignment.seats),
+            "GROUP_RANK": assignment.group,
+            "GROUP_WORLD_SIZE": assignment.groups,
+            "ROLE_RANK": seat.rank,
+            "ROLE_WORLD_SIZE": size,
+            "MASTER_ADDR": at.address,
+            "MASTER_PORT": at.port,
+            "PAFT_REPLICA": assignment.replica,
+        }
+        devices = [other.device for other in assignment.seats]
+        return {k: str(v) for k, v in variables.items()} | self.slot_variables(seat.slot, devices)
+
+    def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
+        """With these, ``LOCAL_RANK`` selects the slot's GPU. Surplus slots share the GPUs."""
+        if not self._devices:
+            return {"PAFT_SLOT": slot}
+        first = self._options.neighbour * self._options.settings.slots_a_host
+        chosen = (self._devices[(first + device) % len(self._devices)] for device in devices)
+        return {"PAFT_SLOT": slot, "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(chosen))}
+
+
+def reserve_port(address: str, port: int = 0) -> socket.socket:
+    """While it is open the kernel gives the port to nobody else, yet a server can bind it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind((address, port))
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
+def _devices() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in visible.split(",") if name.strip()]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def _sweep() -> None:
+    """Remove what was left when a launcher and its fork server were both killed."""
+    for memory in SHARED_MEMORY.glob(f"{_PREFIX}*/memory"):
+        with contextlib.suppress(OSError):
+            folder = os.open(memory.parent, os.O_RDONLY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(memory.parent)
+            finally:
+                os.close(folder)

@@ -1,0 +1,97 @@
+"""What one launcher is to do, from its flags and torchrun's variables."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from paft.fleet.fault import Fault
+from paft.fleet.layout import Layout
+from paft.fleet.messages import Settings
+
+
+class LaunchError(Exception):
+    """The launcher cannot start. The text is for the user."""
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: Settings
+    command: tuple[str, ...]
+    host: int = 0
+    address: str = "127.0.0.1:0"  # the coordinator's
+    coordinates: bool = True  # this launcher runs the coordinator
+    run_dir: Path | None = None
+    preload: tuple[str, ...] = ()
+    health_check: str | None = None
+    grace: float = 25.0
+    neighbour: int = 0  # how many launchers come before this one on its machine
+
+    def check(self) -> None:
+        settings, layout, script = self.settings, self.settings.layout, Path(self.command[0])
+        if not script.is_file() or not os.access(script, os.R_OK):
+            raise LaunchError(
+                f"cannot read the script {str(script)!r}; give the path of a Python file, "
+                "after paft's own flags."
+            )
+        if settings.min_replicas > layout.replicas:
+            raise LaunchError(
+                f"--min-replicas {settings.min_replicas} is more than the job's "
+                f"{layout.replicas}; lower it, or raise --replicas."
+            )
+        if layout.size % settings.hosts:
+            raise LaunchError(
+                f"{layout.size} slots (ranks and spares) do not divide among {settings.hosts} "
+                "launchers; change --replicas, --replica-size or --spares."
+            )
+        if self.host >= settings.hosts:
+            raise LaunchError(f"--host must be below --hosts {settings.hosts}, not {self.host}.")
+        for module in self.preload:
+            if not all(map(str.isidentifier, module.split("."))):
+                raise LaunchError(f"--preload takes a module's name, not {module!r}.")
+        for fault in settings.faults:
+            if problem := self._problem(fault, layout):
+                raise LaunchError(f"--inject {fault.text!r}: {problem}")
+
+    def _problem(self, fault: Fault, layout: Layout) -> str | None:
+        for replica in (fault.replica, fault.peer):
+            if isinstance(replica, int) and replica >= layout.replicas:
+                return f"there is no replica {replica}: replicas are 0 to {layout.replicas - 1}."
+        if fault.rank is not None and fault.rank >= layout.replica_size:
+            return f"there is no rank {fault.rank}: ranks are 0 to {layout.replica_size - 1}."
+        if fault.kind == "cut" and layout.replicas < 2:
+            return "a link joins two replicas, and this job has one."
+        if fault.target == "coordinator" and self.host == 0 and not self.coordinates:
+            return "the coordinator runs apart, so send it the signal yourself."
+        if fault.dir and "://" in fault.dir:
+            return "dir must be a local folder."
+        try:
+            if fault.host:
+                layout.tray(fault.host)
+            elif fault.slot or fault.rack is not None:
+                layout.locate(fault.slot or str(fault.rack))
+        except ValueError as error:
+            return str(error)
+        return None
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    """This launcher's place among torchrun's children."""
+
+    hosts: int
+    host: int
+    neighbour: int
+    address: str
+
+    @classmethod
+    def detect(cls, environment: Mapping[str, str]) -> "Torchrun | None":
+        if "TORCHELASTIC_RUN_ID" not in environment:
+            return None
+        hosts = int(environment["WORLD_SIZE"])
+        one_machine = int(environment["LOCAL_WORLD_SIZE"]) == hosts
+        # torchrun holds its own port, and another job may hold the next. The kernel never hands
+        # these out by itself.
+        port = 20_000 + int(environment["MASTER_PORT"]) % 9000
+        address = f"{'127.0.0.1' if one_machine else environment['MASTER_ADDR']}:{port}"
+        return cls(hosts, int(environment["RANK"]), int(environment["LOCAL_RANK"]), address)

@@ -1,0 +1,85 @@
+"""Chooses a run's directory, and keeps two live jobs out of one."""
+
+import fcntl
+import itertools
+import socket
+import time
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from paft.control import ledger
+from paft.control.sockets import split_address
+from paft.fleet.messages import Settings
+from paft.fleet.roster import Memo
+from paft.launch.options import LaunchError
+
+DEFAULT_PARENT = Path("paft-runs")
+
+
+def create(run_dir: Path | None) -> Path:
+    """Make the directory, or a new one that is named after the time."""
+    try:
+        run_dir = (run_dir or _fresh()).absolute()
+        (run_dir / "workers").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unwritable(run_dir or DEFAULT_PARENT, error) from None
+    return run_dir
+
+
+def claim(run_dir: Path, settings: Settings) -> IO[bytes]:
+    """Begin a launch here. The directory is this launcher's while the returned file is open."""
+    path = run_dir / "launcher.lock"
+    taken = ledger.is_live(run_dir) and _answers(ledger.address(run_dir) or "")
+    try:
+        lock = path.open("ab")
+    except OSError as error:
+        raise _unwritable(run_dir, error) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        taken = True
+    except OSError:  # some shared filesystems have no locks; the coordinators' epochs still hold
+        pass
+    if taken:
+        lock.close()
+        raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
+    if not _goes_on(run_dir, settings):
+        ledger.reset(run_dir)
+    return lock
+
+
+def _answers(address: str) -> bool:
+    try:
+        socket.create_connection(split_address(address), timeout=2).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def _goes_on(run_dir: Path, settings: Settings) -> bool:
+    """Whether other hosts may still be running the job that this host coordinated."""
+    if settings.hosts == 1 or not (stored := ledger.memo(run_dir)):
+        return False
+    memo = msgspec.msgpack.decode(stored, type=Memo)
+    return memo.settings == settings and not (memo.verdict or memo.preempting or memo.over)
+
+
+def _fresh() -> Path:
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        path = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not path.exists():
+                raise
+    return path
+
+
+def _unwritable(run_dir: Path, error: OSError) -> LaunchError:
+    return LaunchError(
+        f"cannot write to the run directory {run_dir}: {error.strerror}; give another --run-dir."
+    )
