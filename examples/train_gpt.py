@@ -70,6 +70,7 @@ def main() -> None:
     args = parser.parse_args()
 
     data = paft.Batches(load_passages(args.text), batch_size=24, microbatch_size=4)
+    torch.set_num_threads(1)  # rounding depends on it, and the model is too small to gain from more
     torch.manual_seed(0)
     model = GPT()
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, weight_decay=0.1)

@@ -111,7 +111,7 @@ class _Books:
                 self._blame.forget_fresh()
             else:
                 if not self._blame.troubled:
-                    verb = "was preempted" if state == "preempted" else state
+                    verb = f"was {state}" if state in ("preempted", "stopped") else state
                     self._interrupt("relaunch", f"the launch {verb}", last_seen)
                 self._phase = "between_launches"
                 self._pass(self._now, self._phase)

@@ -1,5 +1,6 @@
 """Finding a run's event log, following it as it grows, and telling how the run stands."""
 
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -58,4 +59,6 @@ def run_state(live: bool, outcome: events.Outcome | None, exit_code: int | None)
         return "live" if live else "crashed"
     if outcome == "preempted":
         return "preempted"
+    if exit_code == 128 + signal.SIGINT:
+        return "stopped"
     return "failed" if exit_code else "done"

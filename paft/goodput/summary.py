@@ -32,7 +32,7 @@ PART_NAMES: dict[Part, str] = {
     "between_launches": "between launches",
     "under_way": "step under way",
 }
-RunState = Literal["live", "done", "preempted", "failed", "crashed"]
+RunState = Literal["live", "done", "preempted", "stopped", "failed", "crashed"]
 
 
 class Interruption(msgspec.Struct):

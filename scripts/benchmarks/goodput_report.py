@@ -83,7 +83,9 @@ def scale(run_dir: Path, count: int) -> None:
     for flags in ([], ["--html", str(page)]):
         with output.open("w") as stdout:
             command = [*PAFT, "report", str(run_dir), "--json", *flags]
-            _, _, usage = os.wait4(subprocess.Popen(command, stdout=stdout).pid, 0)
+            _, status, usage = os.wait4(subprocess.Popen(command, stdout=stdout).pid, 0)
+        if status:
+            sys.exit("paft report failed.")
         step = json.loads(output.read_text())["step"]
         print(
             f"{count:>9,} events, to step {step:>7,}: {usage.ru_utime + usage.ru_stime:.1f} s of "

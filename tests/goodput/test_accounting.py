@@ -125,6 +125,13 @@ def test_a_relaunch_after_a_crash_is_charged_the_gap_the_start_and_the_lost_step
     assert report.slot_hours == approx(3 * 27 / 3600)
 
 
+@pytest.mark.parametrize(("exit_code", "state"), [(130, "stopped"), (1, "failed")])
+def test_a_launch_that_ends_in_the_loop_loses_the_step_under_way(tmp_path, exit_code, state):
+    Log(tmp_path).launch().commit(count=3).add(events.RunEnded(exit_code=exit_code), after=0.5)
+    report = account(tmp_path)
+    assert (report.state, parts(report)["lost_work"]) == (state, 0.5)
+
+
 def test_a_launch_after_a_finished_one_loses_nothing_and_the_gap_is_not_counted(tmp_path):
     Log(tmp_path).launch().commit(count=5).finish().launch(after=9999).commit(count=3).finish()
     report = account(tmp_path)

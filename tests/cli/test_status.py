@@ -1,0 +1,53 @@
+import json
+import time
+
+from typer.testing import CliRunner
+
+from paft.cli.main import app
+from tests.goodput.logs import Log, with_a_kill
+
+
+def status(*arguments):
+    return CliRunner().invoke(app, ["status", *map(str, arguments)])
+
+
+def test_it_shows_the_step_the_replicas_the_racks_and_workers_text_as_text(tmp_path):
+    with_a_kill(tmp_path, text="[/b]:x:\x1b[2J").slot("0/0", "active").slot(
+        "0/1", "drained"
+    ).finish()
+    output = status(tmp_path).stdout
+    for text in ("done, at step 24", "slot 0/1; 1 restart", "0  #D", r"[/b]:x:\x1b[2J"):
+        assert text in output
+
+
+def test_json_lists_every_slot(tmp_path):
+    Log(tmp_path).launch().slot("0/0", "retired", reason="failed 3 times", host="a")
+    [rack] = json.loads(status(tmp_path, "--json").stdout)["racks"]
+    assert rack["slots"] == [
+        {
+            "slot": "0/0",
+            "state": "retired",
+            "host": "a",
+            "replica": None,
+            "reason": "failed 3 times",
+        }
+    ]
+
+
+def test_watch_follows_a_live_run_and_returns_when_it_ends(tmp_path, monkeypatch):
+    log = Log(tmp_path).launch()
+    happenings = iter([log.commit, log.finish])
+    monkeypatch.setattr("paft.goodput.status.is_live", lambda run_dir: True)
+    monkeypatch.setattr(time, "sleep", lambda seconds: next(happenings)())
+    looks = map(json.loads, status(tmp_path, "--watch", "--json").stdout.splitlines())
+    assert [(look["state"], look["step"]) for look in looks] == [
+        ("live", 0),
+        ("live", 1),
+        ("done", 1),
+    ]
+
+
+def test_a_directory_without_a_log_is_refused(tmp_path):
+    result = status(tmp_path)
+    assert result.exit_code == 2
+    assert "holds no events.jsonl" in result.stderr
