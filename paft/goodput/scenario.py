@@ -77,6 +77,15 @@ class Scenario:
         return max(best, HOUR) if heals else best
 
     @property
+    def warm_up(self) -> float:
+        """Seconds that are simulated and not counted: a fresh fleet would flatter a short run."""
+        if self.trace or self.evenly_spaced:
+            return 0.0
+        repair = max(self.repair_hours, self.rack_repair_hours if self.rack_gap else 0) * HOUR
+        cycle = self.interval + self.save_stall_seconds + self.restart_seconds
+        return min(repair + 3 * cycle, self.days * DAY)
+
+    @property
     def closed_form(self) -> float | None:
         """The goodput by formula, where one applies."""
         if self.strategy == "paft" or self.trace or self.evenly_spaced or self.rack_gap:

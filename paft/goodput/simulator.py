@@ -66,7 +66,12 @@ class Simulation:
         self._env.process(self._replay(scenario.trace) if scenario.trace else self._fail_slots())
         if scenario.rack_gap:
             self._env.process(self._fail_racks(scenario.rack_gap))
-        self._env.run(until=scenario.days * DAY)
+        if scenario.warm_up:
+            self._env.run(until=scenario.warm_up)
+            self._account()
+            self._progress.seconds = Seconds()
+            self.faults = self.interruptions = self.rollbacks = 0
+        self._env.run(until=scenario.warm_up + scenario.days * DAY)
         self._account()
         return self._progress.seconds
 
@@ -172,7 +177,7 @@ def simulate(
     while True:
         simulation = Simulation(scenario, random.Random(f"{seed}/{len(goodputs)}"))
         seconds = simulation.run()
-        goodputs.append(max(0.0, seconds.useful / wall))
+        goodputs.append(seconds.useful / wall)
         shares.update(msgspec.structs.asdict(seconds))
         faults += simulation.faults
         interruptions += simulation.interruptions
@@ -187,7 +192,7 @@ def simulate(
         if enough:
             break
     return Projection(
-        goodput=statistics.fmean(goodputs),
+        goodput=max(0.0, statistics.fmean(goodputs)),
         standard_error=_error(goodputs) if done > 1 else None,
         closed_form=scenario.closed_form,
         strategy=scenario.strategy,

@@ -34,6 +34,12 @@ def test_restarts_are_within_a_point_of_the_closed_form(gpus, mtbi, restart, int
     assert simulate(scenario).goodput == pytest.approx(expected, abs=0.01)
 
 
+def test_a_short_run_is_not_flattered_by_its_fresh_start():
+    settings = {"mtbi_gpu_hours": 64 * 3, "checkpoint_seconds": 6 * HOUR, "restart_seconds": 1800}
+    projection = simulate(job(64, strategy="restart", days=1, **settings), runs=600)
+    assert projection.goodput == pytest.approx(projection.closed_form, abs=0.025)
+
+
 @pytest.mark.parametrize(("strategy", "goodput"), [("restart", 0.44), ("paft", 0.80)])
 def test_the_figures_of_ft_hsdp_are_reproduced(strategy, goodput):
     settings = {"mtbi_gpu_hours": 98_304 * 18 / 60, "stall_seconds": 180, "restart_seconds": 600}
