@@ -11,7 +11,7 @@ class Boards:
     def __init__(self) -> None:
         self._group: GroupId = (0, 0)
         self._entries: dict[int, dict[str, bytes]] = defaultdict(dict)
-        self._waiting: dict[tuple[int, str], list[tuple[bytes, Fetch]]] = defaultdict(list)
+        self._waiting: dict[tuple[int, str], dict[bytes, Fetch]] = defaultdict(dict)
 
     def handle(self, sender: bytes, message: Post | Fetch) -> list[tuple[bytes, Entries]]:
         if message.group < self._group:
@@ -24,11 +24,11 @@ class Boards:
         if isinstance(message, Post):
             entries.setdefault(message.key, message.value)
         else:
-            self._waiting[place].append((sender, message))
+            self._waiting[place][sender] = message
         if message.key not in entries:
             return []
         known = list(entries.items())
         return [
-            (asker, Entries(fetch.group, fetch.rank, fetch.have, known[fetch.have :]))
-            for asker, fetch in self._waiting.pop(place, [])
+            (asker, Entries(fetch.group, fetch.rank, known[fetch.have :]))
+            for asker, fetch in self._waiting.pop(place, {}).items()
         ]

@@ -2,7 +2,6 @@
 
 import secrets
 import time
-from collections.abc import Iterator
 
 import msgspec
 import zmq
@@ -25,25 +24,27 @@ class Switchboard:
         self._router, self._boards = router, Boards()
         self._looked = time.monotonic()
         self.now = 0.0
-        self.told: list[events.AnyEvent] = []
+        self.told: list[events.Saving | events.Note] = []
         self.protocol = Coordinator(epoch, ledger, self.now, lambda: secrets.token_hex(4))
 
-    def poll(self) -> Iterator[tuple[str, bytes]]:
-        """Wait up to a tick, take in what members sent, and yield what others sent."""
+    def poll(self) -> list[tuple[str, bytes]]:
+        """Wait up to a tick, take in what members sent, and return what others sent."""
         self._router.poll(int(TICK * 1000))
         # Time in which this process stood still must not count as its peers' silence.
         before, self._looked = self._looked, time.monotonic()
         self.now += min(self._looked - before, LONGEST_TICK)
+        others = []
         for _ in range(BATCH):
             try:
                 sender, *frames = self._router.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
-                return
+                break
             name = sender.decode(errors="replace")
             if name.startswith(wire.MEMBER_PREFIX):
                 self._take(sender, frames[-1])
             else:
-                yield name, frames[-1]
+                others.append((name, frames[-1]))
+        return others
 
     def send(self, name: str, message: msgspec.Struct) -> None:
         self._router.send(name.encode(), zmq.SNDMORE)

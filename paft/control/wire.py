@@ -31,7 +31,6 @@ class Fetch(Struct, frozen=True, tag=True):
 class Entries(Struct, frozen=True, tag=True):
     group: GroupId
     rank: int
-    start: int
     entries: list[tuple[str, bytes]]
 
 

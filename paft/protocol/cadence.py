@@ -40,7 +40,7 @@ def keepers(
 
     ``hosts`` gives the host of each rank of the intact replicas.
     """
-    first = leader if leader in hosts else next(iter(hosts))
+    first = leader if leader is not None and leader in hosts else next(iter(hosts))
     apart = [life for life in hosts if all(map(str.__ne__, hosts[life], hosts[first]))]
     own = set(hosts[first])
     second = min(apart, key=lambda life: len(own.intersection(hosts[life])), default=None)

@@ -6,7 +6,6 @@ check that the epoch still holds, before acting on the effects.
 
 from collections.abc import Callable
 
-from paft import events
 from paft.events import Cause
 from paft.protocol import agreement, recovery, signals
 from paft.protocol.history import History
@@ -57,7 +56,7 @@ class Coordinator:
             plan = self._history.plan_of(life)
             if plan and plan.id != status.heard:
                 self._effects.append(Send(life, plan))
-            elif not status.vote or now - peer.greeted >= GREETING_INTERVAL:
+            elif now - peer.greeted >= GREETING_INTERVAL:
                 peer.greeted = now
                 self._effects.append(Send(life, Greeting(self._epoch)))
 
@@ -80,6 +79,10 @@ class Coordinator:
                 roster.retiring.setdefault(life, (reason, now))
             case signals.Preempt():
                 self._history.preempted = True
+
+    def fail(self, text: str) -> None:
+        """End the job at once."""
+        self._history.fail(text)
 
     def advance(self, now: float) -> list[Effect]:
         if self._awaited:

@@ -90,7 +90,7 @@ class History:
             return
         plan = round_.plans.get(life)
         if status.fatal:
-            self._fail(status.fatal)
+            self.fail(status.fatal)
             return
         holds = round_.state is not None and status.holds == round_.state.id
         if holds and life in round_.joiners:
@@ -104,8 +104,8 @@ class History:
                 roster.parked.add(life)
         elif plan and status.vote and status.vote.plan == plan.id:
             round_.votes[life] = status.vote
-        elif plan and status.troubled and status.heard == plan.id:
-            self._stalls.troubled(now)
+        elif plan and status.trouble and status.heard == plan.id:
+            self._stalls.troubled(status.trouble, now)
 
     def resume(self, resumed: Resumed, now: float) -> None:
         roster, round_ = self._roster, resumed.round
@@ -168,7 +168,7 @@ class History:
                 self._planner.abandon(round_, now)
         else:
             self._orphaned_since = self._orphaned_since or now
-            hopeful = any(not roster.peers[life].status.troubled for life in round_.shares)
+            hopeful = any(not roster.peers[life].status.trouble for life in round_.shares)
             if not hopeful or now - self._orphaned_since >= LAST_HEAL:
                 self._roll_back(round_, now)
 
@@ -199,7 +199,7 @@ class History:
         if not settings or not (ready := [life for life in ready if life not in self.farewells]):
             return
         if config.replicas > settings.microbatches:
-            self._fail(
+            self.fail(
                 f"{config.replicas} replicas cannot share {settings.microbatches} microbatches a "
                 "step: use fewer replicas, a larger batch_size or a smaller microbatch_size"
             )
@@ -274,9 +274,7 @@ class History:
                 self.end(Ending(state.step))
             roster.round = Round(round_.number, "train", round_.state, now, {})
             members = roster.retire(members, self._config.min_replicas, now)
-            broke_out = self._leader in roster.parked and roster.peers[self._leader].status.left
-            if not broke_out:
-                self._choose_leader([k for k in members if k not in roster.retiring] or members)
+            self._choose_leader([k for k in members if k not in roster.retiring] or members)
         self._open(round_, state, members, set(), now).agreed = verdict.agreed
 
     def _begin(self, round_: Round, now: float) -> None:
@@ -341,7 +339,7 @@ class History:
         for life, ratio in self._planner.record(votes).items():
             self._effects += [events.Slow(peers[life].replica, step, ratio), signals.Lagging(life)]
 
-    def _fail(self, text: str) -> None:
+    def fail(self, text: str) -> None:
         self.end(Ending(0, "failed", text))
         self._finish({life: peer.replica for life, peer in self._roster.peers.items()})
 

@@ -37,7 +37,7 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     model: str = ""  # a fingerprint of its shard
     started: int = 0  # the last step that it began
     healed: PlanId | None = None
-    troubled: PlanId | None = None
+    trouble: tuple[PlanId, str] | None = None
     vote: Vote | None = None
     tally: Tally | None = None
     quit: int | None = None  # it would stop after this step
@@ -122,6 +122,7 @@ class Member:
         plan, reports, stopping = self._plan, self._reports.values(), self._stopping
         stranger = plan is None or plan.epoch < self.epoch
         left = any(each.left and each.quit is not None for each in reports)
+        troubles = dict(each.trouble for each in reports if each.trouble)
         return Status(
             self._life,
             self._replica,
@@ -130,7 +131,7 @@ class Member:
             heard=plan.id if plan else None,
             holds=self._holds,
             vote=self._vote(),
-            troubled=plan is not None and any(each.troubled == plan.id for each in reports),
+            trouble=troubles.get(plan.id, "") if plan else "",
             quit=stopping is not None and stopping.together,
             left=left,
             split=left and stopping is not None and not stopping.together,
@@ -138,6 +139,18 @@ class Member:
             activity=self._activity(),
             introduction=self._introduction() if stranger else None,
             plan=plan if stranger else None,
+        )
+
+    def news(self) -> object:
+        """Changes when the status should go out at once, and not with the next heartbeat."""
+        reports = self._reports.values()
+        vote = self._vote()
+        return (
+            len(reports) == self._size,
+            vote and vote.plan,
+            self._ready,
+            self._stopping,
+            {(each.trouble, each.fatal, each.left, each.activity.allowance) for each in reports},
         )
 
     def _in_order(self) -> list[Report]:

@@ -161,7 +161,7 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     heard: PlanId | None = None
     holds: StateId | None = None
     vote: Vote | None = None
-    troubled: bool = False  # its group failed under the plan that it heard last
+    trouble: str = ""  # how its group failed under the plan that it heard last
     quit: bool = False  # it stopped at ``holds`` and takes no part in the next step
     left: bool = False  # its script has broken out of the loop, and is past its leader's work
     split: bool = False  # only some of its ranks stopped, so its state is of no use

@@ -21,6 +21,7 @@ class Stalls:
         self._tries = 0
         self._issued = self._probed = 0.0
         self._troubled: float | None = None
+        self._trouble = ""
 
     def issued(self, now: float) -> None:
         self._issued = self._probed = now
@@ -29,9 +30,9 @@ class Stalls:
     def committed(self) -> None:
         self._tries = 0
 
-    def troubled(self, now: float) -> None:
+    def troubled(self, trouble: str, now: float) -> None:
         if self._troubled is None:
-            self._troubled = now
+            self._troubled, self._trouble = now, trouble
 
     def check(self, now: float) -> None:
         round_ = self._roster.round
@@ -46,13 +47,13 @@ class Stalls:
             return
         self._tries += 1
         round_.void(now)
-        what = "their group failed" if failed else f"all waited for {patience:.0f} s"
+        what = self._trouble if failed else f"all waited for {patience:.0f} s"
         if self._tries < TRIES:
             text = f"step {round_.step}: every replica lives, but {what}; regrouping"
             self._effects.append(events.Note(text))
         elif (victim := self._roster.most_expendable(Counter(list(round_.shares)))) is not None:
             self._tries = 0
-            self._roster.dismiss(victim, Cause("link", f"{TRIES} regroupings failed"), now)
+            self._roster.dismiss(victim, Cause("link", f"regrouped {TRIES} times: {what}"), now)
 
     def _moved(self, since: float) -> bool:
         assert self._roster.round

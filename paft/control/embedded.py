@@ -1,0 +1,58 @@
+"""A coordinator on a thread, for a script that runs without ``paft run``.
+
+Nothing restarts a replica here, so the loss of one ends them all.
+"""
+
+import logging
+import math
+import threading
+
+import zmq
+
+from paft import events
+from paft.control import sockets
+from paft.control.switchboard import Switchboard
+from paft.protocol import roster, signals
+from paft.protocol.recovery import Ledger
+
+FAREWELL_SECONDS = 10.0
+
+log = logging.getLogger("paft")
+
+
+class Embedded:
+    def __init__(self, host: str, replicas: int) -> None:
+        self._context: sockets.Context = zmq.Context()
+        router, self.address = sockets.listen(self._context, f"{host}:0")
+        self._switchboard, self._replicas = Switchboard(router, 1, Ledger()), replicas
+        # One replica has nobody to hold up, and may well sit in a debugger.
+        timeout = math.inf if replicas == 1 else None
+        self._switchboard.protocol.observe(signals.Configure(replicas, replicas, 1, timeout), 0.0)
+        self._stop, self._settled = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="paft-coordinator", daemon=True)
+        self._thread.start()
+
+    def close(self, *, finished: bool) -> None:
+        if finished:
+            self._settled.wait(FAREWELL_SECONDS)
+        self._stop.set()
+        self._thread.join()
+        self._context.destroy(500)
+
+    def _run(self) -> None:
+        switchboard, protocol = self._switchboard, self._switchboard.protocol
+        while not self._stop.is_set():
+            switchboard.poll()
+            for effect in protocol.advance(switchboard.now):
+                if isinstance(effect, roster.Send):
+                    switchboard.order(effect)
+                elif isinstance(effect, events.ReplicaLost):
+                    protocol.fail(f"replica {effect.replica} is lost: {effect.cause.text}")
+                elif isinstance(effect, events.Began) and effect.step:
+                    log.info("resumed after step %d, from %s", effect.step, effect.source)
+            for event in switchboard.told:
+                routine = isinstance(event, events.Saving) and event.kind == "durable"
+                log.log(logging.INFO if routine else logging.WARNING, "%s", event.text)
+            switchboard.told.clear()
+            if protocol.settled:
+                self._settled.set()

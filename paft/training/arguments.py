@@ -1,0 +1,13 @@
+"""Checks of the numbers that users pass."""
+
+import operator
+from typing import SupportsIndex
+
+
+def whole(name: str, value: SupportsIndex, least: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number

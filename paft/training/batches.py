@@ -1,0 +1,76 @@
+"""The data of a job: which samples make up each microbatch."""
+
+from collections.abc import Callable, Sized
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch.utils.data import IterableDataset, default_collate
+
+from paft.training.arguments import whole
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+class Indexable(Protocol):
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Batches:
+    """An endless run of epochs over ``dataset``, in an order that depends on ``seed`` alone.
+
+    Args:
+        dataset: Anything with ``__len__`` and ``__getitem__``.
+        batch_size: Samples a step, over the whole job.
+        microbatch_size: Samples a forward pass, on each rank.
+        shuffle: Whether each epoch has an order of its own.
+        seed: Fixes the order, and the random numbers of loading and of training.
+        collate_fn: As for ``DataLoader``.
+        num_workers: As for ``DataLoader``.
+        mesh: The sub-mesh over which data differs, when not every rank of a replica gets its own
+            samples (tensor or pipeline parallelism).
+    """
+
+    def __init__(
+        self,
+        dataset: Indexable,
+        *,
+        batch_size: int,
+        microbatch_size: int,
+        shuffle: bool = True,
+        seed: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        mesh: "DeviceMesh | None" = None,
+    ) -> None:
+        indexable = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not indexable:
+            raise TypeError(
+                f"Batches needs a dataset with __len__ and __getitem__, not an iterable such as "
+                f"this {type(dataset).__name__}: any replica must be able to load any sample. For "
+                "a stream, give Job the number of microbatches a step, and load each by its index"
+            )
+        assert isinstance(dataset, Sized)
+        self._length = len(dataset)
+        if not self._length:
+            raise ValueError("the dataset is empty")
+        self._dataset = dataset
+        self._batch_size = whole("batch_size", batch_size)
+        self._microbatch_size = whole("microbatch_size", microbatch_size)
+        self._shuffle, self._seed = bool(shuffle), whole("seed", seed, None)
+        self._collate = collate_fn or default_collate
+        self._workers = whole("num_workers", num_workers, 0)
+        self._mesh = mesh
+        self._microbatches(1)
+
+    def _microbatches(self, ranks: int) -> int:
+        """How many a step has, when ``ranks`` of a replica each take their own samples."""
+        unit = self._microbatch_size * ranks
+        count, rest = divmod(self._batch_size, unit)
+        if rest:
+            times = f" x {ranks} ranks" if ranks > 1 else ""
+            near = " or ".join(str(n * unit) for n in (count, count + 1) if n)
+            raise ValueError(
+                f"batch_size={self._batch_size} is not a multiple of "
+                f"microbatch_size={self._microbatch_size}{times}; try {near}."
+            )
+        return count

@@ -1,0 +1,75 @@
+"""The worker's end of its line to the launcher: the beacon, leadership and injected faults."""
+
+import ctypes
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+import torch
+from torch import Tensor
+
+from paft.collectives import packing
+from paft.fleet.worker import Beacon, Leading, Phase, Release, Ticket, Tripped
+
+RELEASE_TIMEOUT = 600.0
+
+
+class Channel:
+    """Does nothing without a launcher."""
+
+    def __init__(self, ticket: Ticket | None, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._tripwires = list(ticket.tripwires) if ticket else []
+        self._speaks = ticket is not None and ticket.rank == 0
+        self._socket = self._beacon = None
+        if ticket:
+            self._socket = socket.socket(fileno=os.dup(ticket.channel))
+            self._socket.settimeout(RELEASE_TIMEOUT)
+            self._beacon = os.open(ticket.beacon, os.O_WRONLY | os.O_CREAT)
+        self.delay = 0.0  # added to each batch by an injected slowness
+
+    def mark(self, step: int, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
+        if self._beacon is not None:
+            line = msgspec.json.encode(Beacon(step, microbatch, samples)) + b"\n"
+            os.pwrite(self._beacon, line, 0)
+
+    def lead(self, leads: bool) -> None:
+        if self._socket and self._speaks:
+            self._socket.send(msgspec.json.encode(Leading(leads)))
+
+    def armed(self, step: int, phase: Phase) -> bool:
+        return any(wire.phase == phase and wire.step <= step for wire in self._tripwires)
+
+    def trip(self, step: int, phase: Phase) -> None:
+        """Let the launcher inject a fault here, if it has asked to."""
+        if not self._socket or not self.armed(step, phase):
+            return
+        self._socket.send(msgspec.json.encode(Tripped(step, phase)))
+        release = msgspec.json.decode(self._socket.recv(4096), type=Release)
+        if release.disarm:
+            self._tripwires = [w for w in self._tripwires if w.phase != phase or w.step > step]
+        match release.action:
+            case "hang":
+                threading.Event().wait()
+            case "gil":
+                ctypes.PyDLL(None).usleep(int(release.seconds * 1e6))  # PyDLL keeps the GIL
+            case "raise":
+                raise RuntimeError(f"injected in step {step}, phase {phase}")
+            case "flip":
+                weight = packing.local(self._parameters[0])
+                weight.as_strided((1,), (1,)).view(torch.uint8)[0] ^= 1
+            case "slow":
+                self.delay = release.seconds
+
+    def dawdle(self) -> None:
+        if self.delay:
+            time.sleep(self.delay)
+
+    def close(self) -> None:
+        if self._socket and self._beacon is not None:
+            self._socket.close()
+            os.close(self._beacon)
+        self._socket = self._beacon = None

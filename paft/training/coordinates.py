@@ -1,0 +1,50 @@
+"""Where a rank stands inside its replica: whose samples and random numbers it shares."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_PIPELINE_NAMES = ("pp", "pipe", "stage")
+_TENSOR_NAMES = ("tp", "tensor")
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    data_rank: int
+    data_ranks: int
+    stage: int = 0
+
+
+def of_batches(mesh: "DeviceMesh | None", rank: int, size: int) -> Coordinates:
+    if mesh is None:
+        return Coordinates(rank, size)
+    members = mesh.mesh.flatten().tolist()
+    stage, _ = _along(mesh._get_root_mesh(), lambda name: name.startswith(_PIPELINE_NAMES))
+    return Coordinates(members.index(rank), len(members), stage)
+
+
+def of_model(parameters: Iterable[Tensor], rank: int, size: int) -> Coordinates:
+    """Without ``Batches`` there is no data mesh, so go by the names in the model's mesh."""
+    mesh = next((p.device_mesh for p in parameters if hasattr(p, "device_mesh")), None)
+    if mesh is None or not mesh._get_root_mesh().mesh_dim_names:
+        return Coordinates(rank, size)
+    root = mesh._get_root_mesh()
+    data = _along(root, lambda name: not name.startswith(_PIPELINE_NAMES + _TENSOR_NAMES))
+    return Coordinates(*data, _along(root, lambda name: name.startswith(_PIPELINE_NAMES))[0])
+
+
+def _along(mesh: "DeviceMesh", wanted: Callable[[str], bool]) -> tuple[int, int]:
+    """This rank's place and the number of places, over the dimensions with wanted names."""
+    place, places = 0, 1
+    for dim, name in enumerate(mesh.mesh_dim_names or ()):
+        if wanted(name.lower()):
+            place, places = (
+                place * mesh.size(dim) + mesh.get_local_rank(dim),
+                places * mesh.size(dim),
+            )
+    return place, places

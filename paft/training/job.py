@@ -1,0 +1,287 @@
+"""The job, as the training script sees it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from types import TracebackType
+from typing import Any, Literal, Self, SupportsIndex
+
+import msgspec
+from torch import nn
+from torch.optim import Optimizer
+
+from paft.checkpoint.errors import CheckpointError
+from paft.checkpoint.tiers import Tiers
+from paft.protocol.member import Report
+from paft.protocol.messages import Keep, Settings
+from paft.training import coordinates, seeding
+from paft.training.accumulation import Accumulation
+from paft.training.arguments import whole
+from paft.training.batches import Batches
+from paft.training.channel import Channel
+from paft.training.errors import Ended, JobError
+from paft.training.feed import Feed, SampleFeed
+from paft.training.membership import Membership
+from paft.training.participant import Participant
+from paft.training.saving import Saving
+from paft.training.site import Site
+from paft.training.step import Step
+from paft.training.trainee import Trainee
+
+UPLOAD_PATIENCE = 60.0  # seconds that a failing script without a launcher gives its last upload
+
+
+class Job:
+    """Trains a model on however many replicas there are, through their failures.
+
+    Args:
+        model: A module, or a dict of several by name.
+        optimizer: An optimizer, or a dict of several by name.
+        data: ``Batches``, or the number of microbatches a step, whose indices are then yielded.
+        state: Whatever else must survive, by name: objects with ``state_dict`` and
+            ``load_state_dict``, or dicts. Change it only after the inner loop, on every replica.
+        checkpoint_dir: A folder or fsspec URL. The job resumes from the newest checkpoint there.
+        checkpoint_every: Steps between checkpoints. The last step is always stored.
+        exact: Make the result bit-identical for any number of replicas and any faults.
+        on_failure: Whether survivors take over a lost replica's microbatches, or the step shrinks
+            and leaves them to the next.
+        seed: For the random numbers of training. By default that of ``Batches``, or else 0.
+        snapshot_every: Steps between snapshots in host memory; 0 for none. By default as often as
+            1% of the time allows.
+        verify_every: Steps between comparisons of the replicas' states, beyond those before each
+            snapshot and checkpoint; 0 for none.
+        resume_from: Another run's checkpoints, to start from while this run has none.
+        keep: How many of the newest checkpoints to keep; None for all.
+        keep_every: Also keep those whose step is a multiple of this.
+        compress: Whether to compress checkpoints. Turn it off for very fast disks.
+        gradients: Whether checkpoints hold the step's gradients too.
+        storage_options: For the fsspec filesystem.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Mapping[str, nn.Module],
+        optimizer: Optimizer | Mapping[str, Optimizer],
+        data: Batches | int,
+        *,
+        state: Mapping[str, object] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_every: int = 100,
+        exact: bool = False,
+        on_failure: Literal["redistribute", "shrink"] = "redistribute",
+        seed: int | None = None,
+        snapshot_every: int | None = None,
+        verify_every: int = 100,
+        resume_from: str | os.PathLike[str] | None = None,
+        keep: int | None = 3,
+        keep_every: int | None = None,
+        compress: bool = True,
+        gradients: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if on_failure not in ("redistribute", "shrink"):
+            raise ValueError(f"on_failure is 'redistribute' or 'shrink', not {on_failure!r}")
+        if exact and on_failure == "shrink":
+            raise ValueError(
+                "exact=True cannot go with on_failure='shrink', under which a fault changes the "
+                "samples of a step; leave one of them out"
+            )
+        trainee = self._trainee = Trainee(model, optimizer, state or {})
+        site = self._site = Site(trainee.device)
+        self._feed = _make_feed(data, seed, trainee, site)
+        every = whole("checkpoint_every", checkpoint_every)
+        snapshots = None if snapshot_every is None else whole("snapshot_every", snapshot_every, 0)
+        self._settings = Settings(
+            steps=0,
+            microbatches=self._feed.microbatches,
+            exact=bool(exact),
+            shrink=on_failure == "shrink",
+            checkpoint_every=0 if checkpoint_dir is None else every,
+            snapshot_every=snapshots if site.memory_dir else 0,
+            verify_every=whole("verify_every", verify_every, 0),
+            described=(
+                ("the microbatch size", str(self._feed.unit)),
+                ("the seed", str(self._feed.seed)),
+                *((f"the data's {name}", str(value)) for name, value in self._feed.order.items()),
+                ("state", ", ".join(trainee.state)),
+                *trainee.options(),
+            ),
+        )
+        self._saving = Saving(
+            lambda notify: Tiers(
+                None if checkpoint_dir is None else os.fspath(checkpoint_dir),
+                memory_dir=site.memory_dir,
+                rank=site.rank,
+                size=site.size,
+                keep=keep,
+                keep_every=keep_every,
+                storage_options=storage_options,
+                compress=compress,
+                gradients=gradients,
+                resume_from=None if resume_from is None else os.fspath(resume_from),
+                notify=notify,
+            ),
+            trainee,
+            self._feed,
+            gradients=gradients,
+        )
+        self._work = Accumulation(trainee, exact=exact, ranks=site.size)
+        self._leads = site.first_leader
+        self._resources: ExitStack | None = None
+        self._participant: Participant | None = None
+        self._step: Step | None = None  # the one that the script is in, or has broken out of
+        self._finished = False
+
+    @property
+    def is_leader(self) -> bool:
+        """True on one rank of the job. It can change at a commit."""
+        return self._leads and self._site.rank == 0
+
+    @property
+    def is_lead_replica(self) -> bool:
+        """True on every rank of the leader's replica."""
+        return self._leads
+
+    def steps(self, n: int) -> Iterator[Step]:
+        """Yield those of the steps 1 to ``n`` that are still to do."""
+        if self._resources is None:
+            raise JobError("use the job as a context manager: `with paft.Job(...) as job:`")
+        if self._participant:
+            raise JobError("job.steps() can be called once; give it the steps of all epochs")
+        return self._steps(self._join(whole("the number of steps", n, 0), self._resources))
+
+    def stop(self) -> None:
+        """End the whole job after this step. Other ranks may take one more."""
+        if not self._participant:
+            raise JobError("call job.stop() inside the loop over job.steps()")
+        self._participant.stopping = True
+
+    @contextmanager
+    def allow(self, seconds: float) -> Iterator[None]:
+        """Let the code in the block, such as an evaluation, take this long without being hung."""
+        if not seconds > 0:
+            raise ValueError(f"job.allow() takes a positive number of seconds, not {seconds!r}")
+        with ExitStack() as stack:
+            if self._participant and not self._finished:
+                membership = self._participant.membership
+                stack.callback(membership.allow, membership.allow(float(seconds)))
+            yield
+
+    def __enter__(self) -> Self:
+        if self._resources is not None:
+            raise JobError("a job can be entered once; make a new one")
+        resources = self._resources = ExitStack()
+        resources.callback(lambda: self._site.close(finished=self._finished))
+        resources.callback(self._feed.close)
+        resources.callback(self._work.close)
+        resources.callback(self._saving.close)
+        for optimizer in self._trainee.optimizers:
+            resources.callback(optimizer.register_step_pre_hook(self._before_update).remove)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        assert self._resources
+        with self._resources:
+            try:
+                if error is None and self._participant and not self._finished:
+                    self._close_after_break(self._participant)
+                elif isinstance(error, Exception) and not self._site.ticket:
+                    with suppress(CheckpointError):
+                        self._saving.flush(UPLOAD_PATIENCE)
+            except Ended as ended:
+                error = ended
+            if isinstance(error, Ended):
+                self._leads, self._finished = False, True
+                if self._site.ticket:
+                    raise SystemExit(error.exit_code) from None  # the launcher says why, once
+                assert self._participant
+                raise self._participant.failure or JobError(str(error)) from None
+
+    def _join(self, steps: int, resources: ExitStack) -> Participant:
+        site, trainee = self._site, self._trainee
+        self._channel = Channel(site.ticket, trainee.parameters)
+        resources.callback(self._channel.close)
+        self._channel.mark(0)
+        settings = msgspec.structs.replace(self._settings, steps=steps)
+        report = Report(site.rank, site.host, settings, trainee.fingerprint())
+        membership = Membership(site.connect(), report, trainee.device, site.broadcast)
+        resources.callback(membership.close)
+        self._saving.tell = membership.tell
+        self._participant = Participant(
+            membership, self._channel, trainee, self._saving, self._lead
+        )
+        return self._participant
+
+    def _steps(self, participant: Participant) -> Iterator[Step]:
+        turn = participant.until_step(participant.membership.next_turn())
+        if turn:
+            self._lead(turn.plan.leads)
+        while turn:
+            step = self._step = Step(turn, participant, self._work, self._feed, self._trainee)
+            self._channel.mark(step.number)
+            seeding.seed_all(seeding.derive(self._feed.seed, "step", step.number))
+            try:
+                yield step
+            except GeneratorExit:
+                self._leave(step, participant)
+                raise
+            if not step._committed:
+                raise JobError(
+                    f"step {step.number} ended before its inner loop had: let `for batch in step:` "
+                    "run to its end, as it yields more batches when a replica fails"
+                )
+            self._step, turn = None, step._turn
+            if participant.stopping:
+                turn = participant.try_to_stop(turn, left=False)
+            turn = participant.until_step(turn)
+        self._finish(participant)
+
+    def _leave(self, step: Step, participant: Participant) -> None:
+        if not step._committed:
+            self._work.rewind()
+        if not self._finished and (step._committed or not step._begun):
+            keep: Keep = "" if self._settings.snapshot_every == 0 else "memory"
+            participant.leave(step._turn, "storage" if self._settings.checkpoint_every else keep)
+
+    def _close_after_break(self, participant: Participant) -> None:
+        if (step := self._step) is None:
+            raise JobError("job.steps() was called, but the loop over it never ran")
+        self._step = None
+        self._work.rewind()
+        participant.until_step(participant.try_to_stop(step._turn, left=True))
+        self._finish(participant)
+
+    def _finish(self, participant: Participant) -> None:
+        self._finished = True
+        self._channel.trip(participant.step, "end")
+
+    def _lead(self, leads: bool) -> None:
+        if leads != self._leads:
+            self._leads = leads
+            self._channel.lead(leads)
+
+    def _before_update(self, *_: object) -> None:
+        if self._step and not self._step._committed:
+            raise JobError(
+                f"optimizer.step() was called before step {self._step.number} was committed: call "
+                "it after the inner loop, and let that loop run to its end"
+            )
+
+
+def _make_feed(data: Batches | int, seed: int | None, trainee: Trainee, site: Site) -> Feed:
+    seed = None if seed is None else whole("seed", seed, None)
+    if isinstance(data, Batches):
+        place = coordinates.of_batches(data._mesh, site.rank, site.size)
+        return SampleFeed(data, data._seed if seed is None else seed, place)
+    if not isinstance(data, SupportsIndex):
+        raise TypeError(
+            f"data must be paft.Batches or a number of microbatches, not a {type(data).__name__}; "
+            "give Batches the dataset itself"
+        )
+    place = coordinates.of_model(trainee.parameters, site.rank, site.size)
+    return Feed(whole("data", data), seed or 0, place)

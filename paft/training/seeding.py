@@ -1,0 +1,48 @@
+"""Sample order and seeds. Checkpoints rely on these values, so they never change."""
+
+import random
+import struct
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+_ROUNDS = 6
+
+
+def derive(seed: int, purpose: str, *numbers: int) -> int:
+    data = purpose.encode() + struct.pack(f"<{len(numbers)}Q", *numbers)
+    return xxh3_64_intdigest(data, seed % 2**64)
+
+
+def seed_host(value: int) -> None:
+    random.seed(value)
+    np.random.seed(value >> 32)
+    torch.default_generator.manual_seed(value)
+
+
+def seed_all(value: int) -> None:
+    seed_host(value)
+    if torch.cuda.is_initialized():
+        for generator in torch.cuda.default_generators:
+            generator.manual_seed(value)
+
+
+def shuffled(offset: int, length: int, seed: int) -> int:
+    """The sample at an offset into the endless run of epochs.
+
+    Each epoch is a Feistel permutation, walked until it lands in range: it needs no table, and no
+    library's random numbers.
+    """
+    epoch, index = divmod(offset, length)
+    key = derive(seed, "epoch", epoch)
+    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(_ROUNDS):
+            noise = xxh3_64_intdigest((right << 8 | turn).to_bytes(8, "little"), key)
+            left, right = right, left ^ (noise & mask)
+        index = left << half | right
+        if index < length:
+            return index

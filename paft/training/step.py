@@ -1,0 +1,177 @@
+"""One step of the loop: its batches, its retries and its commit."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, SupportsFloat
+
+from paft.collectives.reduction import Reduced, Round
+from paft.training import seeding, tally
+from paft.training.accumulation import Accumulation
+from paft.training.errors import JobError
+from paft.training.feed import Feed
+from paft.training.membership import Turn
+from paft.training.participant import Participant
+from paft.training.trainee import Trainee
+
+
+class Step:
+    """Iterate over it for this replica's batches. When that loop ends, the step is committed.
+
+    Attributes:
+        number: From 1.
+    """
+
+    def __init__(
+        self,
+        turn: Turn,
+        participant: Participant,
+        work: Accumulation,
+        feed: Feed,
+        trainee: Trainee,
+    ) -> None:
+        assert turn.plan.state
+        self.number = turn.plan.state.step + 1
+        self._turn, self._participant, self._work = turn, participant, work
+        self._feed, self._trainee = feed, trainee
+        self._computed = turn.plan.count - len(turn.plan.missing)
+        self._metrics: dict[str, float] | None = None
+        self._begun = False
+        self._seconds = 0.0
+
+    @property
+    def size(self) -> int:
+        """The samples in the step over the whole job; microbatches, if ``data`` is an integer.
+
+        It varies only with ``on_failure="shrink"``, and is final once the step is committed.
+        """
+        return self._computed * self._feed.unit
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The mean of each recorded value over the whole job."""
+        if self._metrics is None:
+            raise JobError("step.metrics is known only once the inner loop has ended")
+        return self._metrics
+
+    def record(self, **values: SupportsFloat) -> None:
+        """Record numbers or one-element tensors for the current batch."""
+        self._require_batch("record")
+        for name, value in values.items():
+            self._work.notes.record(name, value)
+
+    def weight(self, weight: SupportsFloat) -> None:
+        """Weight the current batch in the gradient and the metrics. Call it before backward."""
+        self._require_batch("weight")
+        if not 0 <= (value := float(weight)) < math.inf:
+            raise ValueError(f"step.weight() takes a finite number from 0 up, not {value}")
+        self._work.weigh(value)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._begun:
+            raise JobError(f"the batches of step {self.number} can be iterated over only once")
+        self._begun = True
+        return self._run()
+
+    @property
+    def _committed(self) -> bool:
+        return self._metrics is not None
+
+    def _require_batch(self, method: str) -> None:
+        if self._committed or not self._work.entry:
+            raise JobError(f"call step.{method}() inside the inner loop, `for batch in step:`")
+
+    def _run(self) -> Iterator[Any]:
+        participant, work = self._participant, self._work
+        participant.membership.note(started=self.number)
+        work.begin_step(self._turn.plan.count)
+        while True:
+            plan = self._turn.plan
+            round_ = Round(self._turn.group, plan.shares)
+            try:
+                yield from self._compute(round_)
+            finally:
+                work.interrupt()
+            reduced = self._reduce_and_vote(round_)
+            self._turn = participant.membership.next_turn()
+            if self._turn.plan.number == plan.number + 1:
+                break
+            if self._turn.plan.kind != "train":
+                work.rewind()
+                participant.abandon_step(self._turn)
+            participant.retry(self._turn)
+        assert reduced and self._turn.tally
+        work.commit(reduced, self._turn.tally.weight)
+        participant.commit(self._turn.plan)
+        self._computed = plan.count - len(plan.missing)
+        self._metrics = tally.means(self._turn.tally)
+        seeding.seed_all(seeding.derive(self._feed.seed, "commit", self.number))
+        participant.channel.trip(self.number, "optimizer")
+
+    def _compute(self, round_: Round) -> Iterator[Any]:
+        """Yield what is left of the plan's share.
+
+        A newer plan does not cut this short: it reaches the ranks of a replica at different
+        moments, and they must all run the same batches.
+        """
+        plan, work, feed = self._turn.plan, self._work, self._feed
+        membership, channel = self._participant.membership, self._participant.channel
+        assert plan.state
+        if not work.done.issubset(plan.share):
+            work.begin_step(plan.count)
+            self._seconds = 0.0
+        todo = [position for position in plan.share if position not in work.done]
+        for done, position in enumerate(todo):
+            start = time.perf_counter()
+            microbatch = plan.state.cursor.microbatch(position)
+            samples = feed.samples(microbatch)
+            membership.work(microbatch, samples)
+            channel.mark(self.number, microbatch, samples)
+            batch = feed.load(plan, todo[done:])
+            where = feed.coordinates.data_rank, feed.coordinates.stage
+            seeding.seed_all(seeding.derive(feed.seed, "microbatch", microbatch, *where))
+            last = position == todo[-1] and not membership.superseded
+            work.begin_batch(round_ if last else None)
+            channel.trip(self.number, "forward")
+            with self._tripwire_in_backward():
+                yield batch
+            channel.dawdle()
+            work.end_batch(position)
+            self._seconds += time.perf_counter() - start
+        channel.mark(self.number)
+        membership.work()
+
+    def _reduce_and_vote(self, round_: Round) -> Reduced | None:
+        participant, plan = self._participant, self._turn.plan
+        participant.channel.trip(self.number, "reduce")
+        with participant.group_errors(plan):
+            participant.membership.wait()
+            reduced = self._work.reduce(round_, plan.first)
+            participant.membership.work()
+            sums, any_gradient = tally.add_up(reduced.notes)
+            if not any_gradient and sums.weight and self._work.trains:
+                raise JobError(
+                    f"no batch of step {self.number} gave a gradient: call loss.backward() inside "
+                    "the inner loop, and do not call zero_grad() after it there"
+                )
+            participant.channel.trip(self.number, "vote")
+            participant.vote(plan, sums, pace=self._seconds / len(self._work.done))
+            participant.channel.trip(self.number, "commit")
+            return reduced
+        return None
+
+    def _tripwire_in_backward(self) -> ExitStack:
+        hooks, channel = ExitStack(), self._participant.channel
+        if channel.armed(self.number, "backward"):
+            tripped: list[bool] = []
+
+            def trip(_: object) -> None:
+                if not tripped:
+                    tripped.append(True)
+                    channel.trip(self.number, "backward")
+
+            for parameter in self._trainee.parameters:
+                if parameter.requires_grad:
+                    hooks.callback(parameter.register_post_accumulate_grad_hook(trip).remove)
+        return hooks

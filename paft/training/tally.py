@@ -1,0 +1,81 @@
+"""Microbatch weights and recorded metrics, summed so that the order of the terms never matters."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import SupportsFloat
+
+import msgspec
+from torch import Tensor
+
+from paft.protocol.member import Tally
+
+
+class Entry(msgspec.Struct, array_like=True):
+    """One microbatch."""
+
+    weight: float | None = None
+    backward: bool = False
+    metrics: list[tuple[str, float]] = []
+
+
+_DECODER = msgspec.msgpack.Decoder(list[Entry])
+
+
+class Notes:
+    """A member's entries for one step."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._unread: list[tuple[Entry, str, SupportsFloat]] = []
+
+    def begin(self) -> Entry:
+        self._entries.append(Entry())
+        return self._entries[-1]
+
+    def record(self, name: str, value: SupportsFloat) -> None:
+        if isinstance(value, Tensor):
+            if value.numel() != 1:
+                raise ValueError(
+                    f"step.record({name}=...) takes one number, not a tensor of shape "
+                    f"{list(value.shape)}; record its mean"
+                )
+            value = value.detach().clone()  # read later, so that a GPU is not waited for here
+            value = value.full_tensor() if hasattr(value, "full_tensor") else value
+        elif not isinstance(value, SupportsFloat):
+            raise TypeError(f"step.record({name}=...) takes a number, not {value!r}")
+        self._unread.append((self._entries[-1], name, value))
+
+    def encode(self) -> bytes:
+        for entry, name, value in self._unread:
+            entry.metrics.append((name, float(value)))
+        self._unread.clear()
+        return msgspec.msgpack.encode(self._entries)
+
+
+def add_up(notes: Iterable[bytes]) -> tuple[Tally, bool]:
+    """All members' sums, and whether any microbatch gave a gradient."""
+    entries = [entry for note in notes for entry in _DECODER.decode(note)]
+    weights = [1.0 if entry.weight is None else entry.weight for entry in entries]
+    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for entry, weight in zip(entries, weights, strict=True):
+        for name, value in entry.metrics:
+            terms[name].append((weight * value if weight else 0.0, weight))
+    metrics = {
+        name: (_sum([value for value, _ in pairs]), _sum([weight for _, weight in pairs]))
+        for name, pairs in sorted(terms.items())
+    }
+    weighted = any(entry.weight is not None for entry in entries)
+    return Tally(_sum(weights), weighted, metrics), any(entry.backward for entry in entries)
+
+
+def means(tally: Tally) -> dict[str, float]:
+    return {
+        name: total / weight if weight else math.nan
+        for name, (total, weight) in tally.metrics.items()
+    }
+
+
+def _sum(values: list[float]) -> float:
+    # fsum raises for inf - inf, and a diverged loss must not end the job.
+    return math.fsum(values) if all(map(math.isfinite, values)) else sum(values)
