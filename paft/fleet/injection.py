@@ -18,6 +18,7 @@ from paft.protocol import signals
 
 _RELEASES = ("hang", "gil", "raise", "flip", "slow", "poison")
 _FATAL = ("kill", "freeze", "hang", "raise", "flip", "poison")
+_AFTERMATH = 3.0  # seconds
 _NO_VICTIM = ("preempt", "wipe", "damage", "away")
 # Not every replica passes these phases, so the first that does is the victim.
 _RARE_PHASES = ("restore", "heal", "donate", "checkpoint", "end")
@@ -40,6 +41,7 @@ class Injector:
         for index in range(len(self._faults)):
             self._progress.setdefault(index, Progress())
         self._answered: dict[tuple[int, int], int] = {}  # the last trip, by life and rank
+        self._survived: dict[int, float] = {}  # a life that is there by then has not been ended
         self._step = 0
         self._zero: float | None = None
         if roster.memo.began:
@@ -65,6 +67,11 @@ class Injector:
                 roster.act(report.host, kind="release", release=release, **where)
 
     def advance(self) -> None:
+        for number, time in list(self._survived.items()):
+            if self._roster.now > time:
+                del self._survived[number]
+                if life := self._roster.lives.get(number):
+                    life.injected = False
         for index, fault in enumerate(self._faults):
             if tripwire_of(fault) is None and self._due(index) and not self._roster.memo.over:
                 victims = self._victims(index)
@@ -165,7 +172,10 @@ class Injector:
         whom = f" on replica {victims[0].replica}" if len(victims) == 1 else ""
         roster.emit(events.Injected(f"{fault.text}{whom}{when}"))
         for life in victims:
-            life.injected |= fault.kind in _FATAL and fault.target == "worker"
+            if fault.kind in _FATAL and fault.target == "worker":
+                life.injected = True
+                if fault.kind == "kill" or fault.duration:
+                    self._survived[life.number] = roster.now + (fault.duration or 0) + _AFTERMATH
         if fault.kind == "fail":
             self._fail(index, victims)
         elif fault.target == "coordinator" or fault.kind in ("preempt", "damage", "away"):

@@ -10,6 +10,7 @@ from paft.protocol import signals
 
 STRIKES = 6  # lives in a row that never contribute, before a replica is given up
 FIRST_BACKOFF = 0.25  # seconds, after the second strike; it doubles
+START_UP_PAUSE = 1.0
 ENDING_TRIES = 3
 ECHO_WAIT = 0.5  # seconds that a rank with a connection error waits for the one that caused it
 EXPECTED_FOR = 3.0  # seconds for which a replica with no slots is still waited for
@@ -25,7 +26,7 @@ class Lives:
         self._quarantine = quarantine
         self._not_before: dict[int, float] = {}  # by replica
         self._down_since: dict[int, float] = {}
-        self._raised: set[int] = set()  # replicas that failed at start-up, as may all the others
+        self._raised: set[int] = set()  # replicas that failed before the job began
         self._empty_since: float | None = None
 
     @property
@@ -63,7 +64,7 @@ class Lives:
         """See whether the life has ended, fallen silent or run out of time."""
         roster, watch = self._roster, self._roster.watches[life.number]
         if not life.arrived and len(watch.arrived) == len(life.slots):
-            life.arrived = roster.memo.arrived = roster.changed = True
+            life.arrived = roster.changed = True
         if watch.exits and self._judge_exits(life, watch):
             return
         limit = roster.settings.start_timeout
@@ -118,14 +119,16 @@ class Lives:
     def replenish(self) -> None:
         """Start the replicas that have no life, and end the run if none can ever run."""
         roster, memo = self._roster, self._roster.memo
-        if memo.arrived:
+        if memo.began:
             self._raised.clear()
+        # The same failure may await the others, and then the run ends with no second try.
+        held = self._raised if not all(life.arrived for life in roster.lives.values()) else ()
         staying = {life.replica for life in roster.staying()}
         alive = {life.replica for life in roster.lives.values()}
         # One that is to leave is first replaced if the job cannot do without it.
         short = roster.settings.min_replicas - len(staying)
         for replica in range(roster.settings.layout.replicas):
-            if replica in staying or replica in memo.closed or replica in self._raised:
+            if replica in staying or replica in memo.closed or replica in held:
                 continue
             if replica not in alive:
                 self._down_since.setdefault(replica, roster.now)
@@ -188,13 +191,17 @@ class Lives:
     def _strike(self, replica: int, cause: Cause) -> None:
         roster, memo = self._roster, self._roster.memo
         strikes = memo.strikes[replica] = memo.strikes.get(replica, 0) + 1
-        if not memo.arrived and cause.kind in ("error", "hang"):
+        if not memo.began and cause.kind in ("error", "hang"):
             self._raised.add(replica)
+            self._not_before[replica] = roster.now + START_UP_PAUSE
+        if self._raised >= memo.started:
+            self._fail("the script failed at start-up")
         elif strikes >= STRIKES:
             memo.closed.add(replica)
             roster.note(f"replica {replica} failed {strikes} times in a row and is given up")
         elif strikes > 1:
-            self._not_before[replica] = roster.now + FIRST_BACKOFF * 2 ** (strikes - 2)
+            pause = FIRST_BACKOFF * 2 ** (strikes - 2)
+            self._not_before[replica] = max(self._not_before.get(replica, 0), roster.now + pause)
 
     def _give_up(self) -> None:
         roster, memo, settings = self._roster, self._roster.memo, self._roster.settings
@@ -207,7 +214,7 @@ class Lives:
             return
         if self._empty_since is None:
             self._empty_since = roster.now
-        if self._raised:
+        if self._raised and len(self._raised | memo.closed) == len(memo.started):
             self._fail("the script failed at start-up")
         elif not left and not memo.over:
             roster.end(0)

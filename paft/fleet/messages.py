@@ -15,6 +15,7 @@ from paft.fleet.layout import Layout
 from paft.fleet.worker import Phase, Release, Tripwire
 
 HEARTBEAT = 0.25  # seconds between a launcher's reports
+PREEMPTED = 143  # the exit code that a shell reports for SIGTERM
 
 
 class Settings(Struct, frozen=True):
@@ -172,7 +173,6 @@ class News(Struct, frozen=True, tag=True):
 
 
 class Draining(Struct, frozen=True, tag=True):
-    request: Drain
     error: str = ""
     racks: int = 0
     busy: bool = False  # ranks still run on the named slots

@@ -1,10 +1,8 @@
 """Each host's desired state."""
 
 from paft.fleet.injection import Injector
-from paft.fleet.messages import Assignment, Check, Orders, Probe, Seat, Verdict
+from paft.fleet.messages import PREEMPTED, Assignment, Check, Orders, Probe, Seat, Verdict
 from paft.fleet.roster import Life, Roster
-
-PREEMPTED = 143  # what a shell reports for SIGTERM
 
 
 def orders_for(

@@ -16,6 +16,7 @@ Effect = Send | signals.ToProtocol | events.AnyEvent
 
 # Each epoch numbers its own orders, and each launch its own lives, from a multiple of this.
 ID_STRIDE = 1_000_000
+RECONNECTION = 3.0  # seconds that launchers get to find a new coordinator
 
 
 class Life(Struct, omit_defaults=True):
@@ -49,7 +50,6 @@ class Memo(Struct, omit_defaults=True):
     started: set[int] = set()  # replicas
     strikes: dict[int, int] = {}  # by replica: lives in a row that never contributed
     closed: set[int] = set()  # replicas that are not started again
-    arrived: bool = False  # any life has reached the step loop
     began: bool = False
     failure: events.Cause | None = None  # the latest that was a strike
     progress: dict[int, Progress] = {}  # by index in settings.faults
@@ -105,7 +105,7 @@ class Roster:
         self.effects: list[Effect] = []
         self.changed = True  # the memo, or some host's orders
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=memo.fleet)
-        self.hosts = {host: Host(now) for host in memo.senders}
+        self.hosts = {host: Host(now + RECONNECTION) for host in memo.senders}
         self.watches: dict[int, Watch] = {}
         self._last_id = epoch * ID_STRIDE
         for life in self.lives.values():

@@ -7,12 +7,22 @@ import msgspec
 
 from paft import events
 from paft.events import Cause
+from paft.fleet.departures import Departures
 from paft.fleet.injection import Injector
-from paft.fleet.layout import LayoutError
 from paft.fleet.links import Links
 from paft.fleet.lives import LAGGING, Lives
-from paft.fleet.messages import Drain, Draining, News, Orders, Report, Send, ToSupervisor, Verdict
-from paft.fleet.orders import PREEMPTED, orders_for
+from paft.fleet.messages import (
+    PREEMPTED,
+    Drain,
+    Draining,
+    News,
+    Orders,
+    Report,
+    Send,
+    ToSupervisor,
+    Verdict,
+)
+from paft.fleet.orders import orders_for
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.roster import ID_STRIDE, Effect, Host, Memo, Roster
 from paft.protocol import signals
@@ -22,7 +32,6 @@ __all__ = ["Effect", "Supervisor"]
 SILENCE = 2.0  # seconds without a report, after which a host is silent
 GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
 FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
-DRAINED = "its slot is drained"
 
 
 class Supervisor:
@@ -39,11 +48,11 @@ class Supervisor:
     def receive(self, sender: str, message: ToSupervisor, now: float) -> list[Effect]:
         if self._run is None:
             if isinstance(message, Drain):
-                return [Send(sender, Draining(message, "no launcher has joined this job yet."))]
+                return [Send(sender, Draining("no launcher has joined this job yet."))]
             self._run = _Run.begin(self._epoch, message, now)
         self._run.roster.now = now
         if isinstance(message, Drain):
-            self._run.drain(sender, message)
+            self._run.roster.effects.append(Send(sender, self._run.departures.drain(message)))
         else:
             self._run.hear(sender, message)
         return self._run.settle()
@@ -81,17 +90,15 @@ class _Run:
         self._lives = Lives(self.roster, self._quarantine)
         self._links = Links(self.roster, self._lives)
         self._injector = Injector(self.roster, self._lives, self._quarantine)
+        self.departures = Departures(self.roster, self._lives, self._quarantine)
+        self._sequels: list[Effect] = []
         self._since = self._over_since = now
         self._expected = 0
+        self._lost_at: float | None = None
         self._replaced: set[str] = set()
         self._asking: set[int] = set()  # hosts that are owed an answer
         if memo.started:
             self.roster.fleet.changes()  # the log has them
-        if memo.preempting:
-            self.roster.emit(signals.Preempt())
-        for life in memo.lives.values():
-            if life.retiring:
-                self.roster.emit(signals.Retire(life.number, life.replica, life.retiring))
 
     @classmethod
     def begin(cls, epoch: int, report: Report, now: float) -> "_Run":
@@ -145,7 +152,7 @@ class _Run:
         elif not (life := roster.lives.get(signal.life)):
             return
         elif isinstance(signal, signals.Contributed):
-            life.arrived = life.contributed = self._memo.arrived = roster.changed = True
+            life.arrived = life.contributed = roster.changed = True
             self._memo.strikes.pop(life.replica, None)
         elif isinstance(signal, signals.Dismissed):
             if signal.cause.kind == "link":
@@ -161,11 +168,14 @@ class _Run:
         routine = isinstance(event, events.SlotChanged) and not event.reason
         if routine or isinstance(event, events.Committed | events.RunEnded):
             return []
-        return [
+        news: list[Effect] = [
             Send(self._memo.senders[number], News(event))
             for number, host in self.roster.hosts.items()
             if not host.gone and (host.report is None or host.report.wants_events)
         ]
+        if isinstance(event, events.ReplicaLost):
+            news, self._sequels = news + self._sequels, []
+        return news
 
     def tick(self) -> None:
         roster = self.roster
@@ -183,34 +193,6 @@ class _Run:
             self._links.advance()
             self._injector.advance()
             self._advance()
-
-    def drain(self, sender: str, request: Drain) -> None:
-        roster, layout = self.roster, self.roster.settings.layout
-        try:
-            slots = [slot for name in request.names for slot in layout.slots(name)]
-        except LayoutError as error:
-            roster.effects.append(Send(sender, Draining(request, str(error))))
-            return
-        before = roster.fleet.snapshot()
-        if request.undo:
-            roster.fleet.undrain(*slots)
-            self._quarantine.pardon(slots)
-            for life in roster.lives.values():
-                if life.retiring == DRAINED and roster.fleet.usable(life.number):
-                    self._recall(life.number, life.replica)
-        else:
-            for number in roster.fleet.drain(*slots):
-                self._lives.retire(roster.lives[number], DRAINED)
-        if roster.fleet.snapshot() != before:
-            verb = "back in use" if request.undo else "draining"
-            places = (f"{'slot' if '/' in name else 'rack'} {name}" for name in request.names)
-            roster.note(f"{verb}: {', '.join(places)}")
-            self._advance()
-        reports = [host.report for host in roster.hosts.values() if host.report and host.present]
-        dying = any(worker.life not in roster.lives for r in reports for worker in r.running)
-        busy = dying or bool(roster.fleet.holders(*slots))
-        settled = all(life.contributed and not life.retiring for life in roster.lives.values())
-        roster.effects.append(Send(sender, Draining(request, "", layout.all_racks, busy, settled)))
 
     def settle(self) -> list[Effect]:
         """What follows from the last input, and everything that there is to do."""
@@ -235,12 +217,27 @@ class _Run:
                 roster.effects.append(Send(self._memo.senders[number], orders))
         self._asking.clear()
         effects, roster.effects, roster.changed = roster.effects, [], False
-        return effects
+        return self._in_order(effects)
+
+    def _in_order(self, effects: list[Effect]) -> list[Effect]:
+        """The protocol logs a loss, so events that follow from one wait until it has."""
+        now = self.roster.now
+        if any(isinstance(effect, signals.Lost) for effect in effects):
+            self._lost_at = now
+        ready: list[Effect] = []
+        for effect in effects:
+            waits = isinstance(effect, events.Event) and not isinstance(effect, events.Injected)
+            (self._sequels if waits else ready).append(effect)
+        if now != self._lost_at:
+            ready, self._sequels = self._sequels + ready, []
+        return ready
 
     def _advance(self) -> None:
         roster, over = self.roster, self._memo.over
         self._quarantine.advance()
-        self._let_leave()
+        self.departures.advance()
+        if self._memo.verdict:
+            return
         if over:
             self._lives.conclude(over)
             self._finish(over)
@@ -286,35 +283,6 @@ class _Run:
         for life in self.roster.lives_on(number):
             rank = self.roster.watches[life.number].hosts[number][0][0]
             self._lives.lose(life, Cause("host", f"{self.roster.name(number)} {how}", rank))
-
-    def _let_leave(self) -> None:
-        """A host that got SIGTERM just leaves if the job can go on without it."""
-        roster, memo = self.roster, self._memo
-        leaving = [n for n, host in roster.hosts.items() if host.leaving and not host.gone]
-        if not leaving or memo.preempting or memo.over:
-            return
-        hit = {life.number: life for number in leaving for life in roster.lives_on(number)}
-        others = sum(life.contributed and life.number not in hit for life in roster.staying())
-        needed = any(life.contributed for life in hit.values())
-        if memo.coordinating in leaving or (needed and others < roster.settings.min_replicas):
-            self._preempt()
-        elif any(host.present for host in roster.hosts.values()):
-            for life in hit.values():
-                self._lives.retire(life, "its host is leaving")
-        else:
-            self._preempt()
-
-    def _preempt(self) -> None:
-        self._memo.preempting = True
-        if self._memo.began:
-            self.roster.emit(signals.Preempt())
-        else:
-            self.roster.end(PREEMPTED, "preempted before the first step")
-
-    def _recall(self, number: int, replica: int) -> None:
-        if all(life.replica != replica for life in self.roster.staying()):  # else it is replaced
-            self.roster.lives[number].retiring = ""
-            self.roster.emit(signals.Retire(number, replica, DRAINED, undo=True))
 
     def _close(self, over: signals.Over) -> None:
         roster = self.roster

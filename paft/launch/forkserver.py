@@ -44,7 +44,7 @@ _WARM = (
     "torch.distributed.fsdp",
     "paft.launch.health",
     "paft.launch.rendezvous",
-    "paft.training",
+    "paft.training.job",
     "paft.checkpoint",
 )
 # A scheduler may send these to every process. The launcher decides what they mean.

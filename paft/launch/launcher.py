@@ -12,8 +12,16 @@ import zmq
 
 from paft.control import sockets
 from paft.events import Event
-from paft.fleet.messages import HEARTBEAT, Action, FromSupervisor, News, Orders, Report, Verdict
-from paft.fleet.orders import PREEMPTED
+from paft.fleet.messages import (
+    HEARTBEAT,
+    PREEMPTED,
+    Action,
+    FromSupervisor,
+    News,
+    Orders,
+    Report,
+    Verdict,
+)
 from paft.launch import kin, run_dir
 from paft.launch.checks import Checks
 from paft.launch.coordinator import CoordinatorProcess

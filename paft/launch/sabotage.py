@@ -13,7 +13,7 @@ from paft.fleet.fault import Fault
 from paft.launch.crew import Crew
 from paft.launch.loop import Loop
 
-WRITER_MODULE = "paft.checkpoint.writer"
+WRITER_MODULE = "paft.checkpoint.service"
 
 
 class Saboteur:
@@ -91,11 +91,14 @@ def _hiding_place(folder: Path) -> Path:
 
 def _damage(folder: Path) -> None:
     """Invert bytes in the middle of the largest file of the newest checkpoint."""
-    files = [path for path in folder.rglob("*") if path.is_file() and path.stat().st_size]
+    from paft.checkpoint.catalog import DATA, MANIFESTS
+    from paft.checkpoint.format import Name
+
+    names = filter(None, (Name.parse(path.name) for path in (folder / MANIFESTS).glob("*")))
+    files = list((folder / DATA / str(max(names, default=None))).glob("*"))
     if not files:
-        raise FileNotFoundError(f"there is no checkpoint in {folder}")
-    newest = max(files, key=lambda path: path.stat().st_mtime_ns)
-    victim = max((p for p in files if p.parent == newest.parent), key=lambda p: p.stat().st_size)
+        raise FileNotFoundError(f"there is no checkpoint with data in {folder}")
+    victim = max(files, key=lambda path: path.stat().st_size)
     with victim.open("r+b") as file:
         middle = file.seek(victim.stat().st_size // 2)
         inverted = bytes(byte ^ 0xFF for byte in file.read(64))

@@ -1,0 +1,103 @@
+import msgspec
+
+from paft.events import Cause
+from paft.protocol.signals import Dismissed, Lost, Over, Overdue, Preempt, Retire, Severed, Silent
+from tests.fleet.cluster import Cluster, Host
+
+
+def test_the_job_starts_without_a_late_host_and_grows_when_it_comes():
+    cluster = Cluster(hosts=2, replicas=2, absent=[1])
+    cluster.wait(2)
+    assert cluster.slots() == {0: ["0/0"]}
+    cluster.hosts[1].mute = False
+    cluster.wait()
+    assert cluster.slots() == {0: ["0/0"], 1: ["0/1"]}
+
+
+def test_the_hosts_of_one_replica_are_told_where_its_rank_0_waits():
+    cluster = Cluster(hosts=2, replicas=1, replica_size=4)
+    (_, first), (_, second) = cluster.assignments()
+    assert [[seat.device for seat in part.seats] for part in (first, second)] == [[0, 1], [0, 1]]
+    assert (second.group, second.groups, second.meeting.port) == (1, 2, first.life)
+
+
+def test_a_silent_host_is_dropped_within_three_seconds_and_its_old_workers_end_when_it_thaws():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    life = cluster.life(1)
+    cluster.hosts[1].mute = True
+    cluster.wait(1.5)
+    assert not cluster.of(Silent)
+    cluster.wait(1)
+    (silent,) = cluster.of(Silent)
+    assert (silent.life, silent.cause.kind, cluster.state("0/1")) == (life, "host", "away")
+    cluster.signal(Dismissed(life, silent.cause))
+    cluster.hosts[1].mute = False
+    cluster.wait()
+    assert life not in cluster.lives()
+    assert cluster.slots()[1] == ["0/1"]
+
+
+def test_the_only_launcher_is_waited_for():
+    cluster = Cluster(replicas=2).train()
+    cluster.hosts[0].mute = True
+    cluster.wait(10)
+    assert not cluster.of(Silent | Lost)
+
+
+def test_a_launcher_that_starts_again_replaces_the_old_one():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    life, old = cluster.life(1), cluster.hosts[1]
+    cluster.hosts |= {1: Host(1, boot=1), "old": old}
+    cluster.wait()
+    assert [lost.life for lost in cluster.of(Lost)] == [life]
+    assert cluster.life(1) > life
+    assert "another launcher" in old.orders.verdict.text
+
+
+def test_a_launcher_with_other_flags_is_refused():
+    cluster = Cluster(hosts=2, replicas=2, absent=[1])
+    report = Host(1).report(msgspec.structs.replace(cluster.settings, min_replicas=2))
+    (send,) = cluster.supervisor.receive("host:1:0", report, cluster.now)
+    assert "min replicas" in send.message.verdict.text
+
+
+def test_a_host_that_the_job_can_spare_leaves_on_sigterm():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    life = cluster.life(1)
+    cluster.hosts[1].leaving = True
+    cluster.wait()
+    assert [retire.life for retire in cluster.of(Retire | Preempt)] == [life]
+    cluster.signal(Dismissed(life, Cause("drain", "leaving")))
+    assert (cluster.hosts[1].orders.verdict.code, cluster.verdict) == (143, None)
+
+
+def test_sigterm_to_a_host_that_the_job_needs_preempts_it_on_every_host():
+    for leaving, min_replicas in (0, 1), (1, 2):
+        cluster = Cluster(hosts=2, replicas=2, min_replicas=min_replicas).train()
+        cluster.hosts[leaving].leaving = True
+        cluster.wait()
+        cluster.restart()
+        assert cluster.of(Retire | Preempt) == [Preempt(), Preempt()]
+        cluster.signal(Over("preempted", None, tuple(cluster.lives())))
+        cluster.exit(0, code=143)
+        cluster.exit(1, code=143)
+        assert [host.orders.verdict.code for host in cluster.hosts.values()] == [143, 143]
+
+
+def test_a_host_behind_a_cut_link_gets_no_replica_until_its_probes_pass():
+    cluster = Cluster(hosts=3, replicas=3).train()
+    lives = cluster.lives()
+    cluster.signal(Overdue(tuple(lives)))
+    assert not cluster.of(Severed)
+
+    cluster.wait(1)
+    cluster.hosts[1].unreachable, cluster.hosts[2].unreachable = {2}, {1}
+    cluster.signal(Overdue(tuple(lives)))
+    assert cluster.of(Severed)[0].pairs == ((lives[1], lives[2]),)
+    cluster.signal(Dismissed(lives[2], Cause("link", "cut")))
+    cluster.wait(10)
+    assert cluster.lives() == lives[:2]
+
+    cluster.hosts[2].unreachable = set()
+    cluster.wait(1.5)
+    assert cluster.slots()[2] == ["0/2"]
