@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from paft.cli.errors import refuse
+
 
 def report(
     run_dir: Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")],
@@ -27,17 +29,13 @@ def report(
     try:
         run_dir = find_run(run_dir)
     except NoRunError as error:
-        typer.echo(f"paft: {error}", err=True)
-        raise typer.Exit(2) from None
+        refuse(error)
     accounts = account(run_dir)
     if html is not None:
         try:
             html.write_text(draw_page(accounts, run_dir), encoding="utf-8")
         except OSError as error:
-            typer.echo(
-                f"paft: cannot write {html}: {error.strerror}; give another --html.", err=True
-            )
-            raise typer.Exit(2) from None
+            refuse(f"cannot write {html}: {error.strerror}; give another --html.")
     if as_json:
         typer.echo(json.dumps(msgspec.to_builtins(accounts), indent=2))
     else:

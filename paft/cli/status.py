@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from paft.cli.errors import refuse
+
 if TYPE_CHECKING:
     from paft.goodput.status import Status, Watch
 
@@ -35,8 +37,7 @@ def status(
     try:
         run = Watch(run_dir)
     except NoRunError as error:
-        typer.echo(f"paft: {error}", err=True)
-        raise typer.Exit(2) from None
+        refuse(error)
     console = Console()
     looks = _follow(run) if watch else [run.look()]
     if as_json:

@@ -58,6 +58,7 @@ class _Books:
         self._unnoticed = self._noticed_at = 0.0
         self._waiting_since: float | None = None
         self._refundable = 0.0  # what this short-handed stretch has been charged
+        self._slots: dict[int, list[str]] = {}  # by life
         self._slot_seconds = 0.0
         self._launches = self._commits = self._retried = self._lost_steps = 0
         self._rollbacks = self._checkpoints = 0
@@ -79,6 +80,8 @@ class _Books:
                 self._start(event, before)
             case events.Began():
                 self._begin(event)
+            case events.ReplicaStarted():
+                self._slots[event.life] = event.slots
             case events.ReplicaLost():
                 self._lose(event)
             case events.Healed():
@@ -117,6 +120,7 @@ class _Books:
                 self._pass(self._now, self._phase)
         self._launch, self._phase = event, "startup"
         self._outcome = self._exit_code = self._saved_at = None
+        self._slots.clear()
         self._launches += 1
 
     def _begin(self, event: events.Began) -> None:
@@ -148,6 +152,7 @@ class _Books:
             if since < self._now:
                 self._unnoticed += self._now - since
                 self._noticed_at = self._now
+        slots = self._slots.pop(event.life, [])
         loss = Interruption(
             self._now - self._started,
             event.step,
@@ -155,7 +160,7 @@ class _Books:
             cause.text[:_LONGEST_TEXT],
             event.replica,
             cause.rank,
-            cause.slot,
+            cause.slot or (slots[0] if len(slots) == 1 else None),  # a hang names no rank
             cause.injected,
         )
         self._blame.interrupt(loss, holds_up_step=event.member or not in_loop)

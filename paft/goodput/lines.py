@@ -36,8 +36,8 @@ def _line(event: events.Event) -> str | None:
             return f"starting {counted(event.replicas, 'replica')}{ranks}{platform}"
         case events.CoordinatorStarted(restarted=True):
             return f"the coordinator restarted (epoch {event.epoch})"
-        case events.SlotChanged() if event.reason and event.state not in ("active", "reserve"):
-            state = "a spare" if event.state == "spare" else event.state
+        case events.SlotChanged() if event.reason:
+            state = {"spare": "a spare", "reserve": "in reserve"}.get(event.state, event.state)
             return f"slot {event.slot} is {state} ({event.reason})"
         case events.ReplicaStarted(restart=True):
             return f"replica {event.replica} restarts on {name_slots(event.slots)}"

@@ -83,8 +83,8 @@ class Standing:
         match event:
             case events.RunStarted():
                 self._reset()
-            case events.SlotChanged():
-                self.slots[event.slot] = event
+            case events.SlotChanged() if self._outcome is None and self._exit_code is None:
+                self.slots[event.slot] = event  # after the end, every slot is just given up
             case events.Began():
                 self._step, self._waiting_for = event.step, None
             case events.Waiting():

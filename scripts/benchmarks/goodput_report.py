@@ -1,6 +1,6 @@
 """Checks ``paft report`` against the clock, and times it on a log of a million events.
 
-Accuracy: the GPT example runs undisturbed and under faults, in turn. The reported goodput is set
+Accuracy: one job runs undisturbed and another under faults. The reported goodput is set
 beside the ratio of the two wall times, taken outside paft. That ratio forgives what both runs pay,
 chiefly start-up, and goodput does not, so the ratio of the two goodputs is printed too.
 """
@@ -13,47 +13,62 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 from paft import events
 from paft.goodput.accounting import account
+from paft.goodput.summary import Report
 
 PAFT = [sys.executable, "-m", "paft"]
-EXAMPLE = Path(__file__).parents[2] / "examples" / "train_gpt.py"
 
 
-def train(run_dir: Path, steps: int, faults: list[str]) -> float:
+def work(steps: int, checkpoint_dir: str) -> None:
+    """The training script. It sleeps as if it waited for a GPU, so replicas do not share cores."""
+    import torch
+
+    import paft
+
+    model = torch.nn.Linear(256, 256)
+    optimizer = torch.optim.AdamW(model.parameters())
+    with paft.Job(model, optimizer, 6, checkpoint_dir=checkpoint_dir) as job:
+        for step in job.steps(steps):
+            for _ in step:
+                time.sleep(0.08 + 0.04 * step.number / steps)  # steps drift by half
+                model(torch.randn(4, 256)).square().mean().backward()
+            optimizer.step()
+
+
+def train(run_dir: Path, steps: int, faults: list[str]) -> tuple[float, Report]:
     options = ["--replicas", "3", "--run-dir", str(run_dir), *(f"--inject={f}" for f in faults)]
-    script = [str(EXAMPLE), f"--steps={steps}", f"--checkpoint-dir={run_dir / 'checkpoints'}"]
+    script = [__file__, f"--steps={steps}", f"--work={run_dir / 'checkpoints'}"]
     start = time.monotonic()
-    command = [*PAFT, "run", *options, *script, "--checkpoint-every=200"]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run([*PAFT, "run", *options, *script], capture_output=True, text=True)
+    wall = time.monotonic() - start
     if run.returncode:
         sys.exit(run.stderr)
-    return time.monotonic() - start
+    return wall, account(run_dir)
 
 
-def accuracy(folder: Path, steps: int, pairs: int) -> None:
-    faults = [f"kill:replica={n % 3},step={steps * n // 10}" for n in (1, 2, 3, 8, 9)]
+def accuracy(folder: Path, steps: int) -> None:
+    faults = [f"kill:replica={n % 3},step={steps * n // 10}" for n in (1, 2, 9)]
     faults += [
-        f"freeze:replica=1,step={steps * 4 // 10}",
-        f"kill:replica=all,step={steps * 3 // 4}",
+        f"freeze:replica=1,step={steps * 3 // 10}",
+        f"hang:replica=2,step={steps * 4 // 10}",
+        f"fail:slot=0/0,step={steps * 5 // 10},for={steps / 30:g}s",
+        f"kill:replica=all,step={steps * 8 // 10}",
     ]
-    print(f"3 replicas, {steps} steps; faults: {' '.join(faults)}")
-    print("undisturbed s  disturbed s  wall ratio  goodput  over undisturbed goodput  step ms")
-    for pair in range(pairs):
-        calm_dir, stormy_dir = folder / f"calm-{pair}", folder / f"stormy-{pair}"
-        calm_wall, stormy_wall = train(calm_dir, steps, []), train(stormy_dir, steps, faults)
-        calm, stormy = account(calm_dir), account(stormy_dir)
-        # If these two differ, the machine's speed changed between the runs.
-        paces = " / ".join(f"{1000 * (r.costs.step_seconds or 0):.1f}" for r in (calm, stormy))
-        print(
-            f"{calm_wall:13.1f}{stormy_wall:13.1f}{calm_wall / stormy_wall:12.1%}"
-            f"{stormy.goodput:9.1%}{stormy.goodput / calm.goodput:26.1%}  {paces}",
-            flush=True,
-        )
+    print(f"3 replicas, {steps} steps; faults: {' '.join(faults)}", flush=True)
+    with ThreadPoolExecutor() as pool:  # side by side, so that both meet the same noise
+        calm_run = pool.submit(train, folder / "undisturbed", steps, [])
+        stormy_wall, stormy = train(folder / "disturbed", steps, faults)
+        calm_wall, calm = calm_run.result()
+    print(", ".join(f"{part} {seconds:.1f} s" for part, seconds in stormy.parts.items() if seconds))
+    print(f"wall times: {calm_wall:.1f} s over {stormy_wall:.1f} s = {calm_wall / stormy_wall:.1%}")
+    print(f"reported goodput: {stormy.goodput:.1%}")
+    print(f"over the undisturbed run's {calm.goodput:.1%}: {stormy.goodput / calm.goodput:.1%}")
 
 
 def long_run() -> Iterator[events.Event]:
@@ -96,14 +111,19 @@ def scale(run_dir: Path, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--pairs", type=int, default=1, help="of runs; 0 times the long log only")
+    parser.add_argument("--steps", type=int, default=1200)
+    parser.add_argument("--only", choices=["accuracy", "scale"])
+    parser.add_argument("--work", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.work:
+        work(args.steps, args.work)
+        return
     with tempfile.TemporaryDirectory() as folder:
-        for count in (100_000, 1_000_000):
-            scale(Path(folder, str(count)), count)
-        if args.pairs:
-            accuracy(Path(folder), args.steps, args.pairs)
+        if args.only != "accuracy":
+            for count in (100_000, 1_000_000):
+                scale(Path(folder, str(count)), count)
+        if args.only != "scale":
+            accuracy(Path(folder), args.steps)
 
 
 if __name__ == "__main__":

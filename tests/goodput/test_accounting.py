@@ -68,6 +68,12 @@ def test_overlapping_losses_share_only_the_time_that_both_were_out(tmp_path):
     assert report.interruptions[1].rejoin_seconds is None
 
 
+def test_a_loss_that_names_no_slot_is_given_the_replicas_only_one(tmp_path):
+    log = Log(tmp_path).launch().commit()
+    log.add(events.ReplicaLost(2, log.lives[2], 2, events.Cause("hang", "no progress"), True))
+    assert account(tmp_path).interruptions[0].slot == "0/2"
+
+
 def test_a_drain_costs_time_but_is_no_interruption(tmp_path):
     log = Log(tmp_path).launch().commit(count=5).lose(1, kind="drain", member=False)
     log.commit(1.5, count=2, replicas=2).heal(1).commit(joiners=1).commit(count=5).finish()

@@ -83,3 +83,8 @@ def test_a_run_without_a_coordinator_or_an_end_has_crashed(tmp_path):
     status = Watch(tmp_path).look()
     assert (status.state, status.step) == ("crashed", 7)
     assert {replica.state for replica in status.replicas} == {"ended"}
+
+
+def test_a_finished_runs_map_is_the_one_that_it_ended_with(log):
+    log.slot("0/0", "retired").finish().slot("0/0", "away")
+    assert Watch(log.run_dir).look().racks[0].slots[0].state == "retired"
