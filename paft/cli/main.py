@@ -2,6 +2,7 @@
 
 import typer
 
+from paft.cli import checkpoint
 from paft.cli.coordinator import coordinator
 from paft.cli.drain import drain
 from paft.cli.plan import plan
@@ -33,6 +34,7 @@ app = typer.Typer(
 app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (status, report, drain, coordinator, plan, simulate):
     app.command()(command)
+app.add_typer(checkpoint.app, name="checkpoint")
 
 
 def main() -> None:

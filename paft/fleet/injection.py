@@ -170,7 +170,9 @@ class Injector:
         progress.fired += 1
         progress.last = 0.0 if self._zero is None else roster.now - self._zero
         whom = f" on replica {victims[0].replica}" if len(victims) == 1 else ""
-        roster.emit(events.Injected(f"{fault.text}{whom}{when}"))
+        event = events.Injected(f"{fault.text}{whom}{when}")
+        roster.emit(event)
+        roster.effects += roster.announce(event)  # ahead of the orders, which may end this process
         for life in victims:
             if fault.kind in _FATAL and fault.target == "worker":
                 life.injected = True

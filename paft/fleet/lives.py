@@ -26,6 +26,7 @@ class Lives:
         self._quarantine = quarantine
         self._not_before: dict[int, float] = {}  # by replica
         self._down_since: dict[int, float] = {}
+        self._suspects: dict[int, str] = {}  # the slot on which each last failed
         self._raised: set[int] = set()  # replicas that failed before the job began
         self._empty_since: float | None = None
 
@@ -95,6 +96,7 @@ class Lives:
         roster.remove(life)
         if cause.slot and (cause.kind in _SLOTS_FAULT or "CUDA error" in cause.text):
             self._quarantine.suspect(cause.slot, cause.text, count=not cause.injected)
+            self._suspects[life.replica] = cause.slot
         elif life.retiring == LAGGING:
             for slot in life.slots:
                 self._quarantine.suspect(slot, "its replica was slow", count=len(life.slots) == 1)
@@ -134,7 +136,7 @@ class Lives:
                 self._down_since.setdefault(replica, roster.now)
             elif short <= 0:
                 continue
-            if roster.now >= self._not_before.get(replica, 0) and roster.start(replica):
+            if self._may_start(replica) and roster.start(replica):
                 self._down_since.pop(replica, None)
                 short -= 1
         self._give_up()
@@ -151,6 +153,18 @@ class Lives:
             replicas = range(roster.settings.layout.replicas)
             if not any(r not in alive and roster.start(r) for r in replicas):
                 self._give_up()
+
+    def _may_start(self, replica: int) -> bool:
+        roster, layout, slot = (
+            self._roster,
+            self._roster.settings.layout,
+            self._suspects.get(replica),
+        )
+        # With no spares, any free slot is the home of another replica that is down.
+        homebound = not layout.spares and not layout.reserve_racks
+        if slot and homebound and self._quarantine.awaits_first_check(slot):
+            return False
+        return roster.now >= self._not_before.get(replica, 0)
 
     def _judge_exits(self, life: Life, watch: Watch) -> bool:
         roster, memo = self._roster, self._roster.memo

@@ -29,6 +29,11 @@ class Quarantine:
         """Whether a slot may yet come back."""
         return any(patient.due is not None for patient in self._patients.values())
 
+    def awaits_first_check(self, slot: str) -> bool:
+        patient = self._patients.get(slot)
+        reachable = self._roster.fleet.state(slot) == "quarantined"
+        return reachable and patient is not None and bool(patient.check) and not patient.failed
+
     def suspect(self, slot: str, reason: str, count: bool) -> None:
         """Deaths alone retire a slot only while its rack has more slots than it needs."""
         fleet, layout = self._roster.fleet, self._roster.settings.layout

@@ -1,5 +1,6 @@
 """What the supervisor knows: hosts, lives and slots. Its rules all work on this."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,17 @@ import msgspec
 from msgspec import Struct
 
 from paft import events
-from paft.fleet.messages import Action, Exited, Meeting, Orders, Report, Send, Settings, Verdict
+from paft.fleet.messages import (
+    Action,
+    Exited,
+    Meeting,
+    News,
+    Orders,
+    Report,
+    Send,
+    Settings,
+    Verdict,
+)
 from paft.fleet.placement import Fleet, FleetState
 from paft.protocol import signals
 
@@ -86,6 +97,7 @@ class Host:
     present: bool = False  # its slots may be used
     silent: bool = False
     lives: set[int] = field(default_factory=set)
+    backlog: deque[News] = field(default_factory=lambda: deque(maxlen=100))  # until it reports
 
     @property
     def leaving(self) -> bool:
@@ -120,6 +132,14 @@ class Roster:
 
     def note(self, text: str) -> None:
         self.emit(events.Note(text))
+
+    def announce(self, event: events.AnyEvent) -> Iterator[Send]:
+        """Put an event on the launchers' terminals."""
+        for number, host in self.hosts.items():
+            if host.report is None:
+                host.backlog.append(News(event))
+            elif host.report.wants_events and not host.gone:
+                yield Send(self.memo.senders[number], News(event))
 
     def new_id(self) -> int:
         self.changed = True

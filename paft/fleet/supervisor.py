@@ -15,7 +15,6 @@ from paft.fleet.messages import (
     PREEMPTED,
     Drain,
     Draining,
-    News,
     Orders,
     Report,
     Send,
@@ -123,6 +122,8 @@ class _Run:
         host = roster.hosts[number]
         was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone
         host.heard, host.report, host.silent = roster.now, report, False
+        roster.effects += [Send(sender, news) for news in host.backlog if report.wants_events]
+        host.backlog.clear()
         roster.review(number)
         self._asking.add(number)
         if report.acted:
@@ -165,17 +166,14 @@ class _Run:
         self._injector.notice(event)
         if isinstance(event, events.Began | events.Committed) and not self._memo.began:
             self._memo.began = self.roster.changed = True
-        routine = isinstance(event, events.SlotChanged) and not event.reason
-        if routine or isinstance(event, events.Committed | events.RunEnded):
+        if isinstance(event, events.Committed | events.RunEnded | events.Injected):
             return []
-        news: list[Effect] = [
-            Send(self._memo.senders[number], News(event))
-            for number, host in self.roster.hosts.items()
-            if not host.gone and (host.report is None or host.report.wants_events)
-        ]
+        if isinstance(event, events.SlotChanged) and not event.reason:
+            return []
+        effects: list[Effect] = [*self.roster.announce(event)]
         if isinstance(event, events.ReplicaLost):
-            news, self._sequels = news + self._sequels, []
-        return news
+            effects, self._sequels = effects + self._sequels, []
+        return effects
 
     def tick(self) -> None:
         roster = self.roster

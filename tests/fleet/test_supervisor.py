@@ -244,3 +244,11 @@ def test_a_relaunch_uses_no_life_number_again():
     cluster.supervisor = Supervisor(2, None, cluster.now)
     cluster.wait()
     assert min(cluster.lives()) > max(before)
+
+
+def test_replicas_that_die_together_do_not_take_each_others_slots():
+    cluster = Cluster(replicas=2, replica_size=2).train()
+    homes = cluster.slots()
+    cluster.exit(0, rank=1, wait=0)
+    cluster.exit(1, rank=1)
+    assert (cluster.slots(), len(cluster.of(Lost))) == (homes, 2)
