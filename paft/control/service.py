@@ -20,6 +20,7 @@ from paft.protocol.messages import Plan
 
 TOUCH_INTERVAL = 1.0
 LINGER_MS = 1000
+TAIL_BYTES = 1 << 20
 
 _DECODER: msgspec.msgpack.Decoder[fleet.ToSupervisor] = msgspec.msgpack.Decoder(fleet.ToSupervisor)
 
@@ -36,6 +37,15 @@ def serve(address: str, run_dir: Path, ready: Callable[[str], None] = lambda _: 
         context.destroy(LINGER_MS)
 
 
+def _last_commit(run_dir: Path) -> int | None:
+    with (run_dir / events.LOG_NAME).open("rb") as log:
+        log.seek(max(0, log.seek(0, 2) - TAIL_BYTES))
+        for event in map(events.decode, reversed(log.readlines())):
+            if isinstance(event, events.Committed | events.Began):
+                return event.step if isinstance(event, events.Committed) else None
+    return None
+
+
 class _Service:
     def __init__(self, router: sockets.Socket, epoch: Epoch, run_dir: Path) -> None:
         self._epoch, self._stored = epoch, epoch.inherited
@@ -43,7 +53,9 @@ class _Service:
         self._switchboard = Switchboard(router, epoch.number, self._stored.protocol)
         self._supervisor = supervisor.Supervisor(epoch.number, self._stored.supervisor, 0.0)
         self._pending: deque[roster.Effect | supervisor.Effect] = deque()
-        self._pending.append(events.CoordinatorStarted(epoch.number, self._stored != Record()))
+        restarted = self._stored != Record()
+        self._pending.append(events.CoordinatorStarted(epoch.number, restarted))
+        self._last_commit = _last_commit(run_dir) if restarted else None
 
     def run(self) -> int:
         switchboard, touched = self._switchboard, 0.0
@@ -86,6 +98,10 @@ class _Service:
                 continue
             decided = True
             if isinstance(effect, events.Event):
+                if isinstance(effect, events.Committed | events.Began):
+                    logged_before, self._last_commit = self._last_commit, None
+                    if isinstance(effect, events.Committed) and effect.step == logged_before:
+                        continue  # the last coordinator logged it, but nobody heard of it
                 effect.time = effect.time or time.time()
                 logged.append(effect)
                 pending += self._supervisor.publish(effect, now)

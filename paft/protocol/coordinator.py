@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from paft.events import Cause
 from paft.protocol import agreement, recovery, signals
+from paft.protocol.course import Course
 from paft.protocol.history import History
 from paft.protocol.messages import Dismiss, Greeting, Status
 from paft.protocol.peers import Peer
@@ -25,7 +26,8 @@ class Coordinator:
         self._epoch, self._born = epoch, now
         self._effects: list[Effect] = []
         self._roster = Roster(epoch, self._effects)
-        self._history = History(epoch, ledger, self._roster, self._effects, name_branch)
+        self._course = Course(epoch, ledger, self._roster, self._effects)
+        self._history = History(epoch, self._course, self._roster, self._effects, name_branch)
         # The members of the last coordinator, until they have reported or the wait is over.
         self._awaited = {} if ledger.over else dict(ledger.members)
         self._watched = now
@@ -33,15 +35,18 @@ class Coordinator:
     @property
     def settled(self) -> bool:
         """The job is over, and all who are present have heard so."""
-        farewells = self._history.farewells
-        return self._history.over and all(
+        farewells = self._course.farewells
+        return self._course.over and all(
             life in farewells and peer.status.heard == farewells[life].id
             for life, peer in self._roster.peers.items()
         )
 
     def ledger(self) -> Ledger:
-        awaited = {k: v for k, v in self._awaited.items() if k not in self._roster.gone}
-        return self._history.ledger(awaited)
+        roster = self._roster
+        members = {life: r for life, r in self._awaited.items() if life not in roster.gone}
+        if roster.round:
+            members |= roster.replicas([*roster.round.shares, *roster.parked])
+        return self._course.ledger(members)
 
     def receive(self, status: Status, now: float) -> None:
         roster, life = self._roster, status.life
@@ -53,7 +58,8 @@ class Coordinator:
         elif status.epoch == self._epoch and (peer := self._peer(status, now)):
             peer.update(status, now)
             self._history.take(life, status, now)
-            plan = self._history.plan_of(life)
+            plans = roster.round.plans if roster.round else {}
+            plan = self._course.farewells.get(life) or plans.get(life)
             if plan and plan.id != status.heard:
                 self._effects.append(Send(life, plan))
             elif now - peer.greeted >= GREETING_INTERVAL:
@@ -64,7 +70,7 @@ class Coordinator:
         roster = self._roster
         match signal:
             case signals.Configure():
-                self._history.configure(signal)
+                self._course.config = signal
             case signals.Lost(life, replica, cause):
                 roster.lose(life, replica, cause, now)
             case signals.Silent(life) if life not in roster.gone:
@@ -82,12 +88,13 @@ class Coordinator:
 
     def fail(self, text: str) -> None:
         """End the job at once."""
-        self._history.fail(text)
+        self._course.fail(text)
 
     def advance(self, now: float) -> list[Effect]:
-        if self._awaited:
+        configured = self._course.config.replicas > 0
+        if configured and self._awaited:
             self._recover(now)
-        if not self._awaited:
+        if configured and not self._awaited:
             self._roster.dismiss_silent(now)
             if now - self._watched >= WATCH_INTERVAL:
                 self._watched = now
@@ -99,7 +106,7 @@ class Coordinator:
 
     def _peer(self, status: Status, now: float) -> Peer | None:
         """The sender's record, if it may be in the job and this status is its latest."""
-        roster, history, life = self._roster, self._history, status.life
+        roster, course, life = self._roster, self._course, status.life
         if peer := roster.peers.get(life):
             return peer if status.sequence > peer.status.sequence else None
         if self._is_fenced(status):
@@ -108,25 +115,23 @@ class Coordinator:
         if not status.introduction:
             return None
         settings = status.introduction.settings
-        history.settings = history.settings or settings
-        if settings != history.settings:
-            what = agreement.difference(history.settings, settings)
+        course.settings = course.settings or settings
+        if settings != course.settings:
+            what = agreement.difference(course.settings, settings)
             step = roster.round.step if roster.round else 0
-            history.end(Ending(step, "failed", f"replica {status.replica} differs: {what}"))
-            if history.began:
+            course.end(Ending(step, "failed", f"replica {status.replica} differs: {what}"))
+            if course.began:
                 roster.dismiss(life, Cause("error", what), now, status.replica)
                 return None
         roster.peers[life] = Peer(status, status.introduction.hosts, now, now, now)
         return roster.peers[life]
 
     def _is_fenced(self, status: Status) -> bool:
-        known = status.life in self._awaited or status.life in self._history.farewells
+        known = status.life in self._awaited or status.life in self._course.farewells
         return status.heard is not None and not known
 
     def _recover(self, now: float) -> None:
         roster = self._roster
-        if not self._history.configured:
-            return
         statuses = {k: roster.peers[k].status for k in self._awaited if k in roster.peers}
         absent = [
             life for life in self._awaited if life not in statuses and life not in roster.gone

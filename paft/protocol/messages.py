@@ -65,6 +65,11 @@ class Settings(Struct, frozen=True):
     verify_every: int = 0
     described: tuple[tuple[str, str], ...] = ()  # only compared: the model, the data, ...
 
+    @property
+    def last_keep(self) -> Keep:
+        """Where the job's last state goes."""
+        return "storage" if self.checkpoint_every else "" if self.snapshot_every == 0 else "memory"
+
 
 class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     """One member's part in one round. A higher ``number`` commits the round before."""

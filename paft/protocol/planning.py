@@ -1,21 +1,20 @@
 """Lays a round out: its members, their shares, and who stages the state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from paft.protocol import cadence, signals
-from paft.protocol.messages import Keep, Kind, Plan, Settings, State, Vote
+from paft.protocol import cadence
+from paft.protocol.course import Course
+from paft.protocol.messages import Keep, Kind, Settings, State, Vote
 from paft.protocol.pace import Pace
-from paft.protocol.recovery import Ending
 from paft.protocol.roster import Roster
 from paft.protocol.rounds import Round
 from paft.protocol.shares import JOINER_COST, share_out, shrunk_count
 
 
 class Planner:
-    def __init__(self, epoch: int, roster: Roster) -> None:
-        self._epoch, self._roster = epoch, roster
+    def __init__(self, epoch: int, course: Course, roster: Roster) -> None:
+        self._epoch, self._course, self._roster = epoch, course, roster
         self._cadence, self._pace = cadence.Cadence(), Pace()
-        self._generation = 0
         self._group: tuple[int, ...] = ()
 
     def record(self, votes: Mapping[int, Vote]) -> dict[int, float]:
@@ -28,35 +27,34 @@ class Planner:
         last: Round,
         state: State,
         members: list[int],
-        joiners: set[int],
-        settings: Settings,
-        config: signals.Configure,
-        leader: int | None,
-        closing: bool,
         now: float,
-    ) -> Round:
-        """The round after a commit, which admits whoever has been waiting."""
-        roster = self._roster
-        kind: Kind = "save" if last.kind == "check" else "check" if closing else "train"
-        round_ = Round(last.number + 1, kind, state, now, dict.fromkeys(members, ()))
-        round_.joiners = set(joiners)
-        for life in joiners:
-            roster.peers[life].admitted = now
+        *,
+        joiners: Iterable[int] = (),
+        agreed: bool = False,
+    ) -> None:
+        """Begin the round after a commit, and admit whoever has been waiting."""
+        roster, settings, config = self._roster, self._settings, self._course.config
+        kind: Kind = "train"
+        if self._course.closes_at(state.step):
+            kind = "save" if last.kind == "check" else "check"
+        round_ = Round(last.number + 1, kind, state, now, dict.fromkeys(members, ()), agreed=agreed)
         roster.round = round_
-        room = settings.microbatches - len(members) if kind == "train" else len(roster.peers)
-        self._admit(round_, [*sorted(roster.parked), *roster.newcomers()][:room], now)
+        waiting = [*sorted(roster.parked), *roster.newcomers()]
+        room = settings.microbatches - len(members) if kind == "train" else len(waiting)
+        self._admit(round_, [*joiners, *waiting[:room]], now)
         roster.parked = set()
         round_.capture = bool(round_.joiners) or config.min_replicas > 1
         round_.verify = kind == "check"
-        if kind == "train":
-            round_.count = settings.microbatches
-            if settings.shrink:
-                round_.count = shrunk_count(round_.count, len(round_.shares), config.replicas)
-            if last.kind == "train":
-                keep = self._cadence.keep(settings, state.step, now)
-                round_.keepers = self._keepers(round_, keep, leader)
-                round_.verify = bool(keep) or cadence.is_due(state.step, settings.verify_every)
-        return round_
+        if kind != "train":
+            return
+        round_.count = settings.microbatches
+        if settings.shrink:
+            present = max(len(round_.shares), config.min_replicas)
+            round_.count = shrunk_count(round_.count, present, config.replicas)
+        if last.kind == "train":
+            keep = self._cadence.keep(settings, state.step, now)
+            round_.keepers = self._keepers(round_, keep)
+            round_.verify = bool(keep) or cadence.is_due(state.step, settings.verify_every)
 
     def reinforce(self, round_: Round, now: float) -> None:
         """Admit joiners in the middle of a step. Members must have captured their state."""
@@ -72,35 +70,25 @@ class Planner:
         round_.kind, round_.verify, round_.keepers = "check", True, {}
         round_.count, round_.missing = 0, ()
 
-    def issue(self, round_: Round, settings: Settings, leader: int | None) -> None:
+    def issue(self, round_: Round) -> None:
+        course, settings = self._course, self._settings
         retry = round_.failed_at is not None
         if retry or tuple(round_.shares) != self._group:
-            self._generation += 1
+            course.generation += 1
             self._group = tuple(round_.shares)
         round_.retries += retry
         if round_.kind == "train":
             self._share(round_, fill=not (settings.shrink and retry))
         elif round_.kind == "save":
-            memory: Keep = "" if settings.snapshot_every == 0 else "memory"
-            keep: Keep = "storage" if settings.checkpoint_every else memory
-            round_.keepers = self._keepers(round_, keep, leader)
-        round_.issue(self._epoch, self._generation, leader, exact=settings.exact)
-        if round_.joiners:
-            lives = list(round_.shares)
-            donors = round_.plans[lives[0]].donors
-            round_.donors = [self._roster.peers[lives[index]].replica for index in donors]
+            round_.keepers = self._keepers(round_, settings.last_keep)
+        round_.issue(self._epoch, course.generation, course.leader, exact=settings.exact)
+        donors = round_.plans[self._group[0]].donors
+        round_.donors = [self._roster.peers[self._group[index]].replica for index in donors]
 
-    def farewell(self, ending: Ending, *, leads: bool) -> Plan:
-        self._generation += 1
-        return Plan(
-            self._epoch,
-            self._generation,
-            0,
-            "finish",
-            leads=leads,
-            outcome=ending.outcome,
-            text=ending.text,
-        )
+    @property
+    def _settings(self) -> Settings:
+        assert self._course.settings
+        return self._course.settings
 
     def _admit(self, round_: Round, lives: list[int], now: float) -> None:
         for life in lives:
@@ -117,8 +105,8 @@ class Planner:
         shared = {position for share in round_.shares.values() for position in share}
         round_.missing = tuple(sorted(set(range(round_.count)) - shared))
 
-    def _keepers(self, round_: Round, keep: Keep, leader: int | None) -> dict[int, Keep]:
+    def _keepers(self, round_: Round, keep: Keep) -> dict[int, Keep]:
         if not keep:
             return {}
         hosts = {life: self._roster.peers[life].hosts for life in round_.intact}
-        return cadence.keepers(keep, leader, hosts)
+        return cadence.keepers(keep, self._course.leader, hosts)

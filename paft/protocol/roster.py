@@ -1,6 +1,7 @@
 """Membership: who is present, who is in the round, and who must go."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from paft import events
@@ -29,6 +30,7 @@ class Roster:
         self.peers: dict[int, Peer] = {}
         self.round: Round | None = None
         self.parked: set[int] = set()  # stopped at the round's state while others go on
+        self.closer: int | None = None  # leads the script's ending
         self.gone: set[int] = set()
         self.silent: dict[int, tuple[signals.Silent, float]] = {}
         self.retiring: dict[int, tuple[str, float]] = {}
@@ -36,6 +38,9 @@ class Roster:
 
     def in_order(self, lives: set[int]) -> list[int]:
         return sorted(lives, key=lambda life: (self.peers[life].replica, life))
+
+    def replicas(self, lives: Iterable[int]) -> dict[int, int]:
+        return {life: self.peers[life].replica for life in lives}
 
     def newcomers(self) -> list[int]:
         """Those that wait for their first plan."""
@@ -50,7 +55,7 @@ class Roster:
 
     def intact(self) -> list[int]:
         if not self.round or self.round.kind == "restore":
-            return []
+            return [] if self.closer is None or self.closer in self.gone else [self.closer]
         return self.round.intact + sorted(self.parked)
 
     def is_last(self, life: int) -> bool:
@@ -78,6 +83,12 @@ class Roster:
         self.lose(life, self.peers[life].replica if replica is None else replica, cause, now)
         self._effects.append(Send(life, Dismiss(self._epoch, cause.text)))
         self._effects.append(signals.Dismissed(life, cause))
+
+    def dismiss_all(self, now: float) -> None:
+        """Only survivors stay in the loop, and a rollback has none."""
+        assert self.round
+        for life in [*self.round.shares, *self.parked]:
+            self.dismiss(life, Cause("rollback", "the job rolls back"), now)
 
     def dismiss_silent(self, now: float) -> None:
         for life, (signal, since) in list(self.silent.items()):
@@ -110,13 +121,15 @@ class Roster:
             default=None,
         )
 
-    def retire(self, members: list[int], needed: int, now: float) -> list[int]:
-        """At a commit: let those go that the job can spare, and return the rest."""
+    def retire(self, needed: int, now: float) -> list[int]:
+        """At a commit: let those go that the job can spare, and return the other members."""
+        assert self.round
+        members = self.round.shares
         for life, (reason, since) in list(self.retiring.items()):
-            if life not in members or len(members) <= needed:
+            if life not in members or len(members) <= needed or self.is_last(life):
                 continue
             vote = self.peers[life].status.vote
             if not (vote and vote.uploading) or now - since >= UPLOAD_WAIT:
-                members = [each for each in members if each != life]
+                del members[life]  # its part in the step is done, so this is no loss to the step
                 self.dismiss(life, Cause("drain", reason), now)
-        return members
+        return list(members)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from paft.checkpoint.errors import CheckpointError
 from paft.checkpoint.tiers import Tiers
 from paft.protocol.member import Report
-from paft.protocol.messages import Keep, Settings
+from paft.protocol.messages import Settings
 from paft.training import coordinates, seeding
 from paft.training.accumulation import Accumulation
 from paft.training.arguments import whole
@@ -245,8 +245,7 @@ class Job:
         if not step._committed:
             self._work.rewind()
         if not self._finished and (step._committed or not step._begun):
-            keep: Keep = "" if self._settings.snapshot_every == 0 else "memory"
-            participant.leave(step._turn, "storage" if self._settings.checkpoint_every else keep)
+            participant.leave(step._turn, self._settings.last_keep)
 
     def _close_after_break(self, participant: Participant) -> None:
         if (step := self._step) is None:

@@ -1,0 +1,283 @@
+"""The real protocol classes under delay, loss, crashes, partitions and coordinator restarts.
+
+Everything follows from the seed. To replay a failing one with its transcript, or to run many:
+
+    python -m tests.protocol.simulation 1234
+    python -m tests.protocol.simulation 0 100000
+"""
+
+import heapq
+import itertools
+import random
+import sys
+from collections import defaultdict, deque
+from types import SimpleNamespace
+
+from paft import events
+from paft.events import Cause
+from paft.protocol import signals
+from paft.protocol.coordinator import Coordinator
+from paft.protocol.messages import Settings
+from paft.protocol.recovery import Ledger
+from paft.protocol.roster import Send
+from tests.protocol.ranks import Life
+
+BEAT = 0.5
+GIVE_UP = 600.0
+
+
+class World:
+    """Stands for the network, storage and the supervisor, and checks the invariants."""
+
+    def __init__(self, seed, verbose=False):
+        self.random, self.verbose = random.Random(seed), verbose
+        pick = self.random.choice
+        self.replicas, self.size = pick([1, 2, 2, 3, 3, 4]), pick([1, 1, 1, 2])
+        self.settings = Settings(
+            steps=pick([3, 4, 5]),
+            microbatches=self.replicas + pick([0, 1, 3]),
+            shrink=pick([False, False, True]),
+            checkpoint_every=pick([0, 2]),
+            snapshot_every=pick([1, 3]),
+        )
+        self.config = signals.Configure(self.replicas, self.replicas, pick([1, 1, self.replicas]))
+        self.loss, self.group_failures = pick([0, 0.03, 0.15]), pick([0, 0, 0.03])
+        self.stoppers = {r for r in range(self.replicas) if self.chance(0.1)}
+        self.faults_left = pick([1, 2, 3, 5])
+        self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
+        self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
+        self.boards = defaultdict(lambda: SimpleNamespace(values={}, waiters=[]))
+        self.epoch, self.ledger, self.coordinator = 0, Ledger(), None
+        self.leaders, self.done = set(), False
+
+    def run(self):
+        self.restart_coordinator()
+        for replica in range(self.replicas):
+            self.start(replica)
+        self.at(BEAT, self.beat)
+        while not self.done:
+            if self.immediate:
+                self.immediate.popleft()()
+                continue
+            self.now, _, action, arguments = heapq.heappop(self.queue)
+            assert self.now < GIVE_UP, "the job does not finish"
+            action(*arguments)
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self.queue, (time, next(self.order), action, arguments))
+
+    def soon(self, action):
+        self.immediate.append(action)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def delay(self):
+        return self.random.random() * (1.0 if self.chance(0.03) else 0.03)
+
+    def say(self, *words):
+        if self.verbose:
+            print(f"{self.now:8.3f}", *words)
+
+    # The network. Messages may be lost or overtake each other.
+
+    def send_status(self, life):
+        status = life.member.status()
+        if status and life.alive and not life.cut_off and not self.chance(self.loss):
+            self.at(self.now + self.delay(), self.receive_status, self.coordinator, status)
+
+    def receive_status(self, coordinator, status):
+        if coordinator and coordinator is self.coordinator:
+            coordinator.receive(status, self.now)
+            self.advance()
+
+    def receive_order(self, life, order):
+        if life.alive and not life.cut_off:
+            self.say("life", life.number, "hears", order)
+            life.hear(order)
+
+    def beat(self):
+        for life in list(self.lives.values()):
+            if not life.finished:
+                self.send_status(life)
+        self.advance()
+        self.at(self.now + BEAT, self.beat)
+
+    def signal(self, signal):
+        if self.coordinator:
+            self.say(signal)
+            self.coordinator.observe(signal, self.now)
+            self.advance()
+
+    def advance(self):
+        if not self.coordinator or not (effects := self.coordinator.advance(self.now)):
+            return
+        self.ledger = self.coordinator.ledger()
+        # A fault strikes where something happens, often between two sends.
+        fault_at = None
+        if self.faults_left and self.chance(0.15):
+            self.faults_left -= 1
+            fault_at = self.random.randrange(len(effects))
+        coordinator = self.coordinator
+        for number, effect in enumerate(effects):
+            if number == fault_at:
+                self.fault()
+            if not isinstance(effect, Send):
+                self.say(effect)
+                self.act(effect)
+            elif self.coordinator is coordinator and not self.chance(self.loss):  # noqa: SIM102
+                if life := self.lives.get(effect.life):
+                    self.at(self.now + self.delay(), self.receive_order, life, effect.order)
+
+    # Faults.
+
+    def fault(self):
+        kinds = self.random.choice(
+            ["crash", "crash", "all", "coordinator", "cut", "retire", "sever"]
+            + ["coordinator cut", "coordinator crash"] * 2
+        )
+        lives = list(self.lives.values())
+        self.say("FAULT", kinds)
+        if "coordinator" in kinds and self.coordinator:
+            self.coordinator = None
+            self.at(self.now + 20 * self.delay(), self.restart_coordinator)
+        if not lives:
+            return
+        victim, later = self.random.choice(lives), self.now + 2 * self.delay()
+        if "crash" in kinds or kinds == "all":
+            for life in lives if kinds == "all" else [victim]:
+                self.at(later, self.end, life, "SIGKILL")
+        elif "cut" in kinds and not any(life.cut_off for life in lives):
+            self.at(later, self.cut, victim, self.random.choice([1, 5, 15]))
+        elif kinds == "retire":
+            self.at(later, self.signal, signals.Retire(victim.number, victim.replica, "drain"))
+        elif kinds == "sever" and victim is not lives[0]:
+            self.at(later, self.signal, signals.Severed(((victim.number, lives[0].number),)))
+
+    def cut(self, life, seconds):
+        def silent():
+            if life.cut_off:
+                self.signal(signals.Silent(life.number, life.replica, Cause("host", "silent")))
+
+        def mend():
+            life.cut_off = False
+            self.signal(signals.Audible(life.number))
+
+        life.cut_off = True
+        self.at(self.now + 3, silent)
+        self.at(self.now + seconds, mend)
+
+    def restart_coordinator(self):
+        self.epoch += 1
+        self.say("coordinator", self.epoch, self.ledger)
+        names = (f"branch{self.epoch}.{number}" for number in itertools.count())
+        self.coordinator = Coordinator(self.epoch, self.ledger, self.now, names.__next__)
+        self.signal(self.config)
+        for life in [life for life, _ in self.ledger.members if life in self.dead]:
+            self.at(self.now + self.delay(), self.signal, self.dead[life])
+
+    # The supervisor.
+
+    def start(self, replica):
+        number = len(self.lives) + len(self.dead) + 1
+        life = self.lives[number] = Life(self, number, replica)
+        for rank in life.ranks:
+            self.at(self.now + 5 * self.delay(), rank.resume)
+
+    def end(self, life, reason):
+        if life.alive:
+            assert "this replica missed" not in reason, "a stale replica was given a plan"
+            life.alive = False
+            self.leaders.discard(life.number)
+            del self.lives[life.number]
+            lost = self.dead[life.number] = signals.Lost(
+                life.number, life.replica, Cause("killed", reason, injected=True)
+            )
+            self.at(self.now + self.delay(), self.signal, lost)
+            self.start(life.replica)
+
+    def act(self, effect):
+        match effect:
+            case events.Began(step, branch):
+                self.history[branch, step] = self.restored(step)
+            case events.Healed(_, life) | signals.Contributed(life) if life in self.lives:
+                self.lives[life].trusted = True
+            case signals.Dismissed(number, cause) if number in self.lives:
+                life = self.lives[number]
+                self.check_dismissal(life, cause)
+                life.trusted = False
+                # One that is cut off cannot be ended, and comes back with its old state.
+                self.at(self.now + (20 if life.cut_off else self.delay()), self.end, life, "out")
+            case signals.Over(outcome):
+                assert outcome == "done", effect
+
+    def stops(self, life, step):
+        return life.replica in self.stoppers and step == 2
+
+    def finish(self, rank, plan):
+        life = rank.life
+        if not life.finished and plan.leads:
+            self.leaders.add(life.number)
+            assert len(self.leaders) == 1, "two replicas lead the script's ending"
+            self.at(self.now + 1.0, self.exit, life)
+        life.finished = True
+        steps = (2, 3, self.settings.steps) if self.stoppers else (self.settings.steps,)
+        assert len(rank.value) in steps, "a replica left the loop without the final state"
+
+    def exit(self, life):
+        self.done = life.alive
+
+    # Collectives, storage and the invariants.
+
+    def board(self, plan, rank, what):
+        return self.boards[plan.id, rank.index, what]
+
+    def offer(self, plan, rank, what, value):
+        board = self.board(plan, rank, what)
+        board.values[plan.index] = value
+        for waiter in board.waiters:
+            waiter.wake()
+
+    def store(self, state, value):
+        assert self.history[state.id] == value, "a stale state was stored"
+        self.stored[state.branch.serial, state.step] = state, value
+
+    def newest(self):
+        return self.stored[max(self.stored)] if self.stored else (None, ())
+
+    def restored(self, step):
+        values = [value for (_, at), (_, value) in sorted(self.stored.items()) if at == step]
+        return values[-1] if values else ()
+
+    def applied(self, state, value):
+        assert self.history.setdefault(state.id, value) == value, "two histories"
+        used = [microbatch for _, microbatches in value for microbatch in microbatches]
+        everything = list(range(state.cursor.fresh))
+        assert sorted([*used, *state.cursor.orphans]) == everything, "not exactly once"
+
+    def check_holder(self, rank, plan):
+        assert rank.value == self.history[plan.state.id], "a stale replica takes part"
+
+    def check_dismissal(self, life, cause):
+        """The coordinator may drop an intact replica only while it believes in another."""
+        if life.trusted and life.member.status().holds and not life.finished:
+            others = dict(self.ledger.members).keys() - {life.number}
+            assert others, f"the last intact replica was dismissed: {cause}"
+
+
+def check(seeds):
+    for seed in seeds:
+        try:
+            World(seed).run()
+        except Exception as error:
+            error.add_note(f"replay it: python -m tests.protocol.simulation {seed}")
+            raise
+
+
+if __name__ == "__main__":
+    numbers = [int(word) for word in sys.argv[1:]]
+    if len(numbers) == 1:
+        World(numbers[0], verbose=True).run()
+    else:
+        check(range(*numbers))
+        print(f"{len(range(*numbers))} schedules hold the invariants")
