@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-import msgspec
 import typer
 
+from paft.cli.errors import refuse
 from paft.cli.numbers import amount, count, positive_amount, positive_count
+from paft.cli.terminal import print_json
 from paft.fleet.platforms import PLATFORMS, SPARES
 from paft.goodput import planner
-from paft.goodput.words import counted, duration, printable
+from paft.goodput.words import counted, duration
 
 Replicas = Annotated[
     int | None,
@@ -53,13 +54,12 @@ def plan(
             gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
         )
     except ValueError as error:
-        typer.echo(f"paft: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        refuse(error)
     cluster = planner.plan_cluster(
         gpus, layout, mtbi_gpu_hours, restart_seconds, save_stall_seconds
     )
     if as_json:
-        typer.echo(msgspec.json.format(msgspec.json.encode(cluster).decode()))
+        print_json(cluster)
         return
     typer.echo(f"{counted(gpus, 'active GPU')} on {cluster.platform} ({cluster.gpu})\n")
     for name, value in _rows(cluster):

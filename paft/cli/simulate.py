@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from paft.cli.errors import refuse
 from paft.cli.numbers import amount, count, positive_amount, positive_count
 from paft.cli.plan import AsJson, PlatformName, Replicas, ReserveRacks, Spares
+from paft.cli.terminal import print_json, tell
 from paft.fleet.platforms import SPARES
 from paft.goodput import planner, scenario
 from paft.goodput.words import counted, printable
@@ -135,16 +137,14 @@ def simulate(
         )
         points = _plot(job, plot, seed, runs) if plot else []
     except (ValueError, OSError) as error:
-        typer.echo(f"paft: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
+        refuse(error)
     projection = simulator.simulate(job, seed, runs)
     if measured:
         projection.assumptions.append(
             f"The run in {costs_from} gave {_flags(measured)}. They are taken to hold at this size."
         )
     if as_json:
-        record = msgspec.structs.asdict(projection) | ({"by_size": points} if plot else {})
-        typer.echo(msgspec.json.format(msgspec.json.encode(record).decode()))
+        print_json(msgspec.structs.asdict(projection) | ({"by_size": points} if plot else {}))
     else:
         _show(projection)
 
@@ -182,7 +182,7 @@ def _plot(job: scenario.Scenario, path: Path, seed: int, runs: int | None) -> "l
     )
     points = [plot.point(sized, seed, runs) for sized in sizes]
     plot.draw(points, job, path)
-    typer.echo(f"paft: wrote {printable(str(path))}", err=True)
+    tell(f"wrote {path}")
     return points
 
 

@@ -1,0 +1,48 @@
+"""Columns and JSON on standard output; notes and progress bars on standard error."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import typer
+
+from paft.goodput.words import printable
+
+
+def print_json(value: object) -> None:
+    typer.echo(msgspec.json.format(msgspec.json.encode(value).decode()))
+
+
+def print_columns(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """One line a row, never wrapped or cut, so that it can be searched."""
+    lines = [
+        ["-" if cell is None else printable(str(cell)) for cell in row] for row in (headings, *rows)
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def size(nbytes: int | None) -> str | None:
+    from rich.filesize import decimal
+
+    return None if nbytes is None else decimal(nbytes)
+
+
+def tell(text: str) -> None:
+    typer.echo(f"paft: {printable(text)}", err=True)
+
+
+@contextlib.contextmanager
+def byte_bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar, on a terminal only, that takes the bytes done and in all. It pulses until then."""
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
+    columns = (title, BarColumn(), DownloadColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
