@@ -49,7 +49,10 @@ class Course:
 
     def strike(self, cause: Cause) -> None:
         if text := self.strikes.add(cause):
-            self.end(Ending((cause.step or 1) - 1, "failed", text))
+            step = (cause.step or 1) - 1
+            if self.ending and step < self.ending.step:
+                self.ending = None  # a rollback can never get back to that one
+            self.end(Ending(step, "failed", text))
 
     def choose_leader(self, able: list[int]) -> None:
         """A leader stays. If none is able, a dead one stays too, and is started again."""
