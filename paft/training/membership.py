@@ -152,6 +152,7 @@ class _Board:
     def put(self, key: str, value: bytes) -> None:
         self._posts.append(wire.Post(self.group, self._rank, key, value))
         self._link.send(self._posts[-1])
+        self.get(key)  # if it was lost, only this member can tell: its peers just wait
 
     def get(self, key: str) -> bytes:
         with self._changed:
