@@ -60,7 +60,8 @@ class Channel:
                 raise RuntimeError(f"injected in step {step}, phase {phase}")
             case "flip":
                 weight = packing.local(self._parameters[0])
-                weight.as_strided((1,), (1,)).view(torch.uint8)[0] ^= 1
+                # A high bit: the next update could round a low one away.
+                weight.as_strided((1,), (1,)).view(torch.uint8)[-1] ^= 1
             case "slow":
                 self.delay = release.seconds
 
