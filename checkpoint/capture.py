@@ -143,7 +143,7 @@ class _Walk:
 
 
 def _storable(source: torch.Tensor, path: str) -> torch.Tensor:
-    if isinstance(source, nn.parameter.UninitializedTensorMixin) or source.is_meta:
+    if nn.parameter.is_lazy(source) or source.is_meta:
         raise CheckpointError(f"cannot store {path!r}: it has no values yet; initialise it first")
     if sharding.is_partial(source):
         raise CheckpointError(f"cannot store {path!r}, a partial sum; redistribute() it first")

@@ -99,12 +99,16 @@ def check_files(storage: Storage, manifest: Manifest) -> None:
 
 def claims(storage: Storage) -> list[tuple[int, str]]:
     """The serial and name of each branch that has begun to write here, earliest first."""
-    matches = filter(None, map(_CLAIM.fullmatch, storage.list(BRANCHES)))
-    return sorted((int(match[1]), match[2]) for match in matches)
+    return sorted(filter(None, map(parse_claim, storage.list(BRANCHES))))
+
+
+def parse_claim(file: str) -> tuple[int, str] | None:
+    match = _CLAIM.fullmatch(file)
+    return (int(match[1]), match[2]) if match else None
 
 
 def latest_serial(storage: Storage, stored: list[Name]) -> int:
-    return max((serial for serial, *_ in (*claims(storage), *stored)), default=0)
+    return max([0, *(serial for serial, _ in claims(storage)), *(name.serial for name in stored)])
 
 
 def check_claim(storage: Storage, name: Name) -> bool:

@@ -20,11 +20,11 @@ from .errors import CheckpointError, OvertakenError
 from .fallback import borrowed_text, first_whole
 from .format import MAX_STEP, Branch, Name
 from .group import Group
+from .link import Link
 from .retention import Retention
 from .saver import Save, Settings
 from .staging import Stager
 from .storage import Storage, Url
-from .writer import Writer
 
 BUFFERS = 2
 
@@ -81,7 +81,7 @@ class Checkpointer:
         self._process_group = group
         self._stager = Stager()
         self._uploads = ThreadPoolExecutor(1, "paft-upload")
-        self._writer: Writer | None = None
+        self._writer: Link | None = None
         self._buffers = [Buffer() for _ in range(BUFFERS)]
         # Last in, first out: the second buffer gets no pages unless storage falls behind.
         self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
@@ -103,34 +103,32 @@ class Checkpointer:
         raised by the future or else by `wait`.
         """
         self._check_open()
-        if isinstance(step, bool) or not isinstance(step, numbers.Integral):
-            raise CheckpointError(f"step must be an integer; got {step!r}")
-        if not 0 <= step <= MAX_STEP:
-            raise CheckpointError(f"step must be between 0 and {MAX_STEP}; got {step}")
+        step = _checked(step)
         if self._overtaken is not None:
             raise self._overtaken
-        captured = flatten(state, gradients=self._gradients)
         outcome = _Outcome()
         outcome.set_running_or_notify_cancel()
         group = self._group()
         try:
-            branch = self._branch_for(int(step), group)
+            branch = self._branch_for(step, group)
         except CheckpointError as error:
             self._fail(outcome, step, error)
             return outcome
         if self._writer is None:
             settings = Settings(group.rank, group.size, self._compress, self._retention)
-            self._writer = Writer(self._storage, settings)
+            self._writer = Link(self._storage, settings)
             self._uploads.submit(self._writer.start)
 
         overlap = self._overlap if overlap is None else overlap
         buffer = self._free.get()  # Every upload ends, as each of its own waits is bounded.
         try:
+            captured = flatten(state, gradients=self._gradients)
             copied = self._stager.start(captured, buffer, [Changes.AT_STEP] if overlap else [])
         except BaseException:
             self._free.put(buffer)
+            self._uploads.submit(_pass_over, self._writer, branch, step, group)
             raise
-        request = Save(branch, int(step), {}, captured.layout)
+        request = Save(branch, step, {}, captured.layout)
         self._uploads.submit(self._upload, self._writer, request, buffer, copied, outcome, group)
         if not overlap and not all(tensor.is_cpu for tensor in captured.tensors):
             self._stager.drain()
@@ -144,6 +142,7 @@ class Checkpointer:
         """
         self._check_open()
         objects.check_state(state)
+        step = step if step is None else _checked(step)
         self._drain()
         group = self._group()
         names = group.from_first(partial(catalog.names, self._storage), list[Name])
@@ -232,7 +231,7 @@ class Checkpointer:
 
     def _upload(
         self,
-        writer: Writer,
+        writer: Link,
         request: Save,
         buffer: Buffer,
         copied: Future[float],
@@ -246,9 +245,7 @@ class Checkpointer:
             finally:
                 self._free.put(buffer)
         except Exception as error:
-            if group.size > 1:  # The other ranks would wait for this one's share.
-                with contextlib.suppress(CheckpointError):
-                    writer.announce(Name.of(request.branch, request.step + 1))
+            _pass_over(writer, request.branch, request.step, group)
             self._fail(outcome, request.step, error)
             return
         self._superseded = True
@@ -276,6 +273,7 @@ def load(
     It needs no process group. A value that differed by rank comes as a dict by rank.
     """
     storage = Storage(url, storage_options)
+    step = step if step is None else _checked(step)
 
     def read(name: Name) -> tuple[dict[str, Any], list[str]]:
         return reader.read_whole(storage, catalog.read_manifest(storage, name))
@@ -285,6 +283,21 @@ def load(
     if borrowed:
         warnings.warn(borrowed_text(borrowed), stacklevel=2)
     return state
+
+
+def _checked(step: object) -> int:
+    if isinstance(step, bool) or not isinstance(step, numbers.Integral):
+        raise CheckpointError(f"step must be an integer; got a {type(step).__name__}")
+    if not 0 <= int(step) <= MAX_STEP:
+        raise CheckpointError(f"step must be between 0 and {MAX_STEP}; got {step}")
+    return int(step)
+
+
+def _pass_over(writer: Link, branch: Branch, step: int, group: Group) -> None:
+    """Tell the other ranks not to wait for this one's share."""
+    if group.size > 1:
+        with contextlib.suppress(CheckpointError):
+            writer.announce(Name.of(branch, step + 1))
 
 
 def _warn(step: int, text: str) -> None:

@@ -100,7 +100,9 @@ class Deltas:
         live: Counter[str] = Counter()
         for base in bases.values():
             live[base.data.file] += base.data.length
-        unchanged, moved, changed = {}, [], []
+        unchanged = {}
+        moved: list[Source] = []
+        changed: list[Source] = []
         for source in sources:
             base = bases.get(source.key)
             same = base is not None and base.digest == source.digest

@@ -164,9 +164,10 @@ def merge(parts: list[Part]) -> tuple[dict[str, File], list[Entry], list[Stored]
                 found = [written[shard, index, text] for index, text in enumerate(digests)]
                 pieces[shard, digests] = (Piece(shard.offset, shard.shape, found), [])
             pieces[shard, digests][1].append(rank)
-    for group in (entries, *tensors.values()):
-        for record, ranks in group.values():
-            record.ranks = ranks if len(ranks) < len(parts) else None
+    records: list[tuple[Entry | Piece, list[int]]] = [*entries.values()]
+    records += [held for pieces in tensors.values() for held in pieces.values()]
+    for record, ranks in records:
+        record.ranks = ranks if len(ranks) < len(parts) else None
     return (
         {file_id: file for part in parts for file_id, file in part.files.items()},
         [entry for entry, _ in entries.values()],

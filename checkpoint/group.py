@@ -40,7 +40,7 @@ class Group:
             result = action()
         except CheckpointError as error:
             failure = error
-        ours = failure and (isinstance(failure, DamagedError), str(failure))
+        ours = None if failure is None else (isinstance(failure, DamagedError), str(failure))
         reports = self.gather(ours, tuple[bool, str] | None)
         failures = sorted((r[0], rank, r[1]) for rank, r in enumerate(reports) if r is not None)
         if not failures:

@@ -91,8 +91,7 @@ class Restoration:
         if objects.is_stateful(live):
             return _then(self._bind(node, live.state_dict(), path, False), live)
         if tag == "tensor":
-            tensor = self._place(body, live, in_place)
-            return lambda: tensor
+            return self._bind_tensor(body, live, path, in_place)
         nodes = values.children(node)
         if nodes is not None and isinstance(live, MutableMapping | list | tuple):
             return self._bind_container(node, nodes, live, path, in_place)
@@ -101,6 +100,16 @@ class Restoration:
             self._place(name, None, False)
         values.decode(node, self._placed.__getitem__)  # Fail now, while nothing has changed.
         return lambda: values.decode(node, self._placed.__getitem__)
+
+    def _bind_tensor(self, name: str, live: Any, path: str, in_place: bool) -> Finish:
+        tensor = self._place(name, live, in_place)
+        # Others refer to a parameter, and the state's own dict may be thrown away after the call.
+        lasting = isinstance(live, nn.Parameter) or (torch.is_tensor(live) and path in self._state)
+        if tensor is live or not in_place or not lasting:
+            return lambda: tensor
+        if tensor.shape != live.shape:
+            self._problems.append(f"{path}: {_shape(tensor)} stored, {_shape(live)} here")
+        return lambda: live.copy_(tensor)
 
     def _bind_per_rank(self, node: Node, live: Any, path: str, in_place: bool) -> Finish:
         value = self._bind(node, live.value, path, in_place)
@@ -130,7 +139,7 @@ class Restoration:
             if tag == "tuple":
                 return tuple(items.values())
             kind = list if tag == "list" else MutableMapping
-            result = live if in_place and isinstance(live, kind) else empty
+            result: Any = live if in_place and isinstance(live, kind) else empty
             result.clear()
             if tag == "list":
                 result.extend(items.values())
@@ -154,7 +163,7 @@ class Restoration:
                 self._problems.append(f"{at}: not stored, {_shape(live)} here")
                 continue
             child = nodes.pop(keys[key])
-            if isinstance(live, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(live):
                 live = None  # A lazy module takes its shapes from what it loads.
             elif isinstance(live, torch.Tensor) and not key.endswith("_extra_state"):
                 if live.is_meta:

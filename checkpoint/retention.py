@@ -24,7 +24,7 @@ class Retention(msgspec.Struct, frozen=True):
 
     def kept(self, names: list[Name]) -> set[Name]:
         history: list[Name] = []
-        left_behind = []
+        left_behind: list[Name] = []
         for name in sorted(names, reverse=True):
             # A step that a later branch went back before is worth less than that branch's past.
             (history if not history or name.step < history[-1].step else left_behind).append(name)
@@ -91,9 +91,10 @@ def prune(
     for file in storage.list(UPLOADS):
         if settled(Name.parse(file.partition("+")[0])):
             storage.remove(f"{UPLOADS}/{file}")
-    for serial, branch in catalog.claims(storage):
-        if names and (serial, branch) < names[-1][:2]:
-            storage.remove(f"{BRANCHES}/{serial}-{branch}")
+    for file in storage.list(BRANCHES):
+        claim = catalog.parse_claim(intended(file))
+        if names and claim and claim < names[-1][:2]:
+            storage.remove(f"{BRANCHES}/{file}")
     return pruned
 
 

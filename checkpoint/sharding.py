@@ -39,7 +39,7 @@ class Offsets:
 
     def of(self, tensor: Any) -> tuple[int, ...]:
         if not is_sharded(tensor):
-            return (0,) * tensor.ndim
+            return (0,) * len(tensor.shape)
         key = (tensor.shape, id(tensor.device_mesh), tensor.placements)
         if key not in self._known:
             from torch.distributed.tensor._utils import compute_local_shape_and_global_offset

@@ -63,8 +63,15 @@ class Slot:
 
 
 _slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
-# A data loader's process would otherwise keep the locks of a worker that was killed.
-os.register_at_fork(after_in_child=lambda: [slot.drop_lock() for slot in _slots])
+
+
+def _drop_locks() -> None:
+    """A data loader's process would otherwise keep the locks of a worker that was killed."""
+    for slot in _slots:
+        slot.drop_lock()
+
+
+os.register_at_fork(after_in_child=_drop_locks)
 
 
 class Shelf:

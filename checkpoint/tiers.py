@@ -11,19 +11,21 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from . import catalog, objects, reader, snapshots
 from .capture import Changes, flatten
 from .errors import CheckpointError
 from .fallback import borrowed_text, first_whole
 from .format import Branch, Name
 from .group import Group
+from .link import Link
 from .retention import Retention
 from .saver import Save, Settings
 from .snapshots import Header, Shelf, Slot
 from .staging import Stager
 from .storage import Storage
 from .uploads import Notice, Staged, Uploads
-from .writer import Writer
 
 __all__ = ["Branch", "Notice", "Restored", "Tiers"]
 
@@ -172,6 +174,7 @@ class Tiers:
         if not durable and self._shelf.folder is None:
             return False
         captured = flatten(state, gradients=self._gradients)
+        meta = msgspec.json.decode(msgspec.json.encode(meta))  # A copy, and known to be storable.
         self._start_uploads()
         self.discard(step)
         slot = None
@@ -190,7 +193,7 @@ class Tiers:
             self.copy_seconds = seconds + time.perf_counter() - started
             return digests
 
-        staged = Staged(Save(self._branch, step, dict(meta), captured.layout), slot)
+        staged = Staged(Save(self._branch, step, meta, captured.layout), slot)
         self._pending[step] = _Pending(staged, durable, self._stager.then(checksum))
         return True
 
@@ -243,7 +246,7 @@ class Tiers:
 
     def _start_uploads(self) -> None:
         if self._uploads is None and self._storage is not None:
-            writer = Writer(self._storage, self._settings)
+            writer = Link(self._storage, self._settings)
             self._uploads = Uploads(writer, self._shelf, self._changed, self._notify)
 
     def _take(self, count: int, branch: Branch, durable: bool) -> Slot:
@@ -267,7 +270,7 @@ class Tiers:
                 slot.release()
                 if self._uploads is not None:
                     self._uploads.add(pending.staged, pending.durable)
-        except (CheckpointError, OSError, TypeError) as error:
+        except (CheckpointError, OSError) as error:
             self._lose(request.step, slot, pending.durable, error)
             return
         self._last_failure = ""

@@ -13,9 +13,9 @@ import msgspec
 
 from .errors import CheckpointError, OvertakenError
 from .format import Name
+from .link import Link, SkippedError
 from .saver import Save
 from .snapshots import Shelf, Slot
-from .writer import SkippedError, Writer
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 
@@ -42,7 +42,7 @@ class Uploads:
 
     def __init__(
         self,
-        writer: Writer,
+        writer: Link,
         shelf: Shelf,
         changed: threading.Condition,
         notify: Callable[[Notice], None],
@@ -137,12 +137,15 @@ class Uploads:
             if self._upload(staged):
                 pause = FIRST_RETRY_SECONDS
                 continue
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._closed, min(pause, 1) if self._flushing else pause
-                )
+            self._pause(pause)
             pause = min(2 * pause, LONGEST_RETRY_SECONDS)
         self._writer.stop()
+
+    def _pause(self, seconds: float) -> None:
+        """Wait before a retry. A flush has a deadline, so it cuts the wait short."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._flushing, seconds)
+            self._changed.wait_for(lambda: self._closed, FIRST_RETRY_SECONDS)
 
     def _next(self) -> Staged | None:
         with self._changed:

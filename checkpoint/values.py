@@ -6,11 +6,12 @@ value is an object with one key, which names its type: `{"tuple": [1, 2]}`, `{"t
 
 import base64
 import math
+import re
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from pathlib import PosixPath
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ class PerRank(Generic[T]):
 
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _MAPPING_TAGS = {kind: tag for tag, kind in MAPPINGS.items()}
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
@@ -47,7 +49,7 @@ def _numpy_scalar(body: list[str]) -> object:
     return np.frombuffer(bytes.fromhex(body[1]), dtype)[0]
 
 
-def _unknown(what: str) -> object:
+def _unknown(what: str) -> NoReturn:
     raise ValueError(f"unknown type {what!r}")
 
 
@@ -74,6 +76,8 @@ _LEAF_DECODERS = {tag: back for tag, _, back in _LEAVES.values()}
 def encode(value: Any, path: str, other: Callable[[Any, str], Node]) -> Node:
     """Give the stored form of `value`. `other` gets what is not plain data, with its path."""
     kind = type(value)
+    if kind is str and not value.isascii() and _SURROGATE.search(value):
+        raise CheckpointError(f"cannot store {path!r}: {value!r} is not valid Unicode; use bytes")
     if value is None or kind is bool or kind is str:
         return value
     if (kind is int and abs(value) < 2**63) or (kind is float and math.isfinite(value)):
@@ -91,7 +95,7 @@ def encode(value: Any, path: str, other: Callable[[Any, str], Node]) -> Node:
             nodes.sort(key=repr)  # A set's own order differs between processes.
         return nodes if kind is list else {kind.__name__: nodes}
     if leaf := _LEAVES.get(np.generic if isinstance(value, np.number | np.bool_) else kind):
-        return {leaf[0]: leaf[1](value)}
+        return {leaf[0]: encode(leaf[1](value), path, refuse)}
     return other(value, path)
 
 
@@ -157,7 +161,7 @@ def children(node: Node) -> dict[Any, Node] | None:
             return dict(enumerate(body))
         if tag in MAPPINGS or tag == "default_dict":
             items = body if tag in MAPPINGS else body[1]
-            return {decode(key, {}.__getitem__): item for key, item in items}
+            return {decode(key, _unknown): item for key, item in items}
     except (ValueError, TypeError, LookupError) as error:
         raise DamagedError(f"a stored value is malformed: {error}") from error
     return None

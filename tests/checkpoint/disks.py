@@ -18,7 +18,7 @@ class Disk:
         self.open = threading.Event()
         self.open.set()
         self.away = False
-        self.after_change = lambda: None
+        self.refused = None
         self.bytes_read = 0
 
 
@@ -46,10 +46,12 @@ class Faulty(MemoryFileSystem):
         self.disk.bytes_read += len(data)
         return data
 
-    def pipe_file(self, *args, **options):
+    def pipe_file(self, path, *args, **options):
         assert self.disk.open.wait(120)
         self._reach()
-        super().pipe_file(*args, **options)
+        if self.disk.refused and self.disk.refused in path:
+            raise PermissionError(path)
+        super().pipe_file(path, *args, **options)
 
 
 def steps_in(url, options=None):

@@ -11,7 +11,15 @@ import torch.distributed as dist
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "pytest"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        "pytest",
+        "hypothesis",
+        "paft.checkpoint.checkpointer",
+        "paft.checkpoint.tiers",
+    ]
 )
 
 
