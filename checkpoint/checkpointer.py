@@ -20,11 +20,11 @@ from .errors import CheckpointError, OvertakenError
 from .fallback import borrowed_text, first_whole
 from .format import MAX_STEP, Branch, Name
 from .group import Group
-from .link import Link
 from .retention import Retention
 from .saver import Save, Settings
 from .staging import Stager
 from .storage import Storage, Url
+from .writer import Writer
 
 BUFFERS = 2
 
@@ -81,7 +81,7 @@ class Checkpointer:
         self._process_group = group
         self._stager = Stager()
         self._uploads = ThreadPoolExecutor(1, "paft-upload")
-        self._writer: Link | None = None
+        self._writer: Writer | None = None
         self._buffers = [Buffer() for _ in range(BUFFERS)]
         # Last in, first out: the second buffer gets no pages unless storage falls behind.
         self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
@@ -116,7 +116,7 @@ class Checkpointer:
             return outcome
         if self._writer is None:
             settings = Settings(group.rank, group.size, self._compress, self._retention)
-            self._writer = Link(self._storage, settings)
+            self._writer = Writer(self._storage, settings)
             self._uploads.submit(self._writer.start)
 
         overlap = self._overlap if overlap is None else overlap
@@ -231,7 +231,7 @@ class Checkpointer:
 
     def _upload(
         self,
-        writer: Link,
+        writer: Writer,
         request: Save,
         buffer: Buffer,
         copied: Future[float],
@@ -293,7 +293,7 @@ def _checked(step: object) -> int:
     return int(step)
 
 
-def _pass_over(writer: Link, branch: Branch, step: int, group: Group) -> None:
+def _pass_over(writer: Writer, branch: Branch, step: int, group: Group) -> None:
     """Tell the other ranks not to wait for this one's share."""
     if group.size > 1:
         with contextlib.suppress(CheckpointError):

@@ -19,13 +19,13 @@ from .errors import CheckpointError
 from .fallback import borrowed_text, first_whole
 from .format import Branch, Name
 from .group import Group
-from .link import Link
 from .retention import Retention
 from .saver import Save, Settings
 from .snapshots import Header, Shelf, Slot
 from .staging import Stager
 from .storage import Storage
 from .uploads import Notice, Staged, Uploads
+from .writer import Writer
 
 __all__ = ["Branch", "Notice", "Restored", "Tiers"]
 
@@ -246,7 +246,7 @@ class Tiers:
 
     def _start_uploads(self) -> None:
         if self._uploads is None and self._storage is not None:
-            writer = Link(self._storage, self._settings)
+            writer = Writer(self._storage, self._settings)
             self._uploads = Uploads(writer, self._shelf, self._changed, self._notify)
 
     def _take(self, count: int, branch: Branch, durable: bool) -> Slot:

@@ -13,9 +13,9 @@ import msgspec
 
 from .errors import CheckpointError, OvertakenError
 from .format import Name
-from .link import Link, SkippedError
 from .saver import Save
 from .snapshots import Shelf, Slot
+from .writer import SkippedError, Writer
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 
@@ -42,7 +42,7 @@ class Uploads:
 
     def __init__(
         self,
-        writer: Link,
+        writer: Writer,
         shelf: Shelf,
         changed: threading.Condition,
         notify: Callable[[Notice], None],

@@ -1,118 +1,145 @@
-"""The writer: it serves one worker's requests over a socket. As a process, it has no torch."""
+"""The worker's handle on its writer, which is started when needed and again if it dies."""
 
 import contextlib
-import ctypes
-import mmap
 import os
-import signal
 import socket
+import subprocess
 import sys
-from typing import Any, Literal
+import threading
+from importlib.machinery import PathFinder
 
-import fsspec
 import msgspec
-import numpy as np
+from fsspec.implementations.memory import MemoryFileSystem
 
-from .codec import Bytes
+from . import service
 from .errors import CheckpointError, OvertakenError
-from .exchange import BehindError
 from .format import Name
-from .saver import Save, Saver, Settings
+from .saver import Save, Settings
+from .service import Reply
 from .storage import Storage
 
-_PR_SET_PDEATHSIG = 1
+SILENT_SECONDS = 600.0
 
 
-class Start(msgspec.Struct, frozen=True):
-    url: str
-    options: dict[str, Any]
-    filesystems: dict[str, str]  # A protocol may have been registered in the worker alone.
-    settings: Settings
+class SkippedError(CheckpointError):
+    """Another rank has gone on to `step` without storing its share of this one."""
+
+    def __init__(self, text: str, step: int) -> None:
+        super().__init__(text)
+        self.step = step
 
 
-class Prune(msgspec.Struct, frozen=True, tag=True):
-    pass
+class Writer:
+    """One thread makes all requests. The kernel kills the writer process if that thread ends."""
+
+    def __init__(self, storage: Storage, settings: Settings) -> None:
+        self._storage = storage
+        self._settings = settings
+        self._channel: socket.socket | None = None
+        self._runner: subprocess.Popen[bytes] | threading.Thread | None = None
+        self._interrupted = False
+
+    def save(self, request: Save, descriptor: int) -> int:
+        """Wait until the checkpoint is durable, and give the bytes that this rank wrote."""
+        return self._request(request, descriptor)
+
+    def prune(self) -> None:
+        self._request(service.Prune())
+
+    def announce(self, name: Name) -> None:
+        self._request(service.Announce(name))
+
+    def start(self) -> socket.socket:
+        if isinstance(self._runner, subprocess.Popen) and self._runner.poll() is not None:
+            self.stop()
+        if self._channel is not None:
+            return self._channel
+        ours, theirs = socket.socketpair()
+        ours.settimeout(SILENT_SECONDS)
+        theirs.settimeout(None)
+        self._channel = ours
+        start = _start_message(self._storage, self._settings)
+        if start is None:
+            arguments = (theirs, self._storage, self._settings)
+            self._runner = threading.Thread(
+                target=service.serve, args=arguments, name="paft-writer", daemon=True
+            )
+            self._runner.start()
+            return ours
+        with theirs:
+            self._runner = subprocess.Popen(
+                [sys.executable, "-Pm", service.__name__, str(theirs.fileno()), str(os.getpid())],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **_ONE_THREAD},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is the worker's to handle.
+            )
+        service.send(ours, start)
+        return ours
+
+    def interrupt(self) -> None:
+        """From any thread: fail the request in progress and all later ones."""
+        self._interrupted = True
+        if (channel := self._channel) is not None:
+            with contextlib.suppress(OSError):
+                channel.shutdown(socket.SHUT_RDWR)
+
+    def stop(self) -> None:
+        channel, runner = self._channel, self._runner
+        self._channel = self._runner = None
+        if channel is not None:
+            with channel, contextlib.suppress(OSError):
+                channel.shutdown(socket.SHUT_RDWR)
+        if isinstance(runner, subprocess.Popen):
+            runner.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck in the kernel.
+                runner.wait(10)
+        elif runner is not None:
+            runner.join(10)
+
+    def _request(self, request: object, descriptor: int | None = None) -> int:
+        try:
+            channel = self.start()
+            if self._interrupted:
+                raise ConnectionAbortedError
+            service.send(channel, request, descriptor)
+            while (reply := service.receive(channel, Reply)[0]).kind == "working":
+                pass
+        except OSError as error:
+            self.stop()
+            if isinstance(error, TimeoutError):
+                cause = f"got no answer from {self._storage} for {SILENT_SECONDS:.0f} s"
+            elif isinstance(error, ConnectionError):
+                cause = "died; the next save starts another"
+            else:
+                cause = f"could not start: {error}"
+            raise CheckpointError(f"the checkpoint writer {cause}") from None
+        if reply.kind == "behind":
+            raise SkippedError(reply.text, reply.number)
+        if reply.kind != "done":
+            raise (OvertakenError if reply.kind == "overtaken" else CheckpointError)(reply.text)
+        return int(reply.number)
 
 
-class Announce(msgspec.Struct, frozen=True, tag=True):
-    name: Name
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start a thread for every core.
 
 
-class Reply(msgspec.Struct, frozen=True):
-    kind: Literal["working", "done", "failed", "overtaken", "behind"]
-    text: str = ""
-    number: int = 0  # The bytes written, or the step that another rank has reached.
-
-
-def send(channel: socket.socket, message: object, descriptor: int | None = None) -> None:
-    data = msgspec.json.encode(message)
-    descriptors = [] if descriptor is None else [descriptor]
-    socket.send_fds(channel, [len(data).to_bytes(8, "little")], descriptors, socket.MSG_NOSIGNAL)
-    channel.sendall(data, socket.MSG_NOSIGNAL)
-
-
-def receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(channel, 8, 1)
-    if len(header) < 8:
-        raise ConnectionResetError
-    data = bytearray(int.from_bytes(header, "little"))
-    rest = memoryview(data)
-    while rest:
-        if not (count := channel.recv_into(rest)):
-            raise ConnectionResetError
-        rest = rest[count:]
-    return msgspec.json.decode(data, type=kind), descriptors
-
-
-def serve(channel: socket.socket, storage: Storage, settings: Settings) -> None:
-    """Answer requests until the worker hangs up."""
-    saver = Saver(storage, settings, lambda: send(channel, Reply("working")))
-    mapped: dict[int, Bytes] = {}
-    with channel, contextlib.closing(saver), contextlib.suppress(ConnectionError):
-        while True:
-            request, descriptors = receive(channel, Save | Prune | Announce)
-            reply = Reply("done")
-            try:
-                if isinstance(request, Save):
-                    reply = Reply("done", number=saver.save(request, _map(descriptors[0], mapped)))
-                elif isinstance(request, Announce):
-                    saver.announce(request.name)
-                else:
-                    saver.prune()
-            except BehindError as error:
-                reply = Reply("behind", str(error), error.step)
-            except OvertakenError as error:
-                reply = Reply("overtaken", str(error))
-            except CheckpointError as error:
-                reply = Reply("failed", str(error))
-            send(channel, reply)
-
-
-def _map(descriptor: int, mapped: dict[int, Bytes]) -> Bytes:
-    """Map a staging buffer, or reuse its mapping if it has not grown."""
-    with open(descriptor, "rb") as file:
-        status = os.fstat(file.fileno())
-        if len(mapped.get(status.st_ino, ())) != status.st_size:
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            memory = mmap.mmap(file.fileno(), status.st_size, flags, mmap.PROT_READ)
-            mapped[status.st_ino] = np.frombuffer(memory, np.uint8)
-    return mapped[status.st_ino]
-
-
-def main() -> None:
-    descriptor, worker = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != worker:
-        return
-    # A preempted worker still needs its writer, for the last checkpoint.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    os.nice(5)
-    channel = socket.socket(fileno=descriptor)
-    start, _ = receive(channel, Start)
-    for protocol, path in start.filesystems.items():
-        fsspec.register_implementation(protocol, path, clobber=True)
-    serve(channel, Storage(start.url, start.options), start.settings)
-
-
-if __name__ == "__main__":
-    main()
+def _start_message(storage: Storage, settings: Settings) -> service.Start | None:
+    """None if another process could not reach this storage, so that a thread must write it."""
+    kind = type(storage.filesystem)
+    importable = (
+        kind.__module__ != "__main__"
+        and kind.__qualname__ == kind.__name__
+        and PathFinder.find_spec(kind.__module__.partition(".")[0]) is not None
+    )
+    if issubclass(kind, MemoryFileSystem) or "memory://" in storage.url or not importable:
+        return None
+    try:
+        if msgspec.json.decode(msgspec.json.encode(storage.options)) != storage.options:
+            return None
+    except TypeError:  # The options hold a live object, such as a session.
+        return None
+    protocol, separator, _ = storage.url.partition("://")
+    plain = separator and "::" not in protocol
+    filesystems = {protocol: f"{kind.__module__}.{kind.__name__}"} if plain else {}
+    return service.Start(storage.url, storage.options, filesystems, settings)
