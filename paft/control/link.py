@@ -14,12 +14,14 @@ import zmq
 
 from paft.control import sockets, wire
 from paft.protocol.member import Member, Notice, Report
-from paft.protocol.messages import Dismiss, Plan
+from paft.protocol.messages import Dismiss, Greeting, Plan
 
 BEAT = 0.25
 RANK_BEAT = 1.0
 RANK_SILENCE = 5.0  # after this, a rank no longer counts as waiting for others
 COORDINATOR_SILENCE = 120.0
+RELAY_SILENCE = 600.0
+GREETING_BEATS = 240
 LINGER_MS = 500
 
 Deliver = Callable[[Notice | wire.Entries], None]
@@ -107,26 +109,30 @@ def _drain(socket: sockets.Socket) -> list[list[bytes]]:
 
 class _Rank:
     beat = RANK_BEAT
+    owes = False
 
     def __init__(self, context: sockets.Context, relay: str, rank: int, deliver: Deliver) -> None:
-        self.sockets = [sockets.connect(context, relay, str(rank))]
-        self._deliver = deliver
-        self.owes: deque[Report | wire.Relayed] = deque()
+        self.sockets = [sockets.connect(context, relay, str(rank), queue=True)]
+        self._relay, self._deliver = relay, deliver
+        self._unanswered = 0
 
     def receive(self) -> None:
         for (data,) in _drain(self.sockets[0]):
-            self._deliver(wire.from_relay.decode(data))
+            self._unanswered = 0
+            if not isinstance(message := wire.from_relay.decode(data), Greeting):
+                self._deliver(message)
 
     def take(self, message: Report | wire.Relayed) -> None:
-        self.owes.append(message)
+        sockets.offer(self.sockets[0], wire.encode(message))
 
     def pulse(self, report: Report) -> None:
-        if not self.owes:
-            self.owes.append(report)
+        self.take(report)
+        self._unanswered += 1
+        if self._unanswered * RANK_BEAT > RELAY_SILENCE:
+            self._deliver(Dismiss(0, f"waited {RELAY_SILENCE:.0f} s for rank 0 at {self._relay}"))
 
     def flush(self) -> None:
-        while self.owes and sockets.offer(self.sockets[0], wire.encode(self.owes[0])):
-            self.owes.popleft()
+        pass
 
 
 class _Relay:
@@ -184,6 +190,9 @@ class _Relay:
         self._beats += 1
         self.take(report)
         self._due = True
+        if self._beats % GREETING_BEATS == 0:
+            for rank in range(1, self._place.size):
+                self.sockets[1].send_multipart([str(rank).encode(), wire.encode(Greeting(0))])
         for heard, last in self._ranks.values():
             if (self._beats - heard) * BEAT > RANK_SILENCE:
                 busy = msgspec.structs.replace(last.activity, waiting=False)

@@ -62,22 +62,24 @@ def listen(context: Context, address: str) -> tuple[Socket, str]:
     return router, f"{host}:{split_address(router.get_string(zmq.LAST_ENDPOINT))[1]}"
 
 
-def connect(context: Context, addresses: str, identity: str) -> Socket:
+def connect(context: Context, addresses: str, identity: str, *, queue: bool = False) -> Socket:
     """A DEALER to whichever of the comma-separated addresses answers; it reconnects by itself.
 
-    It queues nothing while it is not connected, so senders repeat their state instead.
+    Without ``queue`` it keeps nothing across a disconnection, not even what it has received and
+    not yet been asked for, so both ends must repeat their state.
     """
     places = [split_address(address) for address in addresses.split(",")]
     keys = [_key(host) for host, _ in places]
     dealer = _socket(context, zmq.DEALER)
     dealer.identity = identity.encode()
-    dealer.immediate = True
     dealer.reconnect_ivl = 20
     dealer.reconnect_ivl_max = 200
     dealer.connect_timeout = 1000
-    # Beats come from ZeroMQ's own thread. They end a connection whose far end has vanished.
-    dealer.heartbeat_ivl = 1000
-    dealer.heartbeat_timeout = 5000
+    if not queue:
+        dealer.immediate = True
+        # Beats come from ZeroMQ's own thread. They end a connection whose far end has vanished.
+        dealer.heartbeat_ivl = 1000
+        dealer.heartbeat_timeout = 5000
     if keys[0]:
         dealer.curve_serverkey = zmq.curve_public(keys[0])
         dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()

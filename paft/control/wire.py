@@ -4,7 +4,7 @@ from msgspec import Struct, msgpack
 
 from paft import events
 from paft.protocol.member import Notice, Report
-from paft.protocol.messages import Order, Status
+from paft.protocol.messages import Greeting, Order, Status
 
 GroupId = tuple[int, int]  # epoch, generation
 MEMBER_PREFIX = "life:"
@@ -46,4 +46,6 @@ encode = msgpack.Encoder().encode
 from_member: msgpack.Decoder[Status | Relayed] = msgpack.Decoder(Status | Relayed)
 from_coordinator: msgpack.Decoder[Order | Entries] = msgpack.Decoder(Order | Entries)
 from_rank: msgpack.Decoder[Report | Relayed] = msgpack.Decoder(Report | Relayed)
-from_relay: msgpack.Decoder[Notice | Entries] = msgpack.Decoder(Notice | Entries)
+from_relay: msgpack.Decoder[Notice | Entries | Greeting] = msgpack.Decoder(
+    Notice | Entries | Greeting
+)

@@ -1,0 +1,101 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paft.events import Cause
+from paft.protocol import agreement, cadence
+from paft.protocol.messages import Branch, Cursor, Found, Settings, Vote
+from paft.protocol.pace import PATIENCE, Pace
+from paft.protocol.shares import JOINER_COST, share_out, shrunk_count
+from paft.protocol.strikes import Strikes
+
+PLAN = (1, 1, 1)
+
+
+def test_shares_are_contiguous_and_a_joiner_gets_one_microbatch():
+    shares = share_out(8, {1: 1.0, 2: 1.0, 3: JOINER_COST}, {}, fill=True)
+    assert shares == {1: (0, 1, 2), 2: (3, 4, 5, 6), 3: (7,)}
+
+
+def test_a_slow_member_gets_fewer_microbatches():
+    assert share_out(8, {1: 1.0, 2: 3.0}, {}, fill=True) == {1: (0, 1, 2, 3, 4, 5), 2: (6, 7)}
+
+
+@settings(derandomize=True, database=None, max_examples=200)
+@given(st.data())
+def test_survivors_keep_their_work_and_every_microbatch_is_shared_once(data):
+    members = data.draw(st.integers(2, 9))
+    count = data.draw(st.integers(members, 40))
+    before = share_out(count, dict.fromkeys(range(members), 1.0), {}, fill=True)
+    survivors = data.draw(st.sets(st.sampled_from(range(members)), min_size=1))
+    after = share_out(count, dict.fromkeys(survivors, 1.0), before, fill=True)
+    assert sorted(p for share in after.values() for p in share) == list(range(count))
+    assert all(after[m][: len(before[m])] == before[m] for m in survivors)
+
+
+def test_a_joiner_in_a_fully_shared_step_takes_from_the_largest_share():
+    shares = share_out(3, {1: 1.0, 2: JOINER_COST}, {1: (0, 1, 2)}, fill=True)
+    assert shares == {1: (0, 1), 2: (2,)}
+
+
+def test_orphans_lead_the_next_steps():
+    cursor = Cursor().after(6, missing=(2, 3, 4))
+    assert [cursor.microbatch(position) for position in range(4)] == [2, 3, 4, 6]
+    assert cursor.after(2) == Cursor(6, (4,))
+    assert shrunk_count(12, members=2, replicas=3) == 8
+
+
+def votes(*digests):
+    return {life: Vote(PLAN, digest) for life, digest in enumerate(digests)}
+
+
+def test_an_odd_replica_spoils_the_job_only_if_it_gave_an_unverified_gradient():
+    assert agreement.judge(votes(5, 5, 5), {0, 1, 2}) == agreement.Verdict(agreed=True)
+    assert agreement.judge(votes(5, 6, 5), {0}) == agreement.Verdict(False, {1}, spread=False)
+    assert agreement.judge(votes(5, 6, 5), {1}).spread
+    assert agreement.judge(votes(5, 6), set()).spread
+    assert not agreement.judge(votes(5, None), set()).agreed
+
+
+def test_the_newest_state_follows_the_latest_branch_and_not_the_highest_step():
+    old = Found("memory", 700, branch=Branch("a", 1, None, 0), latest_serial=3)
+    new = Found("storage", 100, branch=Branch("b", 2, "a", 50), latest_serial=2)
+    found, same = agreement.newest({1: Vote(PLAN, 8, old), 2: Vote(PLAN, 9, new)})
+    assert (found.step, found.latest_serial, same) == (100, 3, {2})
+
+
+def test_a_difference_in_settings_is_named_with_both_values():
+    ours = Settings(10, 4, described=(("lr", "0.1"),))
+    assert agreement.difference(ours, Settings(10, 4, described=(("lr", "0.2"),))) == (
+        "lr is 0.2, not 0.1"
+    )
+
+
+def test_a_second_snapshot_goes_to_a_replica_on_other_hosts():
+    hosts = {1: ("a", "b"), 2: ("a", "b"), 3: ("b", "a"), 4: ("c", "d")}
+    assert cadence.keepers("storage", 1, hosts) == {1: "storage", 4: "memory"}
+    assert cadence.keepers("memory", 9, {1: ("a",), 2: ("a",)}) == {1: "memory"}
+
+
+def test_snapshots_take_a_hundredth_of_the_time():
+    timer, by_cost = cadence.Cadence(), Settings(10, 4, snapshot_every=None)
+    assert timer.keep(by_cost, 1, now=0.0) == "memory"
+    timer.record([Vote(PLAN, snapshot_cost=0.1)])
+    assert [timer.keep(by_cost, 2, now) for now in (9.0, 10.5, 11.0)] == ["", "memory", ""]
+
+
+def test_a_replica_is_slow_only_after_many_slow_steps_and_can_recover():
+    pace = Pace()
+    found = [pace.record({1: 0.1, 2: 0.1, 3: 0.5}) for _ in range(2 * PATIENCE)]
+    assert [step for step, slow in enumerate(found, 1) if slow] == [PATIENCE]
+    assert pace.cost(3) == 5.0
+    for _ in range(PATIENCE):
+        assert not pace.record({1: 0.001, 2: 0.001, 3: 0.005})
+    assert pace.cost(3) == 1.0
+
+
+def test_only_faults_at_one_place_add_up():
+    strikes = Strikes()
+    assert not any(strikes.add(Cause("error", "x", step=5, microbatch=m)) for m in range(20))
+    assert not strikes.add(Cause("error", "x", step=5, microbatch=7))
+    text = Strikes(strikes.stored()).add(Cause("error", "x", step=5, microbatch=7, samples=(3, 9)))
+    assert "step 5 failed 3 times in microbatch 7 (samples 3, 9)" in text

@@ -1,0 +1,71 @@
+import pytest
+
+from paft.protocol import recovery
+from paft.protocol.coordinator import Coordinator
+from paft.protocol.peers import Peer
+from paft.protocol.roster import Roster
+from paft.protocol.rounds import Round
+from tests.protocol.simulation import World, check
+
+SCHEDULES = range(2000)
+
+
+def test_the_invariants_hold_and_the_job_finishes_under_2000_schedules():
+    check(SCHEDULES)
+
+
+def test_a_seed_replays_exactly(capsys):
+    World(7, verbose=True).run()
+    first = capsys.readouterr().out
+    World(7, verbose=True).run()
+    assert "FAULT" in first
+    assert capsys.readouterr().out == first
+
+
+def test_it_catches_a_commit_by_majority(monkeypatch):
+    def majority(self):
+        needed = len(self.shares) // 2 + 1 if self.kind == "train" else len(self.shares)
+        return bool(self.shares) and len(self.votes) >= needed
+
+    monkeypatch.setattr(Round, "voted", property(majority))
+    with pytest.raises(AssertionError, match=r"stale replica|does not hold its sum"):
+        check(SCHEDULES)
+
+
+def test_it_catches_retrying_a_step_in_doubt(monkeypatch):
+    resume = recovery.resume
+
+    def forget_votes(statuses, now):
+        if resumed := resume(statuses, now):
+            resumed.round.votes.clear()
+        return resumed
+
+    monkeypatch.setattr(recovery, "resume", forget_votes)
+    with pytest.raises(AssertionError, match="two histories"):
+        check(range(20_000))
+
+
+def test_it_catches_a_broken_fence(monkeypatch):
+    receive = Coordinator.receive
+
+    def welcome_back(self, status, now):
+        roster = self._roster
+        step = roster.round and roster.round.kind == "train" and roster.round
+        stale = step and status.holds and status.holds[1] < step.state.step - 1
+        if status.life in roster.gone and stale and len(step.shares) < step.count:
+            roster.gone.remove(status.life)
+            roster.peers[status.life] = Peer(status, ("host",), now, now, now)
+            roster.round.shares[status.life] = ()  # as if it were intact
+            roster.round.void(now)
+        else:
+            receive(self, status, now)
+
+    monkeypatch.setattr(Coordinator, "receive", welcome_back)
+    with pytest.raises(AssertionError, match="stale replica"):
+        check(SCHEDULES)
+
+
+def test_it_catches_dropping_the_last_intact_replica(monkeypatch):
+    monkeypatch.setattr(Roster, "is_last", lambda self, life: False)
+    with pytest.raises(AssertionError, match="last intact"):
+        check(SCHEDULES)
