@@ -42,6 +42,7 @@ class Lives:
             watch = roster.watches[number]
             if not watch.meeting and number in report.meetings and len(watch.hosts) > 1:
                 watch.meeting = report.meetings[number]
+                watch.assignments.clear()
                 roster.changed = True
         for worker in report.running:
             if watch_ := roster.watches.get(worker.life):
@@ -56,6 +57,7 @@ class Lives:
         for exited in report.exited:
             if (watch_ := roster.watches.get(exited.life)) and exited.cause.rank is not None:
                 watch_.exits.setdefault(exited.cause.rank, exited)
+                watch_.exited.setdefault(exited.cause.rank, roster.now)
                 if exited.arrived:
                     watch_.arrived.add(exited.cause.rank)
         for life in roster.lives_on(report.host):
@@ -169,6 +171,8 @@ class Lives:
     def _judge_exits(self, life: Life, watch: Watch) -> bool:
         roster, memo = self._roster, self._roster.memo
         over, whole = memo.over, len(watch.exits) == len(life.slots)
+        if over and 0 in watch.exits:  # only rank 0 may take as long as it likes to end
+            whole |= roster.now - watch.exited[0] > roster.settings.start_timeout
         if over and over.outcome != "done":
             if whole:
                 roster.remove(life)
@@ -182,10 +186,9 @@ class Lives:
                 if over and (over.leader == life.number or life.number not in over.members):
                     memo.leader_done = True
             return whole
-        if watch.first_exit is None:
-            watch.first_exit = roster.now
         first = min(failures, key=_innocence)
-        if _innocence(first) < 2 or roster.now - watch.first_exit >= ECHO_WAIT:
+        waited = roster.now - watch.exited[first.cause.rank or 0]
+        if _innocence(first) < 2 or waited >= ECHO_WAIT:
             self.lose(life, first.cause)
         return True
 

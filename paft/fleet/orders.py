@@ -27,11 +27,14 @@ def orders_for(
 
 def _assignment(roster: Roster, injector: Injector, life: Life, host: int) -> Assignment:
     watch = roster.watches[life.number]
+    if host in watch.assignments:
+        return watch.assignments[host]
     seats = tuple(
         Seat(rank, life.slots[rank], device, injector.tripwires(life, rank))
         for rank, device in watch.hosts[host]
     )
     group, groups = list(watch.hosts).index(host), len(watch.hosts)
-    return Assignment(
+    watch.assignments[host] = Assignment(
         life.number, life.replica, seats, group, groups, life.first_leader, watch.meeting
     )
+    return watch.assignments[host]

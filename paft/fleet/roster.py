@@ -11,6 +11,7 @@ from msgspec import Struct
 from paft import events
 from paft.fleet.messages import (
     Action,
+    Assignment,
     Exited,
     Meeting,
     News,
@@ -57,6 +58,7 @@ class Memo(Struct, omit_defaults=True):
     senders: dict[int, str] = {}  # each host's current launcher
     coordinating: int | None = None  # the host whose launcher runs the coordinator
     run_dir: str | None = None
+    command: tuple[str, ...] = ()  # that launcher's
     fleet: FleetState | None = None
     started: set[int] = set()  # replicas
     strikes: dict[int, int] = {}  # by replica: lives in a row that never contributed
@@ -81,11 +83,12 @@ class Watch:
     since: float
     hosts: dict[int, list[tuple[int, int]]]  # the rank and device of each seat
     meeting: Meeting | None = None
+    assignments: dict[int, Assignment] = field(default_factory=dict)  # by host
     arrived: set[int] = field(default_factory=set)  # ranks
     leads: bool = False
     frozen: dict[int, events.Cause] = field(default_factory=dict)  # by rank
     exits: dict[int, Exited] = field(default_factory=dict)  # by rank, in order of death
-    first_exit: float | None = None
+    exited: dict[int, float] = field(default_factory=dict)  # when each was reported
     silenced: float | None = None  # when the protocol was last told
 
 

@@ -28,6 +28,7 @@ from paft.protocol import signals
 
 __all__ = ["Effect", "Supervisor"]
 
+TICK = 0.04  # seconds; a tick visits every life, so closer ones are skipped
 SILENCE = 2.0  # seconds without a report, after which a host is silent
 GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
 FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
@@ -37,7 +38,7 @@ class Supervisor:
     """It learns the job's settings from the first launcher that reports."""
 
     def __init__(self, epoch: int, memo: bytes | None, now: float) -> None:
-        self._epoch = epoch
+        self._epoch, self._ticked = epoch, now
         self._run = _Run(epoch, msgspec.msgpack.decode(memo, type=Memo), now) if memo else None
 
     @property
@@ -70,14 +71,14 @@ class Supervisor:
         return self._run.publish(event)
 
     def tick(self, now: float) -> list[Effect]:
-        if self._run is None:
+        if self._run is None or now - self._ticked < TICK:
             return []
-        self._run.roster.now = now
+        self._ticked = self._run.roster.now = now
         self._run.tick()
         return self._run.settle()
 
     def memo(self) -> bytes:
-        return self._run.roster.encode() if self._run else b""
+        return self._run.stored if self._run else b""
 
 
 class _Run:
@@ -92,6 +93,7 @@ class _Run:
         self.departures = Departures(self.roster, self._lives, self._quarantine)
         self._sequels: list[Effect] = []
         self._since = self._over_since = now
+        self.stored = self.roster.encode()
         self._expected = 0
         self._lost_at: float | None = None
         self._replaced: set[str] = set()
@@ -110,7 +112,8 @@ class _Run:
     @property
     def done(self) -> bool:
         hosts = self.roster.hosts.values()
-        return self._memo.verdict is not None and all(host.gone or host.silent for host in hosts)
+        told = all(host.gone or host.silent for host in hosts)
+        return self._memo.verdict is not None and told and not self._sequels
 
     def hear(self, sender: str, report: Report) -> None:
         roster, memo, number = self.roster, self._memo, report.host
@@ -203,6 +206,7 @@ class _Run:
                 change.host = host.report.name if host and host.report else None
                 roster.emit(change)
             # Sent whenever anything has changed, since that also has the memo stored.
+            self.stored = roster.encode()
             limits = settings.min_replicas, settings.hang_timeout
             roster.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
         checks = self._quarantine.checks()
@@ -266,7 +270,7 @@ class _Run:
         roster.hosts.setdefault(number, Host(roster.now))
         memo.senders[number], memo.actions[number] = sender, []
         if report.run_dir:
-            memo.coordinating, memo.run_dir = number, report.run_dir
+            memo.coordinating, memo.run_dir, memo.command = number, report.run_dir, report.command
         roster.changed = True
 
     def _part(self, number: int, verdict: Verdict) -> None:

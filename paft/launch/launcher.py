@@ -85,7 +85,7 @@ class _Launcher:
         if options.coordinates or options.run_dir:
             self.run_dir = run_dir.create(options.run_dir)
         if self._coordinator and self.run_dir:
-            stack.enter_context(run_dir.claim(self.run_dir, options.settings))
+            stack.enter_context(run_dir.claim(self.run_dir, options))
         self._machine = Machine(options)
         stack.callback(self._machine.close)
         kin.adopt_orphans()
@@ -126,9 +126,11 @@ class _Launcher:
             self._coordinator.tend(self.run_dir, self._heard, self._loop.now)
         self._loop.turn(self._socket)
         self._receive()
+        self._obey()
+        if not any(worker.saving_stack for worker in self._crew.workers()):
+            self._verdict = self._verdict or self._orders.verdict
         if self._verdict:
             return
-        self._obey()
         self._keep_time()
         sources = (self._crew, self._checks, self._prober)
         changed = self._changed or any(source.changed for source in sources)
@@ -146,12 +148,12 @@ class _Launcher:
                 if line := self._describe(message.event):
                     self._terminal.say(line)
             elif isinstance(message, Orders) and message.epoch >= self._orders.epoch:
-                self._orders, self._heard, self._missed = message, self._loop.now, False
-                self._verdict = self._verdict or message.verdict
+                self._heard, self._missed = self._loop.now, False
+                self._orders = self._orders if self._orders.verdict else message
 
     def _obey(self) -> None:
         orders = self._orders
-        if not orders.epoch:
+        if not orders.epoch or (orders.verdict and not orders.actions):
             return
         if not self.run_dir:
             self.run_dir = run_dir.create(Path(orders.run_dir) if orders.run_dir else None)
@@ -186,7 +188,7 @@ class _Launcher:
             if not self._orders.epoch:
                 self._verdict = Verdict(PREEMPTED, "preempted before the first step")
             elif now - self._leaving_since > options.grace:
-                text = f"preempted, and the step was not stored in {options.grace:g} s (--grace)"
+                text = f"preempted; ended by force after {options.grace:g} s (--grace)"
                 self._verdict = Verdict(PREEMPTED, text)
         missed = f"the coordinator at {self._address} does not answer"
         if now - self._heard > options.settings.start_timeout and not self._coordinator:
@@ -194,6 +196,8 @@ class _Launcher:
         if now - self._heard > _MISSED_AFTER and not self._missed:
             self._missed = True
             self._terminal.say(f"{missed}; waiting")
+        if self._missed and self._orders.epoch and self.run_dir:
+            self._verdict = self._verdict or run_dir.verdict(self.run_dir)  # it was given unheard
 
     def _report(self) -> bool:
         options = self._options

@@ -61,6 +61,7 @@ class Processes:
     def close(self) -> None:
         self._loop.forget(self._server.socket.fileno())
         self._server.close()
+        self._living = {}
 
     def _start_server(self) -> None:
         options, machine = self._options, self._machine
@@ -85,8 +86,8 @@ class Processes:
     def _replace_server(self) -> None:
         if not self._server.ready:
             raise LaunchError(self._server.complaint or "the fork server could not start.")
+        dead = self._living
         self.close()
-        dead, self._living = self._living, {}
         for process in dead.values():
             if process.pid:
                 kin.signal_group(process.pid, signal.SIGKILL)

@@ -9,11 +9,12 @@ from typing import IO
 
 import msgspec
 
+from paft import events
 from paft.control import ledger
 from paft.control.sockets import split_address
-from paft.fleet.messages import Settings
+from paft.fleet.messages import Verdict
 from paft.fleet.roster import Memo
-from paft.launch.options import LaunchError
+from paft.launch.options import LaunchError, Options
 
 DEFAULT_PARENT = Path("paft-runs")
 
@@ -28,7 +29,7 @@ def create(run_dir: Path | None) -> Path:
     return run_dir
 
 
-def claim(run_dir: Path, settings: Settings) -> IO[bytes]:
+def claim(run_dir: Path, options: Options) -> IO[bytes]:
     """Begin a launch here. The directory is this launcher's while the returned file is open."""
     path = run_dir / "launcher.lock"
     taken = ledger.is_live(run_dir) and _answers(ledger.address(run_dir) or "")
@@ -45,9 +46,25 @@ def claim(run_dir: Path, settings: Settings) -> IO[bytes]:
     if taken:
         lock.close()
         raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
-    if not _goes_on(run_dir, settings):
+    if not _goes_on(run_dir, options):
         ledger.reset(run_dir)
     return lock
+
+
+def verdict(run_dir: Path) -> Verdict | None:
+    """How the run ended, if its log is in this directory and says so."""
+    try:
+        with (run_dir / events.LOG_NAME).open("rb") as log:
+            log.seek(max(0, log.seek(0, 2) - 65536))
+            tail = list(map(events.decode, log))
+    except OSError:
+        return None
+    for event in reversed(tail):
+        if isinstance(event, events.RunEnded):
+            return Verdict(event.exit_code, event.text)
+        if isinstance(event, events.RunStarted):
+            break
+    return None
 
 
 def _answers(address: str) -> bool:
@@ -58,12 +75,13 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _goes_on(run_dir: Path, settings: Settings) -> bool:
+def _goes_on(run_dir: Path, options: Options) -> bool:
     """Whether other hosts may still be running the job that this host coordinated."""
-    if settings.hosts == 1 or not (stored := ledger.memo(run_dir)):
+    if options.settings.hosts == 1 or not (stored := ledger.memo(run_dir)):
         return False
     memo = msgspec.msgpack.decode(stored, type=Memo)
-    return memo.settings == settings and not (memo.verdict or memo.preempting or memo.over)
+    same = (memo.settings, memo.command) == (options.settings, options.command)
+    return same and not (memo.verdict or memo.preempting or memo.over)
 
 
 def _fresh() -> Path:

@@ -40,7 +40,8 @@ class Worker:
     ) -> None:
         self.ticket = ticket
         self.exited: Exited | None = None
-        self.ending = False
+        self.saving_stack = False
+        self._ending = False
         self._loop, self._terminal, self._on_change = loop, terminal, on_change
         self._log_path = log
         self._stack_file = Path(ticket.beacon).with_suffix(".stack")
@@ -91,9 +92,9 @@ class Worker:
                 self._channel.send(msgspec.json.encode(release))
 
     def end(self, save_stack: bool = False) -> None:
-        if self.ending:
+        if self._ending:
             return
-        self.ending = True
+        self._ending, self.saving_stack = True, save_stack
         if save_stack:
             self._processes.signal(self.process, STACK_SIGNAL)
             self._loop.later(_STACK_WAIT, self._kill)
@@ -107,6 +108,7 @@ class Worker:
                 return
 
     def _kill(self) -> None:
+        self.saving_stack = False
         self._processes.signal(self.process, signal.SIGKILL)
 
     def _listen(self) -> None:
@@ -171,7 +173,7 @@ class Worker:
             self._close_pipe(stream)
         self._loop.forget(self._channel.fileno())
         self._channel.close()
-        self.exited = self._explain(code)
+        self.exited, self.saving_stack = self._explain(code), False
         with contextlib.suppress(OSError):
             if stack := self._stack_file.read_bytes():
                 self._log_path.with_suffix(".stack").write_bytes(stack)

@@ -252,3 +252,12 @@ def test_replicas_that_die_together_do_not_take_each_others_slots():
     cluster.exit(0, rank=1, wait=0)
     cluster.exit(1, rank=1)
     assert (cluster.slots(), len(cluster.of(Lost))) == (homes, 2)
+
+
+def test_a_rank_that_never_ends_after_the_leader_has_is_not_waited_for_for_ever():
+    cluster = Cluster(replicas=1, replica_size=2).train()
+    cluster.signal(Over("done", cluster.life(0), (cluster.life(0),)))
+    cluster.exit(0, code=0, wait=99)
+    assert cluster.verdict is None
+    cluster.wait(2)
+    assert cluster.verdict.code == 0
