@@ -1,5 +1,7 @@
 """Keep PyTorch training running through failures, and end with the same weights."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -22,3 +24,9 @@ def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(f"paft.training.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'paft' has no attribute {name!r}")
+
+
+# This must come before the script's init_process_group(), and nothing else of paft's does.
+# While `python -m paft` starts, argv[0] is "-m": those processes make no group.
+if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and sys.argv[:1] != ["-m"]:
+    import_module("paft.training.attempts").keep_apart()

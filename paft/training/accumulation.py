@@ -1,5 +1,6 @@
 """A member's local work in one step: its gradients, buffers, weights and metrics."""
 
+import traceback
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,7 +12,7 @@ from paft.collectives.reduction import Reduced, Reducer, Round
 from paft.training.errors import JobError
 from paft.training.tally import Entry, Notes
 from paft.training.trainee import Trainee
-from paft.training.weighting import scaled_losses
+from paft.training.weighting import Scaling
 
 
 class Accumulation:
@@ -21,12 +22,12 @@ class Accumulation:
         self._unsynced = False
         for module in (part for model in trainee.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
-                self._watch(module, ranks)
+                self._watch(module)
         self._frozen = [p for p in trainee.parameters if not p.requires_grad]
         self._reducer = self._make_reducer()
         self._committed: list[Tensor] | None = None
         self._first: list[Tensor] = []
-        self._scaling = ExitStack()
+        self._scaling: Scaling | None = None
         self.entry: Entry | None = None  # of the batch that is running
         self.notes = Notes()
         self.done: set[int] = set()
@@ -61,15 +62,23 @@ class Accumulation:
             self._reducer.set_weight(weight)
         elif any(p.grad is not None for p in self._trainee.parameters):
             raise JobError("call step.weight() before backward: the ranks have already averaged")
-        elif entry.weight is None:
-            self._scaling.enter_context(scaled_losses(lambda: entry.weight or 0.0))
+        else:
+            self._scaling = self._scaling or Scaling()
+            self._scaling.weight = weight
         entry.weight = weight
 
     def end_batch(self, position: int) -> None:
         entry = self.entry
         assert entry
+        bypassed = self._scaling is not None and not self._scaling.reached
         self.interrupt()
         entry.backward = self._reducer.take(position)
+        if bypassed and entry.backward:
+            raise JobError(
+                "step.weight() could not weight this batch, whose gradient did not come from "
+                "loss.backward(); use that, or a pipeline schedule that does not split the "
+                "backward pass, such as 1F1B"
+            )
         if self._unsynced or (self._sharded and self.trains and not entry.backward):
             raise JobError(
                 "a batch ended without a gradient that the replica's ranks had reduced: call "
@@ -87,8 +96,9 @@ class Accumulation:
 
     def interrupt(self) -> None:
         """No batch is running any more."""
-        self._scaling.close()
-        self.entry = None
+        if self._scaling:
+            self._scaling.close()
+        self.entry = self._scaling = None
 
     def reduce(self, round_: Round, first: int) -> Reduced:
         buffers = self._first if self._exact and 0 in self.done else self._trainee.buffers.live()
@@ -120,8 +130,8 @@ class Accumulation:
             parameter.requires_grad_(False)
         return reducer
 
-    def _watch(self, ddp: DistributedDataParallel, ranks: int) -> None:
-        if self._exact and ranks > 2 and not ddp.find_unused_parameters:
+    def _watch(self, ddp: DistributedDataParallel) -> None:
+        if self._exact and ddp.process_group.size() > 2 and not ddp.find_unused_parameters:
             raise ValueError(
                 "DistributedDataParallel rearranges its buckets after its first pass, so on three "
                 "or more ranks a restarted replica would round differently; with exact=True, "
@@ -130,6 +140,12 @@ class Accumulation:
 
         def note_sync(*_: Any) -> None:
             if torch.is_grad_enabled():
-                self._unsynced = not ddp.require_backward_grad_sync
+                self._unsynced = not ddp.require_backward_grad_sync and not _in_pipeline()
 
         self._hooks.callback(ddp.register_forward_pre_hook(note_sync).remove)
+
+
+def _in_pipeline() -> bool:
+    """Schedules run every forward pass under ``no_sync``, and yet reduce in the last backward."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.distributed.pipelining") for name in modules)

@@ -1,5 +1,6 @@
 """Where a rank stands inside its replica: whose samples and random numbers it shares."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -20,10 +21,23 @@ class Coordinates:
     stage: int = 0
 
 
-def of_batches(mesh: "DeviceMesh | None", rank: int, size: int) -> Coordinates:
+def of_batches(
+    mesh: "DeviceMesh | None", parameters: Iterable[Tensor], rank: int, size: int
+) -> Coordinates:
     if mesh is None:
+        if of_model(parameters, rank, size).data_ranks < size:
+            warnings.warn(
+                "the model's mesh has a tensor or pipeline dimension, whose ranks need the same "
+                "samples, but Batches gives every rank its own; pass it mesh=mesh['dp']",
+                stacklevel=4,
+            )
         return Coordinates(rank, size)
     members = mesh.mesh.flatten().tolist()
+    if rank not in members:
+        raise ValueError(
+            f"rank {rank} is not in the mesh given to Batches, which has ranks {members}; give "
+            "each rank its own slice of a mesh over the whole replica, such as mesh['dp']"
+        )
     stage, _ = _along(mesh._get_root_mesh(), lambda name: name.startswith(_PIPELINE_NAMES))
     return Coordinates(members.index(rank), len(members), stage)
 

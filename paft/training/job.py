@@ -275,7 +275,7 @@ class Job:
 def _make_feed(data: Batches | int, seed: int | None, trainee: Trainee, site: Site) -> Feed:
     seed = None if seed is None else whole("seed", seed, None)
     if isinstance(data, Batches):
-        place = coordinates.of_batches(data._mesh, site.rank, site.size)
+        place = coordinates.of_batches(data._mesh, trainee.parameters, site.rank, site.size)
         return SampleFeed(data, data._seed if seed is None else seed, place)
     if not isinstance(data, SupportsIndex):
         raise TypeError(

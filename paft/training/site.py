@@ -1,6 +1,5 @@
 """Finds the job that this process belongs to: under ``paft run``, under torchrun, or alone."""
 
-import itertools
 import os
 import socket
 from datetime import timedelta
@@ -15,12 +14,11 @@ from paft.control import sockets
 from paft.control.embedded import Embedded
 from paft.control.link import Place
 from paft.fleet.worker import TICKET_VARIABLE, Ticket
+from paft.training import attempts
 from paft.training.errors import JobError
 
 LOOPBACK = "127.0.0.1"
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
-
-_jobs = itertools.count()
 
 
 class Site:
@@ -88,8 +86,4 @@ class Site:
     def _through_store(self, coordinator: str) -> str:
         store, _, _ = next(rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))
         self._store = store  # rank 0 may be its server
-        # torchrun's store outlives a restart, and with it the last attempt's keys.
-        key = f"paft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_jobs)}"
-        if coordinator:
-            store.set(key, coordinator)
-        return str(store.get(key).decode())
+        return attempts.from_first(store, self._replica, self._replicas, coordinator)

@@ -34,7 +34,11 @@ class Trainee:
                     "place; give an object with state_dict and load_state_dict, or a dict"
                 )
         self.state: dict[str, object] = {"model": model, "optimizer": optimizer, **state}
-        # Taken once: FSDP2 swaps a module's parameters for gathered ones while it computes.
+        # FSDP2 swaps a module's parameters for gathered ones while it computes, and leaves those
+        # in place after an evaluation. So they are taken once, from a sharded model.
+        for module in (part for model in self.models for part in model.modules()):
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()  # type: ignore[operator]
         self.parameters: list[Tensor] = list(
             dict.fromkeys(p for model in self.models for p in model.parameters())
         )

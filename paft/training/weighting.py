@@ -5,30 +5,33 @@ see, so for the length of the batch ``torch.autograd.backward`` scales it. ``Ten
 pipeline schedules both call that function.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-@contextmanager
-def scaled_losses(weight: Callable[[], float]) -> Iterator[None]:
-    original = torch.autograd.backward
+class Scaling:
+    def __init__(self) -> None:
+        self.weight = 1.0
+        self.reached = False  # a backward pass has come this way
+        self._original = torch.autograd.backward
+        torch.autograd.backward = self._backward  # type: ignore[assignment]
 
-    def backward(
-        tensors: Tensor | Sequence[Tensor], grad_tensors: Any = None, *args: Any, **kwargs: Any
+    def close(self) -> None:
+        torch.autograd.backward = self._original
+
+    def _backward(
+        self, tensors: Tensor | Sequence[Tensor], grad_tensors: Any = None, *args: Any, **named: Any
     ) -> None:
+        self.reached = True
+        roots = [tensors] if isinstance(tensors, Tensor) else tensors
         given = grad_tensors if isinstance(grad_tensors, Sequence) else [grad_tensors]
-        # With gradients given it is no loss, but a later part of a pass that was scaled already.
-        if all(gradient is None for gradient in given):
-            losses = [tensors] if isinstance(tensors, Tensor) else tensors
-            tensors, grad_tensors = [loss * weight() for loss in losses], None
-        original(tensors, grad_tensors, *args, **kwargs)
-
-    torch.autograd.backward = backward  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        torch.autograd.backward = original
+        # Anything else goes on with a pass that was scaled already: that of a later stage, or the
+        # one around a reentrant checkpoint.
+        is_loss = all(gradient is None for gradient in given) or (
+            all(root.ndim == 0 for root in roots) and torch._C._current_graph_task_id() < 0
+        )
+        scaled = [root * self.weight for root in roots] if is_loss else tensors
+        self._original(scaled, grad_tensors, *args, **named)
