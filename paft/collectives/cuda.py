@@ -96,6 +96,14 @@ class NcclLink:
         self._group = group
         self._check()
         backend.eager_connect_single_device(self._device)
+        # NCCL connects on first use, under a timeout, so use it now while everyone is here.
+        words = torch.zeros(self._size, 1, device=self._device)
+        peers = [member for member in range(self._size) if member != self._index]
+        self.all_reduce(words)
+        self.exchange(
+            peers, [(p, words[self._index]) for p in peers], [(p, words[p]) for p in peers]
+        )
+        self._drain()
 
     def exchange(
         self, peers: Sequence[int], sends: Sequence[Message] = (), receives: Sequence[Message] = ()

@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 import threading
+from datetime import timedelta
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
+from paft.collectives import gloo
 from paft.collectives.group import Group, GroupError
 from tests.collectives.members import FileBoard, run, until
 
@@ -64,8 +66,6 @@ def test_a_group_of_one_starts_nothing():
 
 
 def test_a_peer_may_be_later_than_any_timeout(monkeypatch):
-    from paft.collectives import gloo
-
     timeout = gloo.CONNECT_TIMEOUT / 20
     monkeypatch.setattr(gloo, "CONNECT_TIMEOUT", timeout)
 
@@ -98,6 +98,35 @@ def test_abort_ends_the_wait_for_a_peer_that_never_comes():
             swap(group, torch.zeros(1)).wait()
         board.over.set()
         return until(is_closed)
+
+    run(2, body)
+
+
+def test_abort_frees_a_member_whose_peer_published_its_address_and_never_called(monkeypatch):
+    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT", timedelta(hours=1))
+
+    def body(member):
+        before, get = holdings(), gloo._Addresses.get
+        # Which of two members makes the call depends on their ports, so they take turns to stall.
+        for generation in range(12):
+            stalls, finished = generation % 2 == member.index, f"finished-{generation}"
+
+            def stalling_get(store, key, stalls=stalls, finished=finished):
+                if stalls:
+                    member.hear(finished)
+                address = get(store, key)
+                if not stalls:
+                    member.tell(f"connecting-{finished}")
+                return address
+
+            gloo._Addresses.get = stalling_get
+            group = member.group(generation)
+            member.hear(f"connecting-{finished}")
+            group.abort()
+            if not stalls:
+                until(is_closed)
+                member.tell(finished)
+            until(lambda: holdings() == before)
 
     run(2, body)
 
@@ -152,13 +181,14 @@ def test_groups_aborted_at_any_moment_leak_no_thread_or_descriptor():
         chance, tensor, before = random.Random(member.index), torch.zeros(1 << 20), holdings()
         gc.disable()
         for generation in range(40):
-            group = member.group(generation)
-            group.submit(lambda link: None).wait()
             member.barrier(generation)
-            timer = threading.Timer(chance.random() / 50, group.abort)
+            board = member.board(generation)
+            group = member.group(board=board)
+            timer = threading.Timer(chance.random() / 25, group.abort)
             timer.start()
             swap_until_it_fails(group, tensor)
             timer.join()
+            board.over.set()
         until(lambda: holdings() == before)
 
     run(3, body)
