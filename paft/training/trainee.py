@@ -81,7 +81,9 @@ class Trainee:
     def _adopt_parameters_in(self, others: list[object]) -> None:
         """An optimizer may also train parameters in ``state``, but none that nothing stores."""
         known = dict.fromkeys(self.parameters)
-        stored: set[Tensor] = {p for m in others if isinstance(m, nn.Module) for p in m.parameters()}
+        stored: set[Tensor] = {
+            p for m in others if isinstance(m, nn.Module) for p in m.parameters()
+        }
         stored.update(value for value in others if isinstance(value, Tensor))
         for optimizer in self.optimizers:
             for parameter in (p for group in optimizer.param_groups for p in group["params"]):
