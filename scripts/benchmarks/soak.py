@@ -111,7 +111,8 @@ def census(folder: Path, launcher: int) -> dict[str, int]:
 
 def watch(launcher: subprocess.Popen[bytes], folder: Path, count: int) -> list[dict[str, int]]:
     """Take a census every few seconds, and stop the job once it has had enough faults."""
-    censuses, progress, moved = [], 0, time.monotonic()
+    censuses: list[dict[str, int]] = []
+    progress, moved = 0, time.monotonic()
     while True:
         with contextlib.suppress(subprocess.TimeoutExpired):
             code = launcher.wait(3)
@@ -170,7 +171,7 @@ def leaks(folder: Path, launcher: int, censuses: list[dict[str, int]]) -> Iterat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
-    parser.add_argument("--rate", type=float, default=1.3, help="faults due a second")
+    parser.add_argument("--rate", type=float, default=1.1, help="faults due a second")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.faults < 1 or not options.rate > 0:

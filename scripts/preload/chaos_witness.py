@@ -58,4 +58,4 @@ def batches(step: Step) -> Iterator[Any]:
 
 Job.__init__ = make  # type: ignore[method-assign,assignment]
 Job.steps = steps  # type: ignore[method-assign,assignment]
-Step.__iter__ = batches  # type: ignore[method-assign,assignment]
+Step.__iter__ = batches  # type: ignore[method-assign]
