@@ -11,9 +11,10 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 _PAUSE = 0.01
+_PATIENCE = 600.0
 
 
 def keep_apart() -> None:
@@ -40,7 +41,7 @@ def from_first(store: Store, rank: int, size: int, text: str) -> str:
         first, _, text = store.get(f"paft/answer/{token}").decode().partition(" ")
         store.set(f"paft/heard/{first}/{rank}", "")
         return text
-    waiting, deadline = list(range(1, size)), time.monotonic() + store.timeout.total_seconds()
+    waiting, deadline = list(range(1, size)), time.monotonic() + _PATIENCE
     while waiting:
         for peer in list(waiting):
             # Read first: once the peer has heard, its question may be for a later call.
@@ -50,6 +51,6 @@ def from_first(store: Store, rank: int, size: int, text: str) -> str:
             else:
                 store.set(f"paft/answer/{question}", f"{token} {text}")
         if waiting and time.monotonic() > deadline:
-            raise TimeoutError(f"waited {store.timeout} for torchrun's ranks {waiting} to start")
+            raise TimeoutError(f"waited {_PATIENCE:.0f} s for torchrun's ranks {waiting} to start")
         time.sleep(_PAUSE)
     return text

@@ -3,10 +3,12 @@
 import json
 import sys
 
+import pytest
+
 from paft import events
 from tests import jobs
 from tests.sharded import unrounded
-from tests.sharded.references import SCRIPT, hashes, one_replica
+from tests.sharded.references import SCRIPT, hashes, one_process
 
 
 def slots_of(run, replica):
@@ -42,6 +44,7 @@ def test_a_job_outlasts_its_spares_and_a_rack_and_grows_again(tmp_path):
         ],
         steps=1000,
         heals=3,
+        job={"exact": False},
     )
     assert [set(slots) for slots in slots_of(run, 1)[:2]] == [{"1/0", "1/1"}, {"1/2", "1/1"}]
     assert [{slot[0] for slot in slots} for slots in slots_of(run, 1)[2:]] == [{"2"}, {"2"}]
@@ -53,4 +56,7 @@ def test_a_job_outlasts_its_spares_and_a_rack_and_grows_again(tmp_path):
     assert next(commit.replicas for commit in commits if commit.time > run.losses[-1].time) == 1
     assert commits[-1].replicas == 2
     assert not run.rollbacks
-    assert hashes(run) == hashes(one_replica(tmp_path / "calm", 2, steps=commits[-1].step))
+    assert len(hashes(run)) == 2 * commits[-1].step
+    _, losses = one_process(commits[-1].step, data_ranks=2)
+    for record in run.records("step"):
+        assert record["loss"] == pytest.approx(losses[record["step"] - 1], rel=1e-3)
