@@ -306,3 +306,16 @@ def test_a_closed_reducer_gives_way_to_a_new_one_on_the_same_group():
         assert_gradients(model[2:], expected(mlp(), 4)[4:])
 
     run(2, body)
+
+
+@both_modes
+def test_a_rank_with_nothing_to_train_still_exchanges_notes(exact):
+    def body(member):
+        reducer, round = reducer_of(nn.ReLU(), exact), Round(member.group(), share_out(2, 2))
+        reducer.begin_step(2)
+        compute(reducer, round, None, [member.index], lambda *_: None)
+        reduced = reducer.reduce(round, b"%d" % member.index, [], 0)
+        reduced.apply(2)
+        return reduced.notes
+
+    assert run(2, body) == [[b"0", b"1"]] * 2
