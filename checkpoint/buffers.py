@@ -1,5 +1,6 @@
 """Shared memory for staging. It is reserved before it is touched, so it never raises SIGBUS."""
 
+import errno
 import io
 import mmap
 import os
@@ -19,11 +20,9 @@ class Buffer:
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
-        if path is None:
-            descriptor = os.memfd_create("paft-staging")
-        else:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._file = io.FileIO(descriptor, "r+")
+        flags = os.O_RDWR | os.O_CREAT
+        self._file = _anonymous() if path is None else io.FileIO(os.open(path, flags, 0o600), "r+")
+        self.shortage = ""  # Why the file at `path` was given up for anonymous memory.
         self._lock = threading.Lock()
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._pinned: torch.device | None = None
@@ -62,18 +61,24 @@ class Buffer:
         held = os.fstat(self.fileno()).st_size
         # The slack lets small state grow without a new mapping each time.
         size = held if held > nbytes else nbytes + nbytes // 256 + mmap.PAGESIZE
-        where = "memory" if self._path is None else f"shared memory in {self._path.parent}"
+        needs = f"a snapshot needs {-(-size >> 20):,} MiB"
         try:
             if size - held > psutil.virtual_memory().available:
                 raise OSError("this host has too little free")
             os.posix_fallocate(self.fileno(), 0, size)
             memory = mmap.mmap(self.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
-            raise CheckpointError(
-                f"a snapshot needs {-(-size >> 20):,} MiB of {where}, and up to three are held "
-                f"for each rank ({error.strerror or error}); free some, or enlarge /dev/shm "
-                "(docker run --shm-size)"
-            ) from None
+            if self._path is None or error.errno != errno.ENOSPC:
+                cause = error.strerror or error
+                raise CheckpointError(f"{needs} of memory ({cause}); free some") from None
+            self.shortage = (
+                f"{needs} of shared memory, up to three are held for each rank, and "
+                f"{self._path.parent} is full; enlarge /dev/shm (docker run --shm-size)"
+            )
+            # Anonymous memory has no such limit, and still carries checkpoints to storage.
+            self._file.close()
+            self._path, self._file = None, _anonymous()
+            return self._map(nbytes)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def _unmap(self) -> None:
@@ -81,6 +86,10 @@ class Buffer:
             cuda.unpin(self.memory, self._pinned)
         self._pinned = self._views = None
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _anonymous() -> io.FileIO:
+    return io.FileIO(os.memfd_create("paft-staging"), "r+")
 
 
 def views(memory: torch.Tensor, layout: Layout) -> list[torch.Tensor]:

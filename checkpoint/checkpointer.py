@@ -17,7 +17,7 @@ from . import catalog, objects, reader
 from .buffers import Buffer
 from .capture import Changes, flatten
 from .errors import CheckpointError, OvertakenError
-from .fallback import borrowed_text, first_whole
+from .fallback import borrowed_text, newest_whole
 from .format import MAX_STEP, Branch, Name
 from .group import Group
 from .retention import Retention
@@ -145,23 +145,23 @@ class Checkpointer:
         step = step if step is None else _checked(step)
         self._drain()
         group = self._group()
-        names = group.from_first(partial(catalog.names, self._storage), list[Name])
-        if not names and step is None:
-            return None
-        names = catalog.candidates(self._storage, names, step)
+
+        def listed() -> list[Name]:
+            return group.from_first(partial(catalog.names, self._storage), list[Name])
 
         def read(name: Name) -> reader.Ready:
             arguments = (self._storage, name, state, group.rank, group.size, self._gradients)
             return group.together(partial(reader.prepare, *arguments))
 
-        candidates = [(name, str(self._storage), partial(read, name)) for name in names]
-        index, ready = first_whole(candidates, _warn)
+        if step is None and not listed():
+            return None
+        name, ready = newest_whole(self._storage, listed, step, read)
         if ready.borrowed:
             warnings.warn(borrowed_text(ready.borrowed), stacklevel=2)
         group.together(ready.apply)
-        if names[index] != self._last:
-            self._branch, self._last = None, names[index]
-        return names[index].step
+        if name != self._last:
+            self._branch, self._last = None, name
+        return name.step
 
     def wait(self) -> None:
         """Wait until every save has ended, and raise the first error that nobody has seen."""
@@ -278,8 +278,7 @@ def load(
     def read(name: Name) -> tuple[dict[str, Any], list[str]]:
         return reader.read_whole(storage, catalog.read_manifest(storage, name))
 
-    names = catalog.candidates(storage, catalog.names(storage), step)
-    _, (state, borrowed) = first_whole([(n, str(storage), partial(read, n)) for n in names], _warn)
+    _, (state, borrowed) = newest_whole(storage, partial(catalog.names, storage), step, read)
     if borrowed:
         warnings.warn(borrowed_text(borrowed), stacklevel=2)
     return state
@@ -298,7 +297,3 @@ def _pass_over(writer: Writer, branch: Branch, step: int, group: Group) -> None:
     if group.size > 1:
         with contextlib.suppress(CheckpointError):
             writer.announce(Name.of(branch, step + 1))
-
-
-def _warn(step: int, text: str) -> None:
-    warnings.warn(text, stacklevel=4)

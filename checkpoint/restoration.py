@@ -204,7 +204,8 @@ class Restoration:
         for index, child in (values.children(nodes.get("state")) or {}).items():
             if index in parameters:
                 held = live["state"].get(index, {})
-                self._place_moments(child, parameters[index], held, f"{path}/state/{index}")
+                at = f"{path}/state/{index}"
+                self._place_moments(child, optimizer, parameters[index], held, at)
         state = self._bind(node, live, path, False)
 
         def finish() -> object:
@@ -222,13 +223,16 @@ class Restoration:
 
         return finish
 
-    def _place_moments(self, node: Node, parameter: torch.Tensor, held: Any, path: str) -> None:
+    def _place_moments(
+        self, node: Node, optimizer: Optimizer, parameter: torch.Tensor, held: Any, path: str
+    ) -> None:
+        known = type(optimizer).__module__.startswith("torch.optim")  # Others may be low-rank.
         for key, child in (values.children(node) or {}).items():
             tag, name = values.untag(child)
             if tag != "tensor":
                 continue
             info = self._info(name)
-            if key in _SHAPED_LIKE_PARAMETER and info.shape != parameter.shape:
+            if known and key in _SHAPED_LIKE_PARAMETER and info.shape != parameter.shape:
                 stored = list(info.shape)
                 self._problems.append(f"{path}/{key}: {stored} stored, {_shape(parameter)} here")
             elif isinstance(held.get(key), torch.Tensor) and held[key].shape == info.shape:
@@ -307,6 +311,8 @@ def _then(state: Finish, live: Any) -> Finish:
 
 def _writable(tensor: torch.Tensor) -> bool:
     if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_inference():
         return False
     return all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
 

@@ -1,5 +1,6 @@
 """Decide what of a checkpoint a rank may restore, when the ranks that saved it differed."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -53,7 +54,15 @@ class Tensors:
 
 
 def is_whole(stored: Stored) -> bool:
-    return sum(math.prod(piece.shape) for piece in stored.pieces) == math.prod(stored.tensor.shape)
+    """Whether the pieces are the cells of a grid that covers the tensor."""
+    pieces = [piece for piece in stored.pieces if piece.chunks]
+    if len({piece.offset for piece in pieces}) < len(pieces):
+        return False
+    for dim in range(len(stored.tensor.shape) if len(pieces) > 1 else 0):
+        spans = sorted({(p.offset[dim], p.offset[dim] + p.shape[dim]) for p in pieces})
+        if any(end > start for (_, end), (start, _) in itertools.pairwise(spans)):
+            return False
+    return sum(math.prod(piece.shape) for piece in pieces) == math.prod(stored.tensor.shape)
 
 
 def select(manifest: Manifest, wanted: Iterable[str], rank: int, size: int) -> Selection:

@@ -83,9 +83,13 @@ class Shelf:
         self._anonymous: dict[int, Name] = {}
 
     def names(self) -> dict[int, Name]:
-        """The snapshot in each slot that has one."""
+        """The state in each slot that has one."""
+        return self.snapshots() | self._anonymous
+
+    def snapshots(self) -> dict[int, Name]:
+        """Those that outlive this process."""
         if self.folder is None:
-            return dict(self._anonymous)
+            return {}
         files = (path.name.partition("+") for path in self.folder.glob("*+*"))
         return {int(index): name for index, _, text in files if (name := Name.parse(text))}
 
@@ -122,7 +126,7 @@ class Shelf:
         return slot.in_use
 
     def publish(self, slot: Slot, name: Name, header: Header) -> None:
-        if self.folder is None:
+        if self.folder is None or slot.buffer.shortage:
             self._anonymous[slot.index] = name
             return
         partial = self.folder / f"{slot.index}.partial"
@@ -164,7 +168,7 @@ class Shelf:
         self._slots.clear()
 
     def _open(self, name: Name, stack: contextlib.ExitStack) -> tuple[Header, torch.Tensor]:
-        for index, found in self.names().items():
+        for index, found in self.snapshots().items():
             if found != name or self.folder is None:
                 continue
             with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.

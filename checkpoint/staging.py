@@ -64,9 +64,10 @@ class Stager:
         def copy() -> float:
             buffer.reserve(nbytes, device)
             views = buffer.views(layout)
-            started = time.perf_counter()
             pairs = [(views[index], tensors[index]) for index in later]
             try:
+                self._streams.copy([], devices)  # The device's backlog is no cost of the copy.
+                started = time.perf_counter()
                 _copy([pair for pair in pairs if not pair[1].is_cuda])
                 self._streams.copy(pairs, devices)
             except RuntimeError as error:

@@ -86,6 +86,7 @@ class Tiers:
         self._serial = 0
         self._unstaged: CheckpointError | None = None
         self._last_failure = ""
+        self._told_shortage = False
 
     @cached_property
     def _storage(self) -> Storage | None:
@@ -101,8 +102,7 @@ class Tiers:
         objects.check_state(state)
         self.wait_copied()
         group, storage = self._group, self._storage
-        ours = list(self._shelf.names().values()) if self._shelf.folder else []
-        held = group.gather(ours, list[Name])
+        held = group.gather(list(self._shelf.snapshots().values()), list[Name])
         in_memory = set(held[0]).intersection(*held)
         stored, serial = self._stored(max(in_memory, default=None))
         self._serial = max([serial, *(name.serial for names in held for name in names)])
@@ -115,6 +115,9 @@ class Tiers:
             names = group.from_first(partial(catalog.names, storage), list[Name])
             found = [(name, "resume_from") for name in catalog.candidates(storage, names, None)]
         if not found:
+            if partial_steps := [name.step for names in held for name in names]:
+                text = "no snapshot is complete on all ranks and none is stored; starting anew"
+                self._notify(Notice("damaged", max(partial_steps), text))
             return None
 
         with contextlib.ExitStack() as locks:
@@ -155,11 +158,13 @@ class Tiers:
         """Start the writer and fault in two buffers, in the background."""
         self._start_uploads()
         captured = flatten(state, gradients=self._gradients)
+        nbytes = captured.layout.addresses()[-1]
         device = next((tensor.device for tensor in captured.tensors if tensor.is_cuda), None)
         with contextlib.suppress(OSError), self._changed:  # `stage` reports what fails here.
             for index in range(2 if self._shelf.folder or self._uploads else 0):
-                reserve = self._shelf.slot(index).buffer.reserve
-                self._stager.then(partial(reserve, captured.layout.addresses()[-1], device))
+                buffer = self._shelf.slot(index).buffer
+                if not buffer.ready(0, None):  # One that has been used may be uploading.
+                    self._stager.then(partial(buffer.reserve, nbytes, device))
 
     def stage(
         self, step: int, state: Mapping[str, object], *, durable: bool, meta: dict[str, Any]
@@ -175,7 +180,8 @@ class Tiers:
             return False
         captured = flatten(state, gradients=self._gradients)
         meta = msgspec.json.decode(msgspec.json.encode(meta))  # A copy, and known to be storable.
-        self._start_uploads()
+        if durable:
+            self._start_uploads()
         self.discard(step)
         slot = None
         try:
@@ -273,6 +279,10 @@ class Tiers:
         except (CheckpointError, OSError) as error:
             self._lose(request.step, slot, pending.durable, error)
             return
+        if slot.buffer.shortage and not self._told_shortage:
+            self._told_shortage = True
+            text = f"rollbacks may have to use storage: {slot.buffer.shortage}"
+            self._notify(Notice("failed", request.step, text))
         self._last_failure = ""
         if pending.durable:
             self._unstaged = None

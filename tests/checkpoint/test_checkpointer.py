@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, staging
+from paft.checkpoint import Checkpointer, CheckpointError, chunks, staging
 from tests.checkpoint.disks import steps_in
 from tests.checkpoint.states import assert_same, frozen, train, training
 
@@ -178,6 +178,19 @@ def test_a_script_needs_no_main_guard_and_no_close(tmp_path):
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"ran\n", b"")
     assert checkpoint.load(tmp_path / "run [1] é")["w"].tolist() == [1, 1]
+
+
+def test_a_reader_whose_checkpoint_is_pruned_under_it_takes_the_next(url, monkeypatch):
+    def read_late(*args, real=chunks.read):
+        monkeypatch.undo()
+        saver.save(2, {"w": torch.zeros(2)})
+        saver.wait()
+        real(*args)
+
+    with Checkpointer(url, keep=1) as saver:
+        saver.save(1, {"w": torch.ones(2)}).result()
+        monkeypatch.setattr(chunks, "read", read_late)
+        assert checkpoint.load(url)["w"].tolist() == [0, 0]
 
 
 def test_a_step_that_is_saved_again_gives_its_later_values(url):

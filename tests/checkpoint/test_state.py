@@ -124,6 +124,7 @@ def test_strided_tensors_keep_their_values_and_their_targets_keep_their_strides(
             "sliced": block[1:, :, ::2],
             "column": block[0, 0, :1, 2],
             "expanded": block[0, 1, 0].clone().expand(3, 6),
+            "inference": torch.inference_mode()(torch.clone)(block[0, 2]),
             "conjugate": torch.full((3,), seed + 1j).conj(),
         }
 

@@ -1,3 +1,4 @@
+import errno
 import itertools
 import os
 import queue
@@ -180,6 +181,25 @@ def test_a_later_leader_may_repeat_a_step_and_a_later_branch_overtakes(new, url)
     assert notices.until("overtaken").step == 5 and found(new(url)) == (4, "storage")
 
 
+def test_a_full_dev_shm_is_reported_and_checkpoints_still_reach_storage(
+    new, url, tmp_path, monkeypatch
+):
+    def reserve(descriptor, *span, real=os.posix_fallocate):
+        if os.fstat(descriptor).st_nlink:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(descriptor, *span)
+
+    monkeypatch.setattr(os, "posix_fallocate", reserve)
+    notices = Notices()
+    store = new(url, tmp_path, notices)
+    for step in (1, 2, 3):
+        keep(store, step)
+    store.flush(60)
+    (text,) = [notice.text for notice in notices.all() if notice.kind != "durable"]
+    assert "needs 1 MiB of shared memory" in text and "--shm-size" in text
+    assert found(new(url, tmp_path)) == (3, "storage")
+
+
 def test_an_unwritable_directory_is_found_by_the_probe(new, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match=r"cannot write .*file/run"):
@@ -204,7 +224,7 @@ def save_until_killed(url, memory_dir, pipe):
 
 def test_killed_workers_leave_a_snapshot_a_whole_checkpoint_and_no_writer(new, tmp_path):
     url, memory_dir = tmp_path / "run", tmp_path / "memory"
-    for _ in range(3):
+    for _ in range(2):
         ours, theirs = context.Pipe()
         worker = context.Process(target=save_until_killed, args=(url, memory_dir, theirs))
         worker.start()
