@@ -10,6 +10,7 @@ With the same number of ranks in a replica, both end with the same weights.
 import argparse
 import hashlib
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -45,6 +46,8 @@ def main() -> None:
     model = GPT()
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
+    # It warns against changing the logits in place, which nothing here does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, weight_decay=0.1)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP, total_iters=WARM_UP)
 
