@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
@@ -49,7 +50,7 @@ def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured
     except RecursionError:
         raise CheckpointError("cannot store a state that contains itself") from None
     changes = [walk.changes(source) for source in walk.sources]
-    return Captured(Layout(entries, walk.shards), walk.tensors, changes, walk.optimizers)
+    return Captured(Layout(entries, walk.labelled_shards()), walk.tensors, changes, walk.optimizers)
 
 
 class _Walk:
@@ -65,14 +66,25 @@ class _Walk:
         self._stepped: set[int] = set()
         self._renormed: set[int] = set()
         self._buffers: set[int] = set()
+        self._frozen: set[int] = set()
+        self._parameter_of: dict[int, int] = {}
+        self._paths: dict[int, str] = {}
+
+    def labelled_shards(self) -> list[Shard]:
+        """The shards, with each moment's parameter named: an optimizer may precede its model."""
+        shards = []
+        for shard, source in zip(self.shards, self.sources, strict=True):
+            if path := self._paths.get(self._parameter_of.get(id(source), 0)):
+                shard = Shard(replace(shard.tensor, parameter=path), shard.offset, shard.shape)
+            shards.append(shard)
+        return shards
 
     def changes(self, source: torch.Tensor) -> Changes:
         if id(source) in self._renormed:
             return Changes.ANY_TIME
         if id(source) in self._stepped:
             return Changes.AT_STEP
-        frozen = not source.requires_grad and isinstance(source, nn.Parameter)
-        return Changes.FROZEN if frozen else Changes.ANY_TIME
+        return Changes.FROZEN if id(source) in self._frozen else Changes.ANY_TIME
 
     def other(self, value: Any, path: str) -> Node:
         if isinstance(value, torch.Tensor):
@@ -97,6 +109,13 @@ class _Walk:
                 self._renormed.add(id(part.weight))
         state = objects.module_state(module)
         keys = objects.plain_keys(module, state)
+        # Other modules without gradients, such as an average or a target network, are not at rest.
+        trained = path.partition("/")[0] == "model"
+        for key, value in state.items():
+            if isinstance(value, nn.Parameter):
+                self._paths.setdefault(id(value), f"{path}/{keys[key]}")
+                if trained and not value.requires_grad:
+                    self._frozen.add(id(value))
         items = ((keys[key], value) for key, value in state.items())
         return {"dict": values.encode_items(items, path, self.other)}
 
@@ -104,9 +123,10 @@ class _Walk:
         self.optimizers.append(optimizer)
         for group in optimizer.param_groups:
             self._stepped.update(map(id, group["params"]))
-        for moments in optimizer.state.values():
+        for parameter, moments in optimizer.state.items():
             if isinstance(moments, dict):
                 self._stepped.update(map(id, moments.values()))
+                self._parameter_of.update(dict.fromkeys(map(id, moments.values()), id(parameter)))
         state = optimizer.state_dict()
         if isinstance(state.get("state"), dict):
             # Moments are listed in the order of first use, which may differ between replicas.

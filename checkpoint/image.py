@@ -20,7 +20,8 @@ class Image(NamedTuple):
 def capture(state: Mapping[str, object], *, copy: bool = True) -> Image:
     """Take an image that stays valid until the next `optimizer.step()`.
 
-    Frozen parameters and what only an optimizer writes are aliased, and the rest is cloned.
+    What only an optimizer writes and the frozen parameters of `state["model"]` are aliased, and
+    the rest is cloned.
     With `copy=False` everything is aliased.
     """
     captured = flatten(state)

@@ -31,6 +31,8 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     accelerator: bool = False
     # For a DTensor: the dimension that each axis of its mesh splits, if any.
     split: tuple[int | None, ...] | None = None
+    # For an optimizer's moment: the path of its parameter in the state, if that is there.
+    parameter: str | None = None
 
 
 class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -1,5 +1,6 @@
-"""Filling new memory, which costs a restore more than decoding does."""
+"""The memory that a restore fills: how much it may take, who owns it, and how to fill it fast."""
 
+import bisect
 import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import torch
 
+from . import sharding
 from .errors import CheckpointError
 
 _THREADS = 4
@@ -28,6 +30,29 @@ class Budget:
                 f"the checkpoint needs over {self._spent >> 20:,} MiB, and the limit is this "
                 f"host's memory, {self._limit >> 20:,} MiB; restore it into sharded state"
             )
+
+
+class Claims:
+    """The live memory that is already a destination. Tensors that differ may share memory."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[int, int]] = []
+
+    def take(self, tensor: torch.Tensor) -> bool:
+        """Claim the span of a tensor, unless part of it is taken."""
+        tensor = sharding.local(tensor)
+        if not tensor.numel():
+            return True
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        start = tensor.data_ptr()
+        end = start + (last + 1) * tensor.itemsize
+        at = bisect.bisect(self._spans, (start, end))
+        if any(a < end and start < b for a, b in self._spans[max(at - 1, 0) : at + 1]):
+            return False
+        self._spans.insert(at, (start, end))
+        return True
 
 
 def prefer_huge(tensor: torch.Tensor) -> None:

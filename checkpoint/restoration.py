@@ -1,14 +1,14 @@
 """Match stored entries with live state: find a place for every tensor, then load the objects."""
 
 import math
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from . import objects, pages, sharding, values
+from . import moments, objects, pages, sharding, values
 from .capture import GRADIENTS
 from .errors import CheckpointError, DamagedError, listing
 from .layout import DTYPES, Node, TensorInfo
@@ -46,6 +46,7 @@ class Restoration:
         self._placed: dict[str, torch.Tensor] = {}
         self._used: set[int] = set()
         self._offsets = sharding.Offsets()
+        self._claims = pages.Claims()
         self._budget = pages.Budget()
         self._neighbours: list[torch.Tensor] | None = None
         self._problems = [
@@ -54,8 +55,8 @@ class Restoration:
             if name not in entries
         ]
         self._finishes = {
-            name: self._bind(entries[name], live, name)
-            for name, live in state.items()
+            name: self._bind(entries[name], state[name], name)
+            for name in _objects_first(state, state)
             if name in entries
         }
         self._gradients: list[tuple[nn.Parameter, Finish]] = []
@@ -105,7 +106,7 @@ class Restoration:
         tensor = self._place(name, live, in_place)
         # Others refer to a parameter, and the state's own dict may be thrown away after the call.
         lasting = isinstance(live, nn.Parameter) or (torch.is_tensor(live) and path in self._state)
-        if tensor is live or not in_place or not lasting:
+        if tensor is live or not in_place or not lasting or not self._claims.take(live):
             return lambda: tensor
         if tensor.shape != live.shape:
             self._problems.append(f"{path}: {_shape(tensor)} stored, {_shape(live)} here")
@@ -127,15 +128,15 @@ class Restoration:
         for key in held.keys() - nodes.keys():
             self._require_plain(held[key], f"{path}/{key}")
         finishes = {
-            key: self._bind(child, held.get(key), f"{path}/{key}", in_place)
-            for key, child in nodes.items()
+            key: self._bind(nodes[key], held.get(key), f"{path}/{key}", in_place)
+            for key in _objects_first(nodes, held)
         }
         tag, body = values.untag(node)
         hollow = {tag: [body[0], []] if tag == "default_dict" else []}
         empty = values.decode(hollow, self._placed.__getitem__)
 
         def finish() -> object:
-            items = {key: item() for key, item in finishes.items()}
+            items = {key: finishes[key]() for key in nodes}
             if tag == "tuple":
                 return tuple(items.values())
             kind = list if tag == "list" else MutableMapping
@@ -193,20 +194,20 @@ class Restoration:
         nodes = values.children(node) or {}
         if not {"state", "param_groups"} <= live.keys():
             return _then(self._bind(node, live, path, False), optimizer)
-        groups = (values.children(nodes.get("param_groups")) or {}).values()
-        stored = [(values.children(group) or {}).get("params") for group in groups]
-        counts = [len(values.children(indices) or ()) for indices in stored]
-        here = [len(group["params"]) for group in optimizer.param_groups]
-        if counts != here:
-            self._problems.append(f"{path}: groups of {counts} parameters stored, {here} here")
-            return lambda: None
-        parameters = dict(enumerate(p for group in optimizer.param_groups for p in group["params"]))
-        for index, child in (values.children(nodes.get("state")) or {}).items():
-            if index in parameters:
-                held = live["state"].get(index, {})
-                at = f"{path}/state/{index}"
-                self._place_moments(child, optimizer, parameters[index], held, at)
-        state = self._bind(node, live, path, False)
+        modules = objects.parameters_by_path(self._state).items()
+        named = {f"{at}/{key}": value for at, held in modules for key, value in held.items()}
+        matched, problems = moments.match(optimizer, nodes, self._info, named, path)
+        self._problems += problems
+        parameters = moments.parameters_of(optimizer)
+        for index, parameter in parameters.items():
+            for key, name in moments.tensors_in(matched.get(index)).items():
+                held = live["state"].get(index, {}).get(key)
+                if isinstance(held, torch.Tensor) and held.shape == self._info(name).shape:
+                    self._place(name, held, True)
+                elif key != "step":
+                    self._place(name, parameter, False)
+        reordered = values.mapping_node(nodes | {"state": values.mapping_node(matched)})
+        state = self._bind(reordered, live, path, False)
 
         def finish() -> object:
             loaded = state()
@@ -222,23 +223,6 @@ class Restoration:
             return optimizer
 
         return finish
-
-    def _place_moments(
-        self, node: Node, optimizer: Optimizer, parameter: torch.Tensor, held: Any, path: str
-    ) -> None:
-        known = type(optimizer).__module__.startswith("torch.optim")  # Others may be low-rank.
-        for key, child in (values.children(node) or {}).items():
-            tag, name = values.untag(child)
-            if tag != "tensor":
-                continue
-            info = self._info(name)
-            if known and key in _SHAPED_LIKE_PARAMETER and info.shape != parameter.shape:
-                stored = list(info.shape)
-                self._problems.append(f"{path}/{key}: {stored} stored, {_shape(parameter)} here")
-            elif isinstance(held.get(key), torch.Tensor) and held[key].shape == info.shape:
-                self._place(name, held[key], True)
-            elif key != "step":
-                self._place(name, parameter, False)
 
     def _bind_gradients(self, node: Node) -> None:
         stored = values.children(node) or {}
@@ -258,7 +242,7 @@ class Restoration:
             tensor = self._fresh(info, None)
         elif live.shape != info.shape:
             tensor = self._fresh(info, live)
-        elif in_place and live.dtype == dtype and id(live) not in self._used and _writable(live):
+        elif in_place and live.dtype == dtype and _writable(live) and self._claims.take(live):
             tensor = live
             self._used.add(id(live))
         else:
@@ -294,7 +278,9 @@ class Restoration:
         return str(list(self._info(name).shape)) if tag == "tensor" else "a value"
 
 
-_SHAPED_LIKE_PARAMETER = frozenset({"exp_avg", "momentum_buffer", "square_avg", "sum"})
+def _objects_first(keys: Iterable[Any], live: Mapping[Any, object]) -> list[Any]:
+    """A module has the first claim on its memory, which a plain dict may alias."""
+    return sorted(keys, key=lambda key: not any(objects.stateful_objects(live.get(key))))
 
 
 def _shape(value: object) -> str:

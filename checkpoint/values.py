@@ -9,7 +9,7 @@ import math
 import re
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PosixPath
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -103,6 +103,11 @@ def encode_items(items: Any, path: str, other: Callable[[Any, str], Node]) -> li
     return [
         [encode(key, path, refuse), encode(value, f"{path}/{key}", other)] for key, value in items
     ]
+
+
+def mapping_node(nodes: Mapping[Any, Node]) -> Node:
+    """The inverse of `children`, for a dict."""
+    return {"dict": [[encode(key, "", refuse), node] for key, node in nodes.items()]}
 
 
 def refuse(value: object, path: str) -> Node:

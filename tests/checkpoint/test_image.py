@@ -37,6 +37,8 @@ def test_only_what_a_forward_pass_cannot_change_is_aliased():
     addresses = {tensor.data_ptr() for tensor in capture(state).tensors}
     aliased = {key for key, value in model.state_dict().items() if value.data_ptr() in addresses}
     assert aliased == {"2.weight", "2.bias"}
+    ema = nn.Linear(1, 1, bias=False).requires_grad_(False)
+    assert capture(state | {"ema": ema}).tensors[-1].data_ptr() != ema.weight.data_ptr()
     everything = [tensor.data_ptr() for tensor in capture(state, copy=False).tensors]
     assert everything == [value.data_ptr() for value in model.state_dict().values()]
 

@@ -88,6 +88,35 @@ def test_other_optimizers_resume_exactly(url, name):
     assert_same(target, source)
 
 
+@pytest.mark.parametrize("steps", [0, 1])
+def test_moments_follow_their_parameter_when_the_order_changes(url, steps):
+    def build(*groups, steps=1):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
+        optimizer = torch.optim.Adam([{"params": [model[n].weight for n in g]} for g in groups])
+        for _ in range(steps):
+            model(torch.eye(2)).square().sum().backward()
+            optimizer.step()
+        return {"optimizer": optimizer, "model": model}
+
+    def moments(state):
+        return [state["optimizer"].state[layer.weight] for layer in state["model"]]
+
+    source, target = build([0, 1], [2]), build([1, 0], [2], steps=steps)
+    carry(url, source, target)
+    assert_same(moments(target), moments(source))
+    with pytest.raises(CheckpointError, match=r"model/1\.weight is stored in group 0, but not"):
+        carry(url, source, build([0, 2], [1]))
+
+
+@pytest.mark.parametrize("order", [("ema", "model"), ("model", "ema")])
+def test_a_dict_that_still_aliases_the_model_does_not_overwrite_it(url, order):
+    source = {"model": nn.Linear(2, 2), "ema": dict(nn.Linear(2, 2).state_dict())}
+    model = nn.Linear(2, 2)
+    target = {"model": model, "ema": dict(model.state_dict())}
+    carry(url, source, {key: target[key] for key in order})
+    assert_same(target, source)
+
+
 def test_wide_moments_of_narrow_parameters_are_not_rounded(url):
     def build():
         model = nn.Linear(3, 3, bias=False, dtype=torch.bfloat16)
