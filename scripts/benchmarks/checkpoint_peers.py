@@ -9,10 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType, async_save
 
 from paft.checkpoint import Checkpointer
 from scripts.benchmarks.checkpoint_states import Live
@@ -60,7 +62,7 @@ class _Peer:
 class DefaultDcp(_Peer):
     def save(self) -> Wait:
         self._step += 1
-        saving: Any = dcp.async_save(self._live.dicts(), checkpoint_id=self._newest)
+        saving: Any = async_save(self._live.dicts(), checkpoint_id=self._newest)
         wait: Wait = saving.result
         return wait
 
@@ -74,15 +76,15 @@ class BestDcp(_Peer):
     def __init__(self, folder: Path, live: Live, cuda: bool, slow: bool = False) -> None:
         super().__init__(folder, live)
         self._slow = slow
-        self._planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+        self._planner = DefaultSavePlanner(enable_plan_caching=True)
         self._stager = DefaultStager(StagingOptions(cuda, True, True, cuda))
 
     def save(self) -> Wait:
         self._step += 1
-        writer: dcp.StorageWriter = dcp.FileSystemWriter(self._newest, thread_count=2)
+        writer = FileSystemWriter(self._newest, thread_count=2)
         if self._slow:
             writer = FsspecWriter(paced(self._newest), thread_count=2, sync_files=False)
-        saving: Any = dcp.async_save(
+        saving: Any = async_save(
             self._live.dicts(),
             storage_writer=writer,
             planner=self._planner,
@@ -93,7 +95,7 @@ class BestDcp(_Peer):
         return wait
 
     def load(self) -> None:
-        dcp.load(self._live.dicts(), checkpoint_id=self._newest)
+        load(self._live.dicts(), checkpoint_id=self._newest)
 
     def close(self) -> None:
         self._stager.close()

@@ -230,7 +230,7 @@ def main() -> None:
     os.dup2(2, 1)  # DCP's writer process logs to the standard output that it inherits.
     # The peers' writer processes need a process group, on a store that they can reach.
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)  # type: ignore[attr-defined]
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     for name, section in sections.items():
         if name in (options.only or sections):
