@@ -27,7 +27,8 @@ def newest(votes: Mapping[int, Vote]) -> tuple[Found, set[int]]:
 
     def age(life: int) -> tuple[int, int]:
         branch = found[life].branch
-        return branch.serial if branch else -1, found[life].step
+        serial = 0 if found[life].source == "resume_from" else branch.serial if branch else -1
+        return serial, found[life].step
 
     best = max(found, key=age)
     same = {

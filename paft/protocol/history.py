@@ -107,6 +107,8 @@ class History:
                 self._course.strike(cause)
             elif cause.kind != "rollback":
                 self._last_loss = cause  # all replicas meet it at once, so a rollback counts it
+                if text := self._course.strikes.add_to_streak(cause):
+                    self._course.end(Ending((cause.step or 1) - 1, "failed", text))
         self._roster.losses.clear()
 
     def _mend(self, round_: Round, now: float) -> None:

@@ -35,7 +35,8 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     host: str
     settings: Settings
     model: str = ""  # a fingerprint of its shard
-    started: int = 0  # the last step that it began
+    entered: int = 0  # the last step whose body it entered
+    started: int = 0  # the last step whose batches it began
     healed: PlanId | None = None
     trouble: tuple[PlanId, str] | None = None
     vote: Vote | None = None
@@ -109,7 +110,9 @@ class Member:
         step = min((each.quit for each in reports if each.quit is not None), default=None)
         if step is not None and (not self._stopping or self._stopping.step < step):
             together = all(each.quit == step for each in reports)
-            if together or any(each.started > step for each in reports):
+            # A rank that can go on does so as soon as another might be waiting for it.
+            left = any(each.left for each in reports)
+            if together or any((each.started if left else each.entered) > step for each in reports):
                 self._stopping = Stopping(step, together)
                 notices.append(self._stopping)
         return notices

@@ -23,6 +23,7 @@ class Peer:
     greeted: float = float("-inf")
     admitted: float = 0.0
     commits: int = 0
+    uploading: bool = False
 
     @property
     def replica(self) -> int:
@@ -31,6 +32,8 @@ class Peer:
     def update(self, status: Status, now: float) -> None:
         if status.activity.progress != self.status.activity.progress:
             self.moved = now
+        if status.vote:
+            self.uploading = status.vote.uploading
         self.status, self.heard = status, now
 
 

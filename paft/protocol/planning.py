@@ -53,6 +53,7 @@ class Planner:
             round_.count = shrunk_count(round_.count, present, config.replicas)
         if last.kind == "train":
             keep = self._cadence.keep(settings, state.step, now)
+            keep, roster.unstored = "storage" if roster.unstored else keep, False
             round_.keepers = self._keepers(round_, keep)
             round_.verify = bool(keep) or cadence.is_due(state.step, settings.verify_every)
 

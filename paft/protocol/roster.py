@@ -31,6 +31,7 @@ class Roster:
         self.round: Round | None = None
         self.parked: set[int] = set()  # stopped at the round's state while others go on
         self.closer: int | None = None  # leads the script's ending
+        self.unstored = False  # a checkpoint was lost with its keeper
         self.gone: set[int] = set()
         self.silent: dict[int, tuple[signals.Silent, float]] = {}
         self.retiring: dict[int, tuple[str, float]] = {}
@@ -73,6 +74,7 @@ class Roster:
             assert self.round
             if life not in self.round.joiners:
                 self.losses.append(cause)
+            self.unstored |= self.round.keepers.get(life) == "storage" or self.peers[life].uploading
             self.round.remove(life, now)
         self.gone.add(life)
         self.parked.discard(life)
@@ -128,8 +130,7 @@ class Roster:
         for life, (reason, since) in list(self.retiring.items()):
             if life not in members or len(members) <= needed or self.is_last(life):
                 continue
-            vote = self.peers[life].status.vote
-            if not (vote and vote.uploading) or now - since >= UPLOAD_WAIT:
+            if not self.peers[life].uploading or now - since >= UPLOAD_WAIT:
                 del members[life]  # its part in the step is done, so this is no loss to the step
                 self.dismiss(life, Cause("drain", reason), now)
         return list(members)

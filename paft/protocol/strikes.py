@@ -8,10 +8,13 @@ from paft.events import Cause
 # A signal or a hang may be the machine's fault, so it gets more tries than an exception.
 TRIES = {"error": 3, "corrupt": 3, "killed": 5, "hang": 5}
 
+STREAK, STREAK_GAP = 5, 20  # one error in this many steps' bodies, each this close to the last
+
 
 class Strikes:
     def __init__(self, stored: Iterable[tuple[int, int | None, int]] = ()) -> None:
         self._counts = Counter({(step, microbatch): n for step, microbatch, n in stored})
+        self._streak: tuple[str, set[int]] = "", set()
 
     def stored(self) -> tuple[tuple[int, int | None, int], ...]:
         return tuple((step, microbatch, n) for (step, microbatch), n in self._counts.items())
@@ -35,6 +38,19 @@ class Strikes:
             samples = f" (samples {', '.join(map(str, cause.samples))})" if cause.samples else ""
             place = f"in microbatch {cause.microbatch}{samples}"
         return f"step {cause.step} failed {tries} times {place}: {cause.text}\n{cause.traceback}"
+
+    def add_to_streak(self, cause: Cause) -> str | None:
+        """A bug that only the leader meets kills each new one, at a later step every time."""
+        if cause.kind != "error" or cause.injected or not cause.step:
+            return None
+        text, steps = self._streak
+        goes_on = text == cause.text and cause.step <= max(steps, default=0) + STREAK_GAP
+        steps = {cause.step, *(steps if goes_on else ())}
+        self._streak = cause.text, steps
+        if len(steps) < STREAK:
+            return None
+        where = f"{STREAK} steps from {min(steps)} to {max(steps)}"
+        return f"{where} failed outside their batches: {cause.text}\n{cause.traceback}"
 
     def forget_before(self, step: int) -> None:
         """No rollback will come back to these steps."""

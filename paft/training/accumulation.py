@@ -23,8 +23,8 @@ class Accumulation:
         for module in (part for model in trainee.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
                 self._watch(module)
-        self._frozen = [p for p in trainee.parameters if not p.requires_grad]
-        self._reducer = self._make_reducer()
+        summed, self._frozen = trainee.freezing.split()
+        self._reducer = self._make_reducer(summed)
         self._committed: list[Tensor] | None = None
         self._first: list[Tensor] = []
         self._scaling: Scaling | None = None
@@ -40,10 +40,10 @@ class Accumulation:
     def begin_step(self, count: int) -> None:
         """Also called in the middle of a step, to forget the work done in it."""
         self.rewind()
-        if any(p.requires_grad for p in self._frozen):
-            self._frozen = [p for p in self._frozen if not p.requires_grad]
+        summed, frozen = self._trainee.freezing.split()
+        if len(frozen) != len(self._frozen):
             self._reducer.close()
-            self._reducer = self._make_reducer()
+            self._reducer, self._frozen = self._make_reducer(summed), frozen
         self._reducer.begin_step(count)
         self._committed = self._trainee.buffers.copy()
         self.notes, self.done = Notes(), set()
@@ -120,12 +120,10 @@ class Accumulation:
         self._reducer.close()
         self._hooks.close()
 
-    def _make_reducer(self) -> Reducer:
-        """Once trainable, a parameter stays in: loops freeze and thaw parts between passes."""
-        frozen = set(self._frozen)
-        trained = [p for p in self._trainee.parameters if p not in frozen]
-        paused = [p.requires_grad_() for p in trained if not p.requires_grad]
-        reducer = Reducer(trained, exact=self._exact, sharded=self._sharded)
+    def _make_reducer(self, summed: list[Tensor]) -> Reducer:
+        # Only a parameter that requires a gradient takes a hook.
+        paused = [p.requires_grad_() for p in summed if not p.requires_grad]
+        reducer = Reducer(summed, exact=self._exact, sharded=self._sharded)
         for parameter in paused:
             parameter.requires_grad_(False)
         return reducer

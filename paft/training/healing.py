@@ -1,5 +1,6 @@
 """Both ends of a heal."""
 
+import json
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -18,17 +19,21 @@ class Healing:
 
     def capture(self) -> None:
         """At a step boundary. The image serves every generation of the step."""
-        self._image = image.capture(self._trainee.state)
+        header, tensors = image.capture(self._trainee.state)
+        freezing = json.dumps(self._trainee.freezing.changes()).encode()
+        self._image = image.Image(freezing + b"\n" + header, tensors)
 
     def release(self) -> None:
         self._image = self._donation = None
 
     def donate(self, turn: Turn) -> None:
-        assert self._image
-        plan = turn.plan
-        self._donation = transfer.donate(
-            turn.group, *self._image, donors=plan.donors, joiners=plan.joiners
-        )
+        """Start sending, if this member is a donor. An earlier generation's sending is void."""
+        plan, self._donation = turn.plan, None
+        if plan.index in plan.donors:
+            assert self._image
+            self._donation = transfer.donate(
+                turn.group, *self._image, donors=plan.donors, joiners=plan.joiners
+            )
 
     def finish_donating(self) -> None:
         donation, self._donation = self._donation, None
@@ -36,12 +41,15 @@ class Healing:
             donation.wait()
 
     def receive(self, turn: Turn, midway: Callable[[], None], *, apply: bool) -> None:
-        incoming: list[image.Incoming] = []
+        incoming: list[tuple[image.Incoming, bytes]] = []
 
         def allocate(header: bytes) -> Sequence[Tensor]:
-            incoming.append(image.Incoming(header, self._trainee.state))
-            return incoming[0].tensors
+            freezing, _, layout = header.partition(b"\n")
+            incoming.append((image.Incoming(layout, self._trainee.state), freezing))
+            return incoming[0][0].tensors
 
         transfer.receive(turn.group, allocate, donors=turn.plan.donors, midway=midway)
         if apply:
-            incoming[0].apply()
+            state, freezing = incoming[0]
+            state.apply()
+            self._trainee.freezing.adopt(json.loads(freezing))

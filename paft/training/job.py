@@ -1,6 +1,7 @@
 """The job, as the training script sees it."""
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
@@ -21,6 +22,7 @@ from paft.training.batches import Batches
 from paft.training.channel import Channel
 from paft.training.errors import Ended, JobError
 from paft.training.feed import Feed, SampleFeed
+from paft.training.leaving import Watched
 from paft.training.membership import Membership
 from paft.training.participant import Participant
 from paft.training.saving import Saving
@@ -130,6 +132,7 @@ class Job:
         self._resources: ExitStack | None = None
         self._participant: Participant | None = None
         self._step: Step | None = None  # the one that the script is in, or has broken out of
+        self._left: Literal["whole", "torn"] | None = None
         self._finished = False
 
     @property
@@ -148,7 +151,8 @@ class Job:
             raise JobError("use the job as a context manager: `with paft.Job(...) as job:`")
         if self._participant:
             raise JobError("job.steps() can be called once; give it the steps of all epochs")
-        return self._steps(self._join(whole("the number of steps", n, 0), self._resources))
+        participant = self._join(whole("the number of steps", n, 0), self._resources)
+        return Watched(self._steps(participant), self._leave)
 
     def stop(self) -> None:
         """End the whole job after this step. Other ranks may take one more."""
@@ -191,10 +195,11 @@ class Job:
                 if error is None and self._participant and not self._finished:
                     self._close_after_break(self._participant)
                 elif isinstance(error, Exception) and not self._site.ticket:
-                    with suppress(CheckpointError):
-                        self._saving.flush(UPLOAD_PATIENCE)
+                    self._finish_upload()
             except Ended as ended:
                 error = ended
+            finally:
+                self._step = None
             if isinstance(error, Ended):
                 self._leads, self._finished = False, True
                 if self._site.ticket:
@@ -208,10 +213,10 @@ class Job:
         resources.callback(self._channel.close)
         self._channel.mark(0)
         settings = msgspec.structs.replace(self._settings, steps=steps)
-        report = Report(site.rank, site.host, settings, trainee.fingerprint())
+        report = Report(site.rank, site.host, settings, trainee.fingerprint)
         membership = Membership(site.connect(), report, trainee.device, site.broadcast)
         resources.callback(membership.close)
-        self._saving.tell = membership.tell
+        self._saving.tell, self._saving.steps = membership.tell, steps
         self._participant = Participant(
             membership, self._channel, trainee, self._saving, self._lead
         )
@@ -225,11 +230,11 @@ class Job:
             step = self._step = Step(turn, participant, self._work, self._feed, self._trainee)
             self._channel.mark(step.number)
             seeding.seed_all(seeding.derive(self._feed.seed, "step", step.number))
-            try:
-                yield step
-            except GeneratorExit:
-                self._leave(step, participant)
-                raise
+            participant.membership.note(entered=step.number)
+            yield step
+            if self._left:
+                self._left = None
+                participant.come_back()
             if not step._committed:
                 raise JobError(
                     f"step {step.number} ended before its inner loop had: let `for batch in step:` "
@@ -241,19 +246,33 @@ class Job:
             turn = participant.until_step(turn)
         self._finish(participant)
 
-    def _leave(self, step: Step, participant: Participant) -> None:
-        if not step._committed:
-            self._work.rewind()
-        if not self._finished and (step._committed or not step._begun):
+    def _leave(self, raised: bool) -> None:
+        step, participant = self._step, self._participant
+        if not step or not participant:
+            return
+        # Before its commit a step has changed nothing that lasts, so it can simply be dropped.
+        self._left = "torn" if raised and step._committed else "whole"
+        self._work.rewind()
+        if not raised:
             participant.leave(step._turn, self._settings.last_keep)
 
     def _close_after_break(self, participant: Participant) -> None:
         if (step := self._step) is None:
             raise JobError("job.steps() was called, but the loop over it never ran")
-        self._step = None
+        if self._left == "torn":
+            text = f"an exception cut the body of step {step.number} short, so it is not stored"
+            if self._site.ticket:
+                raise JobError(f"{text}; let exceptions leave the `with` block, or use job.stop()")
+            warnings.warn(text, stacklevel=3)
+            self._finish_upload()
+            return
         self._work.rewind()
         participant.until_step(participant.try_to_stop(step._turn, left=True))
         self._finish(participant)
+
+    def _finish_upload(self) -> None:
+        with suppress(CheckpointError):
+            self._saving.flush(UPLOAD_PATIENCE)
 
     def _finish(self, participant: Participant) -> None:
         self._finished = True

@@ -60,6 +60,14 @@ class Participant:
         self._lead(False)
         raise Ended(plan.text or plan.outcome, PREEMPTED if plan.outcome == "preempted" else 1)
 
+    def begin_batches(self, plan: Plan) -> None:
+        assert plan.state
+        self.membership.note(started=plan.state.step + 1)
+        if plan.size == 1:  # there is nobody to compare the staged state with
+            self._saving.settle(agreed=True)
+        if plan.keep == "storage":
+            self.channel.trip(plan.state.step, "checkpoint")
+
     def abandon_step(self, turn: Turn) -> NoReturn:
         """The job has failed in the middle of a step. Help to store the state before it."""
         self.until_step(turn)
@@ -79,16 +87,20 @@ class Participant:
         return turn
 
     def leave(self, turn: Turn, keep_last: Keep) -> None:
-        """The script is leaving the loop, by ``break`` or by an exception: nobody knows yet.
-
-        What follows the loop may change the model, so take what closing needs now.
-        """
+        """The script has left the loop. What follows may change the model, so take what closing
+        needs now."""
         if state := turn.plan.state:
             self.membership.allow(LONG_WAIT)
             self._digest = state.id, self._trainee.digest(whole=False)
             if turn.plan.leads and keep_last:
                 self._saving.stage(state, keep_last)
                 self._saving.wait_copied()
+
+    def come_back(self) -> None:
+        """Another loop goes on with the steps."""
+        self._digest = None
+        self._saving.settle(agreed=False)
+        self.membership.allow(0.0)
 
     def retry(self, turn: Turn) -> None:
         """Take up a new generation of the step under way."""
@@ -166,10 +178,6 @@ class Participant:
         if plan.kind == "train" and plan.keep:
             with self._stalled():
                 self._saving.stage(state, plan.keep)
-                if plan.size == 1:  # nobody to compare with
-                    self._saving.settle(agreed=True)
-            if plan.keep == "storage":
-                self.channel.trip(state.step, "checkpoint")
         return True
 
     def _heal(self, turn: Turn) -> bool:
@@ -192,8 +200,8 @@ class Participant:
 
     def _donate(self, turn: Turn) -> None:
         plan = turn.plan
+        self._healing.donate(turn)
         if plan.state and plan.index in plan.donors:
-            self._healing.donate(turn)
             self.channel.trip(plan.state.step + 1, "donate")
 
     def _close_round(self, turn: Turn, state: State) -> None:

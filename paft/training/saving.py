@@ -35,6 +35,7 @@ class Saving:
         self._staged: tuple[StateId, Keep] | None = None
         self._confirmed: tuple[StateId, Keep] | None = None
         self._uploading = self._stored = -1  # steps
+        self.steps = 0
         self.tell: Callable[[events.Saving | events.Note], None] = lambda _: None
 
     @property
@@ -54,6 +55,16 @@ class Saving:
             return Found("scratch", latest_serial=serial)
         if restored.source == "storage":
             self._stored = restored.step
+        if restored.source == "resume_from" and restored.step >= self.steps:
+            raise JobError(
+                f"resume_from is at step {restored.step}, and step numbers carry on from there, so "
+                f"job.steps({self.steps}) has nothing to do; ask for more steps, or take just the "
+                "weights from paft.checkpoint.load()"
+            )
+        # Only rank 0's is stored, and it says nothing of another model or pipeline stage.
+        ours = restored.meta.get("model") == self._trainee.fingerprint
+        if ours and not self._feed.coordinates.stage:
+            self._trainee.freezing.adopt(restored.meta["freezing"])
         branch = Branch(*msgspec.structs.astuple(restored.branch))
         return Found(restored.source, restored.step, self._cursor(restored), branch, serial)
 
@@ -81,7 +92,11 @@ class Saving:
         ]
         for parameter, held in zip(parameters, self._gradients, strict=False):
             parameter.grad = held
-        meta = {"data": self._feed.position(state.cursor)}
+        meta = {
+            "data": self._feed.position(state.cursor),
+            "model": self._trainee.fingerprint,
+            "freezing": self._trainee.freezing.changes(),
+        }
         durable = keep == "storage"
         if self._tiers.stage(state.step, self._trainee.state, durable=durable, meta=meta):
             self._staged = state.id, keep

@@ -1,5 +1,6 @@
 """Finds the job that this process belongs to: under ``paft run``, under torchrun, or alone."""
 
+import itertools
 import os
 import socket
 from datetime import timedelta
@@ -19,6 +20,8 @@ from paft.training.errors import JobError
 
 LOOPBACK = "127.0.0.1"
 RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+
+_joined = itertools.count()
 
 
 class Site:
@@ -52,6 +55,11 @@ class Site:
     def connect(self) -> Place:
         """Without a launcher, the first rank of the first replica serves as the coordinator."""
         if ticket := self.ticket:
+            if next(_joined):
+                raise JobError(
+                    "a script under `paft run` can run one Job, because a restarted replica must "
+                    "be able to rejoin it; launch each stage of training by itself"
+                )
             return Place(
                 ticket.coordinator,
                 ticket.life,

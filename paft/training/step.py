@@ -37,6 +37,7 @@ class Step:
         self._feed, self._trainee = feed, trainee
         self._computed = turn.plan.count - len(turn.plan.missing)
         self._metrics: dict[str, float] | None = None
+        self._versions = trainee.versions()
         self._begun = False
         self._seconds = 0.0
 
@@ -84,7 +85,8 @@ class Step:
 
     def _run(self) -> Iterator[Any]:
         participant, work = self._participant, self._work
-        participant.membership.note(started=self.number)
+        self._trainee.require_unchanged(self._versions)
+        participant.begin_batches(self._turn.plan)
         work.begin_step(self._turn.plan.count)
         while True:
             plan = self._turn.plan

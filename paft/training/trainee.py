@@ -12,6 +12,8 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from paft.checkpoint import image
 from paft.collectives.digest import digest
 from paft.training.buffers import Buffers
+from paft.training.errors import JobError
+from paft.training.freezing import Freezing
 
 T = TypeVar("T")
 
@@ -49,9 +51,24 @@ class Trainee:
             raise ValueError("the model has no parameters")
         self.buffers = Buffers(self.models + [m for m in others if isinstance(m, nn.Module)])
         self.device: torch.device = self.parameters[0].device
+        self.freezing = Freezing(self.parameters)
+        self.fingerprint = self._fingerprint()
+        written = {tensor.data_ptr() for tensor in self.buffers.live()}
+        self._steady = [p for p in self.parameters if p.data_ptr() not in written]
 
-    def fingerprint(self) -> str:
-        """Equal for equal architectures and optimizers, whatever their values."""
+    def versions(self) -> list[int]:
+        return [parameter._version for parameter in self._steady]
+
+    def require_unchanged(self, versions: list[int]) -> None:
+        """From a step's start until its commit, parameters are read in the background."""
+        if versions != self.versions():
+            raise JobError(
+                "a parameter was changed between the start of a step and its inner loop, when "
+                "checkpoints and healing read them; move that change after optimizer.step()"
+            )
+
+    def _fingerprint(self) -> str:
+        """Equal for equal architectures, whatever their values."""
         shapes = [
             (name, tuple(tensor.shape), str(tensor.dtype))
             for model in self.models

@@ -99,3 +99,17 @@ def test_only_faults_at_one_place_add_up():
     assert not strikes.add(Cause("error", "x", step=5, microbatch=7))
     text = Strikes(strikes.stored()).add(Cause("error", "x", step=5, microbatch=7, samples=(3, 9)))
     assert "step 5 failed 3 times in microbatch 7 (samples 3, 9)" in text
+
+
+def test_one_error_in_the_bodies_of_nearby_steps_stops_the_job_and_a_rare_one_does_not():
+    rare, often = Strikes(), Strikes()
+    assert not any(rare.add_to_streak(Cause("error", "x", step=100 * n)) for n in range(1, 9))
+    found = [often.add_to_streak(Cause("error", "x", step=step)) for step in (3, 3, 4, 6, 7, 9)]
+    assert not any(found[:-1])
+    assert "5 steps from 3 to 9" in found[-1]
+
+
+def test_a_runs_own_snapshot_is_newer_than_the_run_that_it_was_forked_from():
+    fork = Found("resume_from", 1000, branch=Branch("old", 7, None, 0))
+    own = Found("memory", 1090, branch=Branch("new", 1, "old", 1000))
+    assert agreement.newest({1: Vote(PLAN, 8, fork), 2: Vote(PLAN, 9, own)})[1] == {2}

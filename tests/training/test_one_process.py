@@ -1,6 +1,8 @@
 """The loop as `python train.py` runs it: what it computes, and what it says of mistakes."""
 
 import copy
+from contextlib import suppress
+from itertools import islice
 
 import pytest
 import torch
@@ -129,12 +131,21 @@ def test_resume_from_starts_a_new_run_and_leaves_the_old_one_alone(tmp_path):
     assert list(used) == [4, 5]
     torch.testing.assert_close(forked[0].state_dict(), model.state_dict(), rtol=0, atol=0)
     assert sorted(path.stat().st_mtime_ns for path in (tmp_path / "old").rglob("*")) == before
+    with pytest.raises(paft.JobError, match="step numbers carry on"):
+        train(*make(), 2, resume_from=tmp_path / "old")
 
 
-def test_the_checkpoint_of_a_break_ignores_what_follows_the_loop(tmp_path):
+def progress_bar(steps):
+    for step in steps:  # noqa: UP028
+        yield step
+
+
+@pytest.mark.parametrize("wrap", [lambda steps: steps, progress_bar, lambda s: islice(s, 9)])
+def test_the_checkpoint_of_a_break_ignores_what_follows_the_loop(tmp_path, wrap):
     model, optimizer = make()
     with paft.Job(model, optimizer, batches(), checkpoint_dir=tmp_path, gradients=True) as job:
-        for step in job.steps(10):
+        held = job.steps(10)
+        for step in wrap(held):
             for rows, _ in step:
                 plain(model, rows)
             optimizer.step()
@@ -159,6 +170,50 @@ def test_a_body_that_raised_is_never_checkpointed(tmp_path):
             optimizer.step()
             assert 1 / (3 - step.number)
     assert list(train(*make(), 3, checkpoint_dir=tmp_path)) == [3]
+
+
+@pytest.mark.parametrize("wrap", [iter, progress_bar])
+def test_nor_is_it_when_the_script_catches_the_exception(tmp_path, wrap):
+    model, optimizer = make()
+    job = paft.Job(model, optimizer, batches(), checkpoint_dir=tmp_path, checkpoint_every=2)
+    with pytest.warns(match="cut the body of step 3 short"), job, suppress(KeyboardInterrupt):
+        for step in wrap(job.steps(10)):
+            for rows, _ in step:
+                plain(model, rows)
+            if step.number == 3:
+                raise KeyboardInterrupt
+            optimizer.step()
+    assert list(train(*make(), 3, checkpoint_dir=tmp_path)) == [3]
+
+
+def test_the_steps_can_be_taken_in_several_loops(tmp_path):
+    model, optimizer = make()
+    with paft.Job(model, optimizer, batches(), checkpoint_dir=tmp_path) as job:
+        steps = job.steps(6)
+        for _ in range(3):
+            for step in islice(steps, 2):
+                for rows, _ in step:
+                    plain(model, rows)
+                optimizer.step()
+    torch.testing.assert_close(checkpoint.load(tmp_path, 6)["model"], dict(model.state_dict()))
+
+
+def test_freezing_and_thawing_survive_a_resume(tmp_path):
+    def run(steps, folder):
+        model, optimizer = make()
+        model[2].requires_grad_(False)
+        with paft.Job(model, optimizer, batches(), checkpoint_dir=folder) as job:
+            for step in job.steps(steps):
+                if step.number == 2:
+                    model[0].requires_grad_(False)
+                    model[2].requires_grad_(True)
+                for rows, _ in step:
+                    plain(model, rows)
+                optimizer.step()
+        return model.state_dict()
+
+    run(3, tmp_path)
+    torch.testing.assert_close(run(6, tmp_path), run(6, None), rtol=0, atol=0)
 
 
 def test_stop_ends_the_job_after_this_step():
@@ -206,6 +261,12 @@ def records_outside(step, model, optimizer):
     step.record(loss=1.0)
 
 
+def clamps_first(step, model, optimizer):
+    with torch.no_grad():
+        model[0].weight.clamp_(-9, 9)
+    next(iter(step))
+
+
 def thaws_inside(step, model, optimizer):
     for rows, _ in step:
         model[0].bias.requires_grad_()
@@ -221,6 +282,7 @@ def thaws_inside(step, model, optimizer):
         (no_backward, r"call loss.backward\(\)"),
         (iterates_twice, "only once"),
         (records_outside, "inside the inner loop"),
+        (clamps_first, r"move that change after optimizer.step\(\)"),
         (thaws_inside, "set requires_grad before the inner loop"),
     ],
 )

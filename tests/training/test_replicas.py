@@ -51,6 +51,26 @@ def test_a_kill_in_any_phase_changes_no_bit_and_restarts_no_survivor(
     assert run.events(events.Waiting)
 
 
+def test_a_joiner_learns_what_was_frozen_and_a_lost_checkpoint_is_made_up_for(
+    tmp_path, undisturbed
+):
+    hooks = {
+        "start": "model.head.bias.requires_grad_(False)",
+        "body": "if step.number == 2:\n"
+        "    model.head.requires_grad_()\n    model.rare.requires_grad_(False)",
+    }
+    job = {"exact": True, "checkpoint_every": 5, "keep": None}
+    options = {"hooks": hooks, "checkpoints": True, "job": job}
+    kills, flags = ["kill:replica=leader,step=6"], ["--min-replicas", "2"]
+    run = jobs.run(tmp_path, replicas=2, inject=kills, flags=flags, **options)
+    assert run.hash == undisturbed(hooks=hooks).hash
+    assert [news.step for news in run.events(events.Saving) if news.kind == "durable"] == [
+        6,
+        10,
+        12,
+    ]
+
+
 def test_one_replica_killed_in_any_phase_rolls_back_to_the_same_bits(tmp_path, undisturbed):
     kills = [f"kill:replica=0,step={2 * n + 2},phase={phase}" for n, phase in enumerate(PHASES)]
     job = {"exact": True, "snapshot_every": 1}
