@@ -90,8 +90,8 @@ class Attempt:
 
     def finish(
         self, chains: list[Chain], used: bytearray, note: bytes, extras: Tensor, extras_from: int
-    ) -> tuple[list[bytes], list[int]]:
-        """Complete the sum; return the notes, and whether any member used each parameter."""
+    ) -> tuple[notes.Gathered, list[int]]:
+        """Complete the sum; return what was gathered, and which parameters any member used."""
         self._use(chains)
         for number in self.order[len(self._sent) :]:
             self._stage_and_send(number)
@@ -109,7 +109,7 @@ class Attempt:
                     self._stage_and_send(number)
             self.group.submit(lambda link: link.exchange(self.group.peers)).wait()
         self.order.sort(key=turns.__getitem__)
-        return gathered.notes, agreed[2 * count :]
+        return gathered, agreed[2 * count :]
 
     def _use(self, chains: list[Chain]) -> None:
         self._chains = chains

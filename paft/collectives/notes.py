@@ -27,7 +27,7 @@ class Gathered:
 def gather(
     group: Group, note: bytes, flags: Sequence[int], extras: Tensor, extras_from: int, link: Link
 ) -> Gathered:
-    """`extras` is packed on member `extras_from`, and empty memory of that size on the others."""
+    """`extras` is packed on member `extras_from`, and only gives the size on the others."""
     me, peers = group.index, group.peers
     head = np.array([len(note), *flags], dtype=np.int32).tobytes()
     table = np.empty((group.size, len(head) + INLINE_BYTES), dtype=np.uint8)
@@ -40,6 +40,9 @@ def gather(
         sent = extras.clone()
         sends += [(peer, sent) for peer in peers]
     elif len(extras):
+        # Allocated here, on the group's stream, so that an aborted kernel cannot write to memory
+        # which the caller's stream has already reused.
+        extras = torch.empty_like(extras)
         receives.append((extras_from, extras))
     link.exchange(peers, sends, receives)
 

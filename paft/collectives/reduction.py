@@ -122,11 +122,11 @@ class Reducer:
             packed = packing.pack(extras, group.device)
         else:
             packed = packing.empty(packing.packed_size(extras), group.device)
-        all_notes, used = attempt.finish(local.chains(), local.used, note, packed, extras_from)
+        gathered, used = attempt.finish(local.chains(), local.used, note, packed, extras_from)
         self._order, self._round, self._attempt = attempt.order, None, None
-        views = packing.unpack(packed, extras)
+        views = packing.unpack(gathered.extras, extras)
         copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
-        return Reduced(all_notes, copies, partial(self._apply_shared, used))
+        return Reduced(gathered.notes, copies, partial(self._apply_shared, used))
 
     def close(self) -> None:
         """Remove the hooks and free the buffers. Each `.grad` stays as it is."""
