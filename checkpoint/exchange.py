@@ -126,7 +126,7 @@ class Exchange:
             if waited > 1:  # A writer that was overtaken leaves without a word.
                 catalog.check_claim(self._storage, self._name)
             self._progress()
-            time.sleep(min(0.002 + waited / 10, 1.0))
+            time.sleep(min(0.001 * self._size + waited / 10, 1.0))  # All the ranks are polling.
 
     def _check_ahead(self, files: dict[str, int], missing: list[int]) -> None:
         ranks = set(map(str, missing))

@@ -41,7 +41,7 @@ def match(
             continue
         tensors = {key: info_of(name) for key, name in tensors_in(node).items()}
         name = next((info.parameter for info in tensors.values() if info.parameter), None)
-        live = index_of.get(id(named[name])) if name in named else index
+        live = index_of.get(id(named[name])) if name and name in named else index
         if live is None or live in matched or group_of[live] != group_of[index]:
             problems.append(f"{path}: {name} is stored in group {group_of[index]}, but not here")
             continue
