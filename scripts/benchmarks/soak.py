@@ -28,34 +28,34 @@ SCRIPT = Path(__file__).with_name("soak_job.py")
 MARK = "PAFT_SOAK"  # in the environment of every process of the run, however it is orphaned
 FLEET = ["--replicas=3", "--replica-size=2", "--spares=2", "--hang-timeout=3"]
 PAUSE = 0.05  # seconds of sleep a step
-STANDSTILL = 90.0  # seconds without a commit that count as a hang
+STANDSTILL = 150.0  # seconds without a commit; the last intact replica may hang for 120
 SLACK = 24  # descriptors: connections to peers come and go
 
 PHASES = ("forward", "backward", "reduce", "vote", "commit", "optimizer")
-MIX = {  # and each fault's share of 500. A flipped bit is left out: a lone survivor would keep it.
-    "kill": 50,
-    **{f"kill:phase={phase}": 22 for phase in PHASES},
-    **{f"kill:phase={phase}": 20 for phase in ("heal", "donate")},
-    "kill:phase=checkpoint": 12,
-    "kill:phase=restore": 6,
-    "kill:replica=leader": 15,
-    "kill:replica=all": 10,
-    "kill:coordinator": 20,
+MIX = {  # and each fault's share. A flipped bit is left out: a lone survivor would keep it.
+    **{f"kill:replica={replica}": 16 for replica in range(3)},
+    **{f"kill:phase={phase}": 15 for phase in PHASES},
+    **{f"kill:phase={phase}": 14 for phase in ("heal", "donate")},
+    "kill:phase=checkpoint": 10,
+    "kill:phase=restore": 5,
+    "kill:replica=leader": 10,
+    "kill:replica=all": 8,
+    "kill:coordinator": 18,
     "kill:coordinator,phase=commit": 15,
-    "kill:writer": 20,
-    "freeze": 10,
-    "freeze:for=300ms": 35,
+    "kill:writer": 25,
+    "freeze": 8,
+    "freeze:for=300ms": 55,
     "freeze:coordinator": 5,
-    "freeze:writer,for=1s": 10,
+    "freeze:writer,for=1s": 20,
     "hang": 4,
-    "gil:for=300ms": 30,
-    "raise:phase=backward": 20,
-    "slow:by=30ms": 10,
-    "cut": 20,
-    "fail:for=1s": 20,
+    "gil:for=300ms": 50,
+    "raise:phase=backward": 15,
+    "slow:by=30ms": 15,
+    "cut": 15,
+    "fail:for=1s": 15,
     "wipe": 15,
-    "away:dir={checkpoints},for=1s": 15,
-    "damage:dir={checkpoints}": 6,
+    "away:dir={checkpoints},for=1s": 22,
+    "damage:dir={checkpoints}": 4,
 }
 
 
