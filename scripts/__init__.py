@@ -1,0 +1,1 @@
+"""Tools for developers. A package, so that the benchmarks can import one another."""

@@ -1,0 +1,93 @@
+"""Runs paft and its peers in turn on the same work, and prints medians with their ranges.
+
+With no name, every measure runs. docs/benchmarks.md gives the methods. Those in the second group
+below are programs with options of their own: scripts/bench checkpoints --help
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+
+from scripts.benchmarks import commits, contenders, disturbed, undisturbed
+
+MEASURES: dict[str, Callable[[int], None]] = {
+    "step-5m": undisturbed.small,
+    "step-50m": undisturbed.large,
+    "sharded": undisturbed.sharded,
+    "kill": disturbed.kill,
+    "heal": disturbed.heal,
+    "all-killed": disturbed.all_killed,
+    "goodput": disturbed.goodput,
+    "commits": commits.commits,
+}
+PROGRAMS = {
+    "checkpoints": "checkpoints",
+    "racks": "racks",
+    "soak": "soak",
+    "report": "goodput_report",
+}
+# torchft does not import with later releases of opentelemetry.
+PEERS = ["torchft==0.2.0", "opentelemetry-sdk==1.39.1", "numpy"]
+
+
+def install_peers() -> None:
+    environment, constraints = contenders.PEERS.parent, contenders.HERE.parent / "constraints.txt"
+    stamp, wanted = environment / "installed", f"{environment} {PEERS} {constraints.read_text()}"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing the peers into {environment.name} ...", file=sys.stderr)
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    pip = [str(contenders.PEERS / "pip"), "install", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "--constraint", constraints, *PEERS], check=True)
+    stamp.write_text(wanted)
+
+
+def require_namespaces() -> None:
+    if not shutil.which("unshare") or subprocess.run([*contenders.ISOLATED, "true"]).returncode:
+        sys.exit(
+            "The peers listen on every interface, so they run in a network namespace. That needs "
+            "unshare (util-linux), ip (iproute2) and the right to make user namespaces."
+        )
+
+
+def program(name: str, *arguments: str) -> int:
+    command = [sys.executable, "-m", f"scripts.benchmarks.{PROGRAMS[name]}", *arguments]
+    return subprocess.run(command).returncode
+
+
+def main() -> int:
+    if sys.argv[2:] and sys.argv[1] in PROGRAMS and sys.argv[2].startswith("-"):
+        return program(*sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    known = f"{', '.join(MEASURES)}; {', '.join(PROGRAMS)}"
+    parser.add_argument("names", nargs="*", metavar="NAME", help=known)
+    parser.add_argument("--rounds", type=int, default=3, help="for the first group (default: 3)")
+    options = parser.parse_intermixed_args()
+    names = options.names or [*MEASURES, *PROGRAMS]
+    if unknown := [name for name in names if name not in MEASURES | PROGRAMS]:
+        parser.error(f"there is no measure {unknown[0]!r}; choose from {known}")
+    if options.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    if set(names) & MEASURES.keys() - {"commits"}:
+        require_namespaces()
+        install_peers()
+    cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
+    print(f"torch {version('torch')}; {cores} cores; load {load:.1f}", flush=True)
+    failed = False
+    for name in names:
+        start = time.monotonic()
+        if name in PROGRAMS:
+            failed |= program(name) != 0
+        else:
+            MEASURES[name](options.rounds)
+        print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,28 @@
+"""Prints measured values with their spread, beside their targets."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+
+def spread(values: Sequence[float]) -> str:
+    ends = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.3g}{ends}"
+
+
+def row(name: str, values: Sequence[float], most: float | None = None, least: float = 0) -> None:
+    target = ""
+    if most or least:
+        met = (least or -math.inf) <= statistics.median(values) <= (most or math.inf)
+        bound = f"at most {most:.3g}" if most else f"at least {least:.3g}"
+        target = f"{bound}: {'met' if met else 'MISSED'}"
+    print(f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
+
+
+def paired(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    """For values that were taken in turns."""
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
+
+
+def over_median(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    return [value / statistics.median(theirs) for value in ours]
