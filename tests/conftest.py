@@ -1,11 +1,14 @@
+import os
+
 import pytest
+
+# Workers compute on one thread, and their results are compared bit for bit with this process's.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")
 def undisturbed(tmp_path_factory):
     """Runs the test script in this process, as one replica with no fault, once for each options."""
-    import torch
-
     from tests import jobs
     from tests.training import train
 
@@ -14,12 +17,8 @@ def undisturbed(tmp_path_factory):
     def run(**options):
         key = repr(sorted(options.items()))
         if key not in known:
-            folder, threads = tmp_path_factory.mktemp("undisturbed"), torch.get_num_threads()
-            torch.set_num_threads(1)
-            try:
-                train.main(folder=str(folder), **options)
-            finally:
-                torch.set_num_threads(threads)
+            folder = tmp_path_factory.mktemp("undisturbed")
+            train.main(folder=str(folder), **options)
             known[key] = jobs.Run(folder, 0, "")
         return known[key]
 

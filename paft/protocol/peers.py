@@ -60,10 +60,10 @@ class Watch:
         idle = now - (peer.heard if activity.waiting else peer.moved)
         if idle < (self.chosen or MIN_TIMEOUT):
             return None
-        limit = self.timeout
+        limit = self.timeout * (LAST_FACTOR if last else 1)
         if peer.commits < 2:  # its first step's body comes after its first commit
-            limit = FIRST_FACTOR * self.chosen if self.chosen else max(limit, FIRST_TIMEOUT)
-        if idle < max(limit * (LAST_FACTOR if last else 1), activity.allowance):
+            limit = max(limit, FIRST_FACTOR * self.chosen if self.chosen else FIRST_TIMEOUT)
+        if idle < max(limit, activity.allowance):
             return None
         return Cause(
             "hang",

@@ -25,6 +25,7 @@ DEFAULTS = {
     "samples": 100,
     "seeded": True,  # False: each process starts from other weights
     "workers": 0,
+    "device": "cpu",
     "checkpoints": False,
     "job": {"exact": True},
     "pause": 0.0,  # seconds in each batch
@@ -70,7 +71,7 @@ class Awkward(nn.Module):
 def fingerprint(*parts):
     digest = hashlib.sha256()
     for tensor in (tensor for part in parts for tensor in part.state_dict().values()):
-        digest.update(tensor.numpy().tobytes() if torch.is_tensor(tensor) else b"")
+        digest.update(tensor.cpu().numpy().tobytes() if torch.is_tensor(tensor) else b"")
     return digest.hexdigest()[:16]
 
 
@@ -97,7 +98,7 @@ def main(**given):
             exec(code, {**globals(), **names, "note": note, "once": once, "replica": replica})
 
     torch.manual_seed(0 if options.seeded else os.getpid())
-    model = Awkward()
+    model = Awkward().to(options.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=options.steps)
     counts = {"steps": 0, "loss": 0.0}
@@ -121,13 +122,14 @@ def main(**given):
             for inputs, targets, indices in step:
                 hook("batch", locals())
                 time.sleep(options.pause)
+                inputs, targets = inputs.to(options.device), targets.to(options.device)
                 loss = (model(inputs, indices[0] % 7 == 0) - targets).square().mean()
                 step.weight(1 + indices[0] % 3)
                 loss.backward()
                 step.record(loss=loss)
                 used += indices.tolist()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            model.head.weight.grad += 0.001 * torch.randn(2, 32)
+            model.head.weight.grad += 0.001 * torch.randn(2, 32, device=options.device)
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()

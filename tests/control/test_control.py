@@ -1,0 +1,62 @@
+import pytest
+import zmq
+
+from paft.control import ledger, sockets
+from paft.control.boards import Boards
+from paft.control.wire import Entries, Fetch, Post
+from paft.protocol.recovery import Ledger
+
+
+@pytest.fixture
+def context():
+    context = zmq.Context()
+    yield context
+    context.destroy(0)
+
+
+def test_only_a_client_with_the_secret_gets_through(context, monkeypatch):
+    monkeypatch.setenv("PAFT_SECRET", "right")
+    router, address = sockets.listen(context, "127.0.0.1:0")
+    refusals = router.get_monitor_socket(zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+    monkeypatch.setenv("PAFT_SECRET", "wrong")
+    stranger = sockets.connect(context, address, "stranger", queue=True)
+    stranger.send(b"hello")
+    assert refusals.poll(60_000)
+    monkeypatch.setenv("PAFT_SECRET", "right\n")  # as read from a file
+    friend = sockets.connect(context, address, "friend", queue=True)
+    friend.send(b"hello")
+    assert router.poll(60_000)
+    assert router.recv_multipart() == [b"friend", b"hello"]
+    assert not router.poll(0)
+    refusals.close()
+
+
+def test_listening_off_loopback_needs_a_secret(context, monkeypatch):
+    monkeypatch.delenv("PAFT_SECRET", raising=False)
+    with pytest.raises(sockets.AddressError, match="set PAFT_SECRET"):
+        sockets.listen(context, "0.0.0.0:0")
+
+
+def test_an_overtaken_coordinator_cannot_spoil_its_successors_ledger(tmp_path):
+    def record(leader):
+        return ledger.Record(Ledger(leader=leader))
+
+    first = ledger.Epoch(tmp_path, "a:1")
+    first.store(record(1))
+    second = ledger.Epoch(tmp_path, "b:1")
+    assert (first.overtaken, second.overtaken, second.inherited) == (True, False, record(1))
+    second.store(record(2))
+    first.store(record(3))
+    assert ledger.Epoch(tmp_path, "c:1").inherited == record(2)
+    ledger.reset(tmp_path)
+    relaunch = ledger.Epoch(tmp_path, "d:1")
+    assert (relaunch.number, relaunch.inherited) == (4, ledger.Record())
+
+
+def test_a_board_answers_once_the_key_is_there_and_forgets_old_generations():
+    boards = Boards()
+    assert boards.handle(b"a", Post((1, 1), 0, "x", b"old")) == []
+    assert boards.handle(b"b", Fetch((1, 2), 0, "x", have=0)) == []
+    assert boards.handle(b"a", Post((1, 1), 0, "x", b"late")) == []
+    answer = boards.handle(b"a", Post((1, 2), 0, "x", b"new"))
+    assert answer == [(b"b", Entries((1, 2), 0, [("x", b"new")]))]

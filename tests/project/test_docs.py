@@ -1,0 +1,56 @@
+"""The README's and the guide's code runs, and the docs' links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import jobs
+
+PAGES = [*jobs.ROOT.glob("*.md"), *(jobs.ROOT / "docs").glob("*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (jobs.ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_guides_commands_end_with_the_same_weights(tmp_path):
+    (script,) = blocks("docs/getting-started.md", "python")
+    (tmp_path / "train.py").write_text(script)
+    alone, *faulty = blocks("docs/getting-started.md", "sh")[1].splitlines()
+    lines = "\n".join([alone, "mv model.pt alone.pt", *faulty])
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    run = jobs.finish(jobs.start(["sh", "-ec", lines], tmp_path, PATH=path), tmp_path)
+    assert run.rollbacks
+    assert "goodput" in run.output
+    ours, theirs = torch.load(tmp_path / "model.pt"), torch.load(tmp_path / "alone.pt")
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_readmes_loop_learns(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (guide,), (loop,) = blocks("docs/getting-started.md", "python"), blocks("README.md", "python")
+    exec(guide.partition("scheduler =")[0] + "loss_fn = nn.MSELoss()\n" + loop, {})
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 100
+    assert losses[-1] < losses[0] / 5
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            names = {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+            assert anchor in names, f"{file}#{anchor}"
+
+
+def test_help_imports_no_torch():
+    code = "import sys, paft.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
