@@ -48,8 +48,9 @@ def read(
 
     def read_batch(batch: list[Wanted]) -> int:
         if not hasattr(local, "codec"):
-            local.codec = Codec()
-        data = _fetch(storage, manifest, (e for item in batch for e in item.chunk.extents()))
+            local.codec, local.room = Codec(), memoryview(b"")
+        extents = (extent for item in batch for extent in item.chunk.extents())
+        data = _fetch(storage, manifest, extents, local)
         for item in batch:
             out = np.empty(item.size, np.uint8) if item.out is None else item.out
             try:
@@ -89,9 +90,9 @@ def _batches(wanted: list[Wanted], nbytes: int) -> Iterator[list[Wanted]]:
 
 
 def _fetch(
-    storage: Storage, manifest: Manifest, extents: Iterable[Extent]
+    storage: Storage, manifest: Manifest, extents: Iterable[Extent], local: threading.local
 ) -> dict[Extent, memoryview]:
-    """Read extents, with one request for those that lie close together."""
+    """Read extents into the thread's reused room, with one request for those that lie close."""
     runs: list[list[Extent]] = []
     for extent in sorted(extents, key=lambda extent: (extent.file, extent.offset)):
         last = runs[-1][-1] if runs else None
@@ -100,11 +101,14 @@ def _fetch(
             runs[-1].append(extent)
         else:
             runs.append([extent])
-    found = {}
-    for run in runs:
-        start, end = run[0].offset, max(extent.offset + extent.length for extent in run)
+    spans = [(run[0].offset, max(e.offset + e.length for e in run)) for run in runs]
+    needed = sum(end - start for start, end in spans)
+    if len(local.room) < needed:
+        local.room = np.empty(2 * needed, np.uint8).data
+    found, room = {}, local.room
+    for run, (start, end) in zip(runs, spans, strict=True):
         path = catalog.data_path(run[0].file, manifest.files[run[0].file])
-        data = memoryview(storage.read(path, start, end))
+        data, room = storage.read_into(path, start, room[: end - start]), room[end - start :]
         for extent in run:
             found[extent] = data[extent.offset - start :][: extent.length]
     return found

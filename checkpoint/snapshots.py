@@ -176,7 +176,7 @@ class Shelf:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 header = unseal((self.folder / f"{index}+{name}").read_bytes(), Header)
                 with (self.folder / str(index)).open("r+b") as file:
-                    memory = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                    memory = mmap.mmap(file.fileno(), 0)  # The verifying threads fault it in.
                 return header, torch.frombuffer(memory, dtype=torch.uint8)
         raise DamagedError("it is no longer there")
 

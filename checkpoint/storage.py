@@ -89,6 +89,18 @@ class Storage:
                 raise DamagedError(f"{path} is missing") from None
         return data
 
+    def read_into(self, path: str, start: int, room: memoryview) -> memoryview:
+        """Read as many bytes as `room` has, using it if the filesystem can: new pages are slow."""
+        if not self.local:
+            return memoryview(self.read(path, start, start + len(room)))
+        with self._reporting("read", path):
+            try:
+                with Path(self._path(path)).open("rb") as file:
+                    file.seek(start)
+                    return room[: file.readinto(room)]
+            except FileNotFoundError:
+                raise DamagedError(f"{path} is missing") from None
+
     def write(self, path: str, blocks: Iterable[memoryview]) -> None:
         """Write a new file durably. A failure may leave part of it behind."""
         with self._reporting("write", path):
