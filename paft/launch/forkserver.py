@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from typing import NoReturn
 
@@ -155,6 +156,9 @@ def _warm_up(preload: list[str], argv: list[str]) -> Complaint | None:
     gc.disable()
     for module in _WARM:
         importlib.import_module(module)
+    # torch unregisters its operators at exit, which would copy 30 MiB of pages into each worker.
+    for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
+        finalizer.atexit = False
     sys.argv = argv
     sys.path.insert(0, str(Path(argv[0]).resolve().parent))
     for module in preload:
