@@ -1,7 +1,9 @@
 """Turn live state into a layout and a flat list of this rank's tensors. Nothing is copied."""
 
 import enum
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +35,19 @@ class Captured(NamedTuple):
     optimizers: list[Optimizer]
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A large state makes enough objects to set off passes over the whole process's heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_no_collections()
 def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured:
     """Describe `state`. The tensors alias the live ones, and tied ones appear once."""
     objects.check_state(state)
