@@ -64,10 +64,11 @@ class Codec:
         words = out if codec == PLANES else self._words[:size]
         count = size // width
         for index, plane in enumerate(self._planes(data, width, count)):
-            if index == 0:
-                np.copyto(words.view(f"<u{width}"), plane)
-            else:
-                words[index::width] = plane
+            # Widening a plane and merging it at its byte offset is faster than a stride.
+            widened = self._spare[:size] if index else words
+            np.copyto(widened.view(f"<u{width}"), plane)
+            if index:
+                np.bitwise_or(words[index:], widened[:-index], out=words[index:])
         if codec == DELTA:
             self._add(words, out, width)
 
