@@ -9,6 +9,7 @@ import zmq
 from paft import events
 from paft.control import sockets, wire
 from paft.control.boards import Boards
+from paft.control.news import News
 from paft.protocol.coordinator import Coordinator
 from paft.protocol.messages import Status
 from paft.protocol.recovery import Ledger
@@ -21,7 +22,7 @@ BATCH = 4096  # messages between two advances, so that a flood cannot starve the
 
 class Switchboard:
     def __init__(self, router: sockets.Socket, epoch: int, ledger: Ledger) -> None:
-        self._router, self._boards = router, Boards()
+        self._router, self._boards, self._news = router, Boards(), News()
         self._looked = time.monotonic()
         self.now = 0.0
         self.told: list[events.Saving | events.Note] = []
@@ -61,7 +62,7 @@ class Switchboard:
         if isinstance(message, Status):
             self.protocol.receive(message, self.now)
         elif isinstance(message, wire.Tell):
-            self.told.append(message.event)
+            self.told += self._news.hear(message.event, message.ranks)
         else:
             for asker, entries in self._boards.handle(sender, message):
                 self._router.send_multipart([asker, wire.encode(entries)])

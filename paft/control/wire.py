@@ -38,6 +38,7 @@ class Tell(Struct, frozen=True, tag=True):
     """For the event log."""
 
     event: events.Saving | events.Note
+    ranks: int  # of the sender's replica
 
 
 Relayed = Post | Fetch | Tell

@@ -53,7 +53,7 @@ class Membership:
         self._link.report = msgspec.structs.replace(self._link.report, **changes)
 
     def tell(self, event: events.Saving | events.Note) -> None:
-        self._link.send(wire.Tell(event))
+        self._link.send(wire.Tell(event, self._place.size))
 
     def work(self, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
         progress = self._link.report.activity.progress + 1

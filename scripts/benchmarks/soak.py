@@ -99,8 +99,10 @@ def census(folder: Path, launcher: int) -> dict[str, int]:
                 role = "coordinator"
             elif "paft.launch.forkserver" in process.cmdline():
                 role = "fork server" if process.ppid() == launcher else "worker"
-            else:
+            elif "paft.checkpoint.service" in process.cmdline():
                 role = "writer"
+            else:
+                continue  # between fork and exec, it holds its parent's descriptors
             key = f"descriptors of a {role}"
             counts[key] = max(counts[key], process.num_fds())
             counts["processes"] += 1

@@ -1,8 +1,10 @@
 import pytest
 import zmq
 
+from paft import events
 from paft.control import ledger, sockets
 from paft.control.boards import Boards
+from paft.control.news import News
 from paft.control.wire import Entries, Fetch, Post
 from paft.protocol.recovery import Ledger
 
@@ -60,3 +62,11 @@ def test_a_board_answers_once_the_key_is_there_and_forgets_old_generations():
     assert boards.handle(b"a", Post((1, 1), 0, "x", b"late")) == []
     answer = boards.handle(b"a", Post((1, 2), 0, "x", b"new"))
     assert answer == [(b"b", Entries((1, 2), 0, [("x", b"new")]))]
+
+
+def test_the_ranks_news_of_a_checkpoint_makes_one_event():
+    news, part = News(), events.Saving("durable", 8, seconds=1.0, nbytes=10)
+    assert news.hear(part, ranks=2) == []
+    assert news.hear(part, ranks=2) == [events.Saving("durable", 8, seconds=1.0, nbytes=20)]
+    damaged = events.Saving("damaged", 8)
+    assert [news.hear(damaged, ranks=2) for _ in range(3)] == [[damaged], [], []]
