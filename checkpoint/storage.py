@@ -76,6 +76,7 @@ class Storage:
 
     def size(self, path: str) -> int:
         with self._reporting("read", path):
+            self.filesystem.invalidate_cache()  # s3fs takes what a cached listing lacks for absent.
             try:
                 return int(self.filesystem.size(self._path(path)))
             except FileNotFoundError:
@@ -83,6 +84,7 @@ class Storage:
 
     def read(self, path: str, start: int | None = None, end: int | None = None) -> bytes:
         with self._reporting("read", path):
+            self.filesystem.invalidate_cache()
             try:
                 data: bytes = self.filesystem.cat_file(self._path(path), start=start, end=end)
             except FileNotFoundError:
@@ -111,7 +113,7 @@ class Storage:
                 return
             if not self.filesystem.async_impl:  # Object stores have no folders to make.
                 self.filesystem.makedirs(posixpath.dirname(full), exist_ok=True)
-            # One request, so that a kill cannot strand a multipart upload.
+            # One request on S3 up to 100 MiB, so that a kill strands no multipart upload.
             self.filesystem.pipe_file(full, b"".join(blocks))
 
     def publish(self, path: str, data: bytes) -> None:

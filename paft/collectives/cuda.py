@@ -87,15 +87,23 @@ class NcclLink:
 
         options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options._timeout = _FOREVER
-        options.config.blocking = 0  # a blocking communicator cannot be aborted while it connects
-        with _errors_left_to_us():
+        options.config.blocking = 0
+        # An abort waits for a communicator that is still connecting, so that needs a bound.
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "300")
+        # On an error torch's watchdog must neither end the process nor sleep on the group's lock.
+        with _variables(
+            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+            TORCH_NCCL_DUMP_ON_TIMEOUT="0",
+            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="0",
+        ):
             backend = dist.ProcessGroupNCCL(self._store, self._index, self._size, options)
         group: Any = dist.ProcessGroup(self._store, self._index, self._size)
         group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
         group._register_backend(self._device, dist.ProcessGroup.BackendType.NCCL, backend)
         self._group = group
         self._check()
-        backend.eager_connect_single_device(self._device)
+        with _variables(TORCH_NCCL_RANKS_PER_ROOT=str(max(128, self._size))):  # one unique id
+            backend.eager_connect_single_device(self._device)
         # NCCL connects on first use, under a timeout, so use it now while everyone is here.
         words = torch.zeros(self._size, 1, device=self._device)
         peers = [member for member in range(self._size) if member != self._index]
@@ -163,18 +171,16 @@ class NcclLink:
 
 
 @contextmanager
-def _errors_left_to_us() -> Iterator[None]:
-    """Keep torch's watchdog from ending the process, for this group and not for the user's."""
-    name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-    before = os.environ.get(name)
-    os.environ[name] = "0"
+def _variables(**values: str) -> Iterator[None]:
+    """Settings for this group, and not for the user's."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
         yield
     finally:
-        if before is None:
+        for name in values:
             os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
+        os.environ.update(before)
 
 
 class _UniqueId(Store):
@@ -185,7 +191,8 @@ class _UniqueId(Store):
         self._meet = meet
 
     def set(self, key: str, value: Any) -> None:
-        self._meet(f"nccl/{key}", bytes(value))
+        if key != "exception_dump":  # the watchdog's signal, for which no peer would come
+            self._meet(f"nccl/{key}", bytes(value))
 
     def get(self, key: str) -> bytes:
         return self._meet(f"nccl/{key}", b"")[0]

@@ -47,7 +47,14 @@ class Machine:
 
     def environment(self) -> dict[str, str]:
         """For the fork server, and so for every worker."""
-        defaults = {"OMP_NUM_THREADS": "1"}
+        defaults, settings = {"OMP_NUM_THREADS": "1"}, self._options.settings
+        if self._devices:
+            # Else an error between replicas makes the script's own NCCL group end the process.
+            defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+            # Else torch.cuda.is_available() in a preloaded module spoils CUDA for every fork.
+            defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+            if settings.hosts == 1 and len(self._devices) < settings.slots_a_host:
+                defaults["PAFT_BACKEND"] = "gloo"  # NCCL refuses two ranks on one GPU
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == self.address for address in addresses):
                 defaults["GLOO_SOCKET_IFNAME"] = interface

@@ -9,10 +9,9 @@ from tests import jobs
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_a_heal_and_a_rollback_on_a_gpu_change_no_bit(tmp_path, monkeypatch):
+def test_a_heal_and_a_rollback_on_a_gpu_change_no_bit(tmp_path):
     options = {"device": "cuda", "checkpoints": True, "job": {"exact": True, "snapshot_every": 1}}
     calm = jobs.run(tmp_path / "calm", replicas=1, **options)
-    monkeypatch.setenv("PAFT_BACKEND", "gloo")
     kills = ["kill:replica=1,step=3,phase=backward", "kill:replica=all,step=8"]
     flags = ["--min-replicas", "3"]
     run = jobs.run(tmp_path / "faulty", replicas=3, inject=kills, flags=flags, **options)
