@@ -1,6 +1,6 @@
 """Measures paft's checkpoints beside torch.distributed.checkpoint (DCP) and torch-checkpointing.
 
-    python -m scripts.benchmarks.checkpoints [--device cuda] [--rounds 5] [--only speed]
+    scripts/bench checkpoints [--device cuda] [--rounds 5] [--only speed]
 
 The state is real AdamW state from fine-tuning distilgpt2, about 1 GB. In each round the contenders
 take turns on the same state. A ratio is the median over rounds, with its least and greatest value.
@@ -11,13 +11,12 @@ stores listen on every interface, so on a shared network run it in a namespace w
 import argparse
 import contextlib
 import os
-import statistics
 import sys
 import tempfile
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from scripts.benchmarks import checkpoint_costs as costs
 from scripts.benchmarks import checkpoint_peers as peers
 from scripts.benchmarks import checkpoint_states
 from scripts.benchmarks.checkpoint_states import Live, Tensors
+from scripts.benchmarks.figures import row
 from scripts.benchmarks.paced_storage import paced
 
 WARM_UP_ROUNDS = 2
@@ -50,20 +50,6 @@ RATIOS = [
     ("restore from disk, uncompressed / DCP's load", "paft loads", "DCP best loads", None),
     (f"restore from disk, uncompressed / {PEER}", "paft loads", f"{PEER} loads", None),
 ]
-
-
-def spread(values: Sequence[float]) -> str:
-    ends = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    return f"{statistics.median(values):.3g}{ends}"
-
-
-def row(name: str, values: Sequence[float], most: float | None = None, least: float = 0) -> None:
-    target = ""
-    if most or least:
-        met = least <= statistics.median(values) <= (most or float("inf"))
-        bound = f"at most {most:.3g}" if most else f"at least {least:.3g}"
-        target = f"{bound}: {'met' if met else 'MISSED'}"
-    print(f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
 
 
 class Timings:

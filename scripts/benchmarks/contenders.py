@@ -26,7 +26,10 @@ POLL = 0.02
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "-"]
 TUNED_LIGHTHOUSE = ["--heartbeat_timeout_ms=200", "--join_timeout_ms=2000", "--quorum_tick_ms=10"]
 # What paft does for itself: glibc keeps the memory of freed gradients.
-TUNED_MALLOC = ["env", f"MALLOC_MMAP_THRESHOLD_={32 << 20}", f"MALLOC_TRIM_THRESHOLD_={1 << 30}"]
+TUNED_MALLOC = [
+    f"MALLOC_MMAP_THRESHOLD_={32 << 20}",
+    f"MALLOC_TRIM_THRESHOLD_={1 << 30}",
+]
 
 
 def _paft(work: Work, *arguments: str) -> list[str]:
@@ -51,7 +54,7 @@ COMMANDS: dict[str, Callable[[Work], list[str]]] = {
     "paft": _paft,
     "paft exact": lambda work: _paft(work, "exact"),
     "DDP": _torchrun,
-    "DDP tuned": lambda work: [*TUNED_MALLOC, *_torchrun(work), "views"],
+    "DDP tuned": lambda work: ["env", *TUNED_MALLOC, *_torchrun(work), "views"],
     "HSDP": _torchrun,
     "torchrun + DCP": _torchrun,
     "torchft": lambda work: _torchft(work, tuned=False),

@@ -12,7 +12,7 @@ from scripts.benchmarks.figures import over_median, row
 from scripts.benchmarks.stamps import Stamp, Work
 from scripts.benchmarks.undisturbed import LARGE, SMALL, WARM_UP_STEPS
 
-KILLED = SMALL._replace(samples=16)
+KILLED = SMALL._replace(samples=16, microbatches=6)
 # Replicas that compete for cores would gain from each other's deaths, so these mostly sleep.
 PACED = Work(width=256, layers=5, samples=16, pause=0.025, checkpoints=True)
 HEALED = LARGE._replace(samples=1, microbatches=4, pause=0.3, replicas=2)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 
 def spread(values: Sequence[float]) -> str:
-    ends = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    return f"{statistics.median(values):.3g}{ends}"
+    middle, least, most = (float(f"{pick(values):.3g}") for pick in (statistics.median, min, max))
+    return f"{middle:g} ({least:g} to {most:g})" if len(values) > 1 else f"{middle:g}"
 
 
 def row(name: str, values: Sequence[float], most: float | None = None, least: float = 0) -> None:

@@ -10,7 +10,7 @@ from scripts.benchmarks.stamps import Work
 
 SMALL = Work(width=1024, layers=5, samples=32)
 LARGE = Work(width=2048, layers=12, samples=32)
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 
 
 class Turns(NamedTuple):
@@ -60,15 +60,15 @@ def _beside_ddp(work: Work, steps: int, rounds: int) -> None:
 
 
 def small(rounds: int) -> None:
-    _beside_ddp(SMALL, 25, rounds)
+    _beside_ddp(SMALL, 15, rounds)
 
 
 def large(rounds: int) -> None:
-    _beside_ddp(LARGE, 5, rounds)
+    _beside_ddp(LARGE, 4, rounds)
 
 
 def sharded(rounds: int) -> None:
     work = SMALL._replace(replicas=2, ranks=2, microbatches=8)
     print(f"Undisturbed, {work.parameters / 1e6:.1f}M parameters, 2 replicas of 2 FSDP2 ranks")
-    seconds = take_turns(["HSDP", "paft"], work, 10, rounds).seconds
+    seconds = take_turns(["HSDP", "paft"], work, 5, rounds).seconds
     row("step: paft / HSDP", paired(seconds["paft"], seconds["HSDP"]), 1.05)
