@@ -18,10 +18,6 @@ _CLAIM = re.compile(r"(\d{1,9})-([\w-]{1,64})", re.ASCII)
 
 
 class Summary(NamedTuple):
-    name: Name
-    branch: Branch
-    created: float
-    ranks: int
     raw_bytes: int
     stored_bytes: int  # What this checkpoint added to storage.
     bases: list[Name]  # The other checkpoints whose data it needs.
@@ -70,9 +66,7 @@ def summarize(manifest: Manifest) -> Summary:
     added = sum(file.size for file in manifest.files.values() if file.checkpoint == own)
     others = {file.checkpoint for file in manifest.files.values()} - {own}
     bases = sorted(filter(None, map(Name.parse, others)))
-    return Summary(
-        manifest.name, manifest.branch, manifest.created, manifest.size, raw, added, bases
-    )
+    return Summary(raw, added, bases)
 
 
 def data_path(file_id: str, file: File) -> str:

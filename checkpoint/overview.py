@@ -85,13 +85,13 @@ def _listed(storage: Storage, manifest: Manifest) -> Listed:
         manifest.step,
         manifest.branch.name,
         str(manifest.name),
-        ranks=summary.ranks,
+        ranks=manifest.size,
         raw_bytes=summary.raw_bytes,
         stored_bytes=summary.stored_bytes,
         needs=[base.step for base in summary.bases],
     )
-    if 0 <= summary.created < 2**37:  # A manifest may hold any number.
-        row.created = datetime.fromtimestamp(int(summary.created), UTC)
+    if 0 <= manifest.created < 2**37:  # A manifest may hold any number.
+        row.created = datetime.fromtimestamp(int(manifest.created), UTC)
     try:
         catalog.check_files(storage, manifest)
     except DamagedError as error:

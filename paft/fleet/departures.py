@@ -19,7 +19,7 @@ class Departures:
             roster.emit(signals.Preempt())
         for life in roster.lives.values():
             if life.retiring:
-                roster.emit(signals.Retire(life.number, life.replica, life.retiring))
+                roster.emit(signals.Retire(life.number, life.retiring))
 
     def drain(self, request: Drain) -> Draining:
         roster, layout = self._roster, self._roster.settings.layout
@@ -75,4 +75,4 @@ class Departures:
     def _recall(self, life: Life) -> None:
         if all(other.replica != life.replica for other in self._roster.staying()):  # not replaced
             life.retiring = ""
-            self._roster.emit(signals.Retire(life.number, life.replica, DRAINED, undo=True))
+            self._roster.emit(signals.Retire(life.number, DRAINED, undo=True))

@@ -142,12 +142,6 @@ def slot_name(rack: int, position: int) -> str:
     return f"{rack}/{position}"
 
 
-def tray_of(slot: str) -> str:
-    """The emulated host, ``"rack/tray"``, that holds a slot."""
-    rack, position = slot.split("/")
-    return f"{rack}/{int(position) // TRAY_SLOTS}"
-
-
 def _plain(replicas: int, size: int, spares: int) -> Layout:
     layout = Layout(replicas, size, slice=replicas * size, spares=spares)
     if layout.size > MAX_PLAIN_SLOTS:

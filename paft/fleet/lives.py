@@ -116,7 +116,7 @@ class Lives:
             return
         if life.contributed or life.arrived:
             life.retiring = reason
-            self._roster.emit(signals.Retire(life.number, life.replica, reason))
+            self._roster.emit(signals.Retire(life.number, reason))
         else:
             self.lose(life, Cause("drain", reason))
 

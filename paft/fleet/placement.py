@@ -177,31 +177,31 @@ class Fleet(Generic[Holder]):
         for rack, bit, _ in self._changing(names, reason):
             rack.quarantined &= ~bit
 
-    def forgive(self, *names: str, reason: str = "") -> None:
+    def forgive(self, *names: str) -> None:
         """Forget slots' failures. Retired ones go back to quarantine, for a health check."""
-        for rack, bit, slot in self._changing(names, reason):
+        for rack, bit, slot in self._changing(names):
             self._failures.pop(slot, None)
             rack.quarantined |= rack.retired & bit
             rack.retired &= ~bit
 
-    def drain(self, *names: str, reason: str = "") -> list[Holder]:
+    def drain(self, *names: str) -> list[Holder]:
         """Place nothing more on these slots. Each stays active until its holder lets it go."""
-        for rack, bit, _ in self._changing(names, reason):
+        for rack, bit, _ in self._changing(names):
             rack.drained |= bit
         return self.holders(*names)
 
-    def undrain(self, *names: str, reason: str = "") -> None:
-        for rack, bit, _ in self._changing(names, reason):
+    def undrain(self, *names: str) -> None:
+        for rack, bit, _ in self._changing(names):
             rack.drained &= ~bit
 
-    def leave(self, *names: str, reason: str = "") -> list[Holder]:
+    def leave(self, *names: str) -> list[Holder]:
         """The launcher of these slots has gone."""
-        for rack, bit, _ in self._changing(names, reason):
+        for rack, bit, _ in self._changing(names):
             rack.away |= bit
         return self.holders(*names)
 
-    def arrive(self, *names: str, reason: str = "") -> None:
-        for rack, bit, _ in self._changing(names, reason):
+    def arrive(self, *names: str) -> None:
+        for rack, bit, _ in self._changing(names):
             rack.away &= ~bit
 
     def state(self, slot: str) -> SlotState:
@@ -246,13 +246,13 @@ class Fleet(Generic[Holder]):
     def _restore(self, state: FleetState) -> None:
         self.fail(*state.quarantined, count=False)
         self.drain(*state.drained)
-        for rack, bit, _ in self._changing(state.retired, ""):
+        for rack, bit, _ in self._changing(state.retired):
             rack.retired |= bit
         self._failures = dict(state.failures)
         for number in state.swapped:
             self._racks[number].reserve ^= True
 
-    def _changing(self, names: Sequence[str], reason: str) -> Iterator[tuple[Rack, int, str]]:
+    def _changing(self, names: Sequence[str], reason: str = "") -> Iterator[tuple[Rack, int, str]]:
         # All names are read first, so that a wrong one changes nothing.
         for number, positions in [self.layout.locate(name) for name in names]:
             for position in positions:

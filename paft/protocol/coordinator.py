@@ -81,7 +81,7 @@ class Coordinator:
                 roster.dismiss_severed(pairs, now)
             case signals.Retire(life, undo=True):
                 roster.retiring.pop(life, None)
-            case signals.Retire(life, _, reason) if life not in roster.gone:
+            case signals.Retire(life, reason) if life not in roster.gone:
                 roster.retiring.setdefault(life, (reason, now))
             case signals.Preempt():
                 self._history.preempted = True

@@ -58,7 +58,6 @@ class Retire:
     """Dismiss the life at the first step boundary at which the job can spare it."""
 
     life: int
-    replica: int
     reason: str
     undo: bool = False
 

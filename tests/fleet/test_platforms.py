@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paft.fleet.layout import Layout, LayoutError, tray_of
+from paft.fleet.layout import Layout, LayoutError
 from paft.fleet.platforms import BUILDING_RACKS, platform_named
 
 
@@ -73,7 +73,6 @@ def test_hosts_are_trays_of_four_slots():
     layout = Layout.from_flags(platform="clemente", racks=2, slice=4, spares=2)
     assert layout.tray("1/0") == ["1/0", "1/1", "1/2", "1/3"]
     assert layout.tray("1/1") == ["1/4", "1/5"]
-    assert tray_of("1/5") == "1/1"
     with pytest.raises(LayoutError, match="are 1/0 to 1/1"):
         layout.tray("1/2")
 

@@ -150,7 +150,7 @@ class World:
         elif "cut" in kinds and not any(life.cut_off for life in lives):
             self.at(later, self.cut, victim, self.random.choice([1, 5, 15]))
         elif kinds == "retire":
-            self.at(later, self.signal, signals.Retire(victim.number, victim.replica, "drain"))
+            self.at(later, self.signal, signals.Retire(victim.number, "drain"))
         elif kinds == "sever" and victim is not lives[0]:
             self.at(later, self.signal, signals.Severed(((victim.number, lives[0].number),)))
 
