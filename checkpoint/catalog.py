@@ -1,6 +1,5 @@
 """What a checkpoint directory holds: its checkpoints, their manifests and the branch claims."""
 
-import math
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,7 +8,6 @@ import msgspec
 
 from .errors import CheckpointError, DamagedError, OvertakenError, listing
 from .format import MAX_MANIFEST_BYTES, Branch, File, Manifest, Name, parse_manifest
-from .layout import DTYPES
 from .storage import Storage
 
 MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
@@ -59,7 +57,7 @@ def read_manifest(storage: Storage, name: Name) -> Manifest:
 def summarize(manifest: Manifest) -> Summary:
     own = str(manifest.name)
     raw = sum(
-        math.prod(piece.shape) * DTYPES[stored.tensor.dtype][0]
+        stored.tensor.bytes_in(piece.shape)
         for stored in manifest.tensors
         for piece in stored.pieces
     )

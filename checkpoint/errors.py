@@ -15,6 +15,14 @@ class OvertakenError(CheckpointError):
     """A later run has claimed the directory, so this one must stop writing to it."""
 
 
+class BehindError(CheckpointError):
+    """Another rank has gone on to `step`, so this save can never be complete."""
+
+    def __init__(self, text: str, step: int) -> None:
+        super().__init__(text)
+        self.step = step
+
+
 def listing(items: Sequence[object], separator: str = ", ", most: int = 20) -> str:
     """Join the first few items for a message, and count the rest."""
     shown = [str(item) for item in items[:most]]

@@ -13,7 +13,7 @@ import numpy as np
 from . import catalog
 from .catalog import UPLOADS
 from .deltas import Source
-from .errors import CheckpointError, listing
+from .errors import BehindError, CheckpointError, listing
 from .format import Chunk, Entry, File, Name, Piece, Stored, digest, seal, unseal
 from .layout import Layout, TensorInfo
 from .storage import Storage, intended
@@ -28,14 +28,6 @@ class Part(msgspec.Struct):
     layout: Layout
     chunks: list[list[Chunk | str]]
     files: dict[str, File]
-
-
-class BehindError(CheckpointError):
-    """Another rank has passed over this step, so it can never be complete."""
-
-    def __init__(self, rank: int, step: int) -> None:
-        super().__init__(f"rank {rank} did not store its share, and has gone on to a later step")
-        self.step = step
 
 
 class AlreadyStoredError(Exception):
@@ -139,7 +131,8 @@ class Exchange:
         ]
         step, rank = max(ahead, default=(-1, 0))
         if step > self._name.step:
-            raise BehindError(rank, step)
+            text = f"rank {rank} did not store its share, and has gone on to a later step"
+            raise BehindError(text, step)
 
 
 def merge(parts: list[Part]) -> tuple[dict[str, File], list[Entry], list[Stored]]:

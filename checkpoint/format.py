@@ -92,7 +92,7 @@ class Stored(msgspec.Struct):
 
     def sizes(self, piece: Piece) -> Iterator[tuple[Chunk, int]]:
         """Each chunk of a piece, with its size when decoded."""
-        nbytes = math.prod(piece.shape) * DTYPES[self.tensor.dtype][0]
+        nbytes = self.tensor.bytes_in(piece.shape)
         for index, chunk in enumerate(piece.chunks):
             yield chunk, min(CHUNK_BYTES, nbytes - index * CHUNK_BYTES)
 
@@ -171,7 +171,7 @@ def _check_tensor(stored: Stored, manifest: Manifest) -> None:
     for piece in stored.pieces:
         _check_ranks(piece.ranks, manifest)
         _require(_possible(piece.shape), f"{about} has an impossible piece")
-        nbytes = math.prod(piece.shape) * DTYPES[info.dtype][0]
+        nbytes = info.bytes_in(piece.shape)
         inside = len(piece.offset) == len(piece.shape) == len(info.shape) and all(
             start + size <= limit
             for start, size, limit in zip(piece.offset, piece.shape, info.shape, strict=True)

@@ -21,8 +21,7 @@ def capture(state: Mapping[str, object], *, copy: bool = True) -> Image:
     """Take an image that stays valid until the next `optimizer.step()`.
 
     What only an optimizer writes and the frozen parameters of `state["model"]` are aliased, and
-    the rest is cloned.
-    With `copy=False` everything is aliased.
+    the rest is cloned. With `copy=False` everything is aliased.
     """
     captured = flatten(state)
     tensors = [

@@ -34,6 +34,10 @@ class TensorInfo(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     # For an optimizer's moment: the path of its parameter in the state, if that is there.
     parameter: str | None = None
 
+    def bytes_in(self, box: tuple[int, ...]) -> int:
+        """The size of a part of it that has this shape."""
+        return math.prod(box) * DTYPES[self.dtype][0]
+
 
 class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """The box of a tensor that one rank holds."""
@@ -44,7 +48,7 @@ class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.tensor.dtype][0]
+        return self.tensor.bytes_in(self.shape)
 
 
 class Layout(msgspec.Struct, frozen=True):

@@ -1,6 +1,5 @@
 """What the commands print about checkpoints. The fields are those of their JSON. Needs no torch."""
 
-import math
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,7 +8,6 @@ import msgspec
 from . import catalog
 from .errors import DamagedError
 from .format import Manifest, Name
-from .layout import DTYPES
 from .storage import Storage
 
 
@@ -63,7 +61,7 @@ def shown(storage: Storage, name: Name) -> Shown:
             stored.tensor.dtype,
             stored.tensor.shape,
             len(stored.pieces),
-            sum(math.prod(p.shape) for p in stored.pieces) * DTYPES[stored.tensor.dtype][0],
+            sum(stored.tensor.bytes_in(p.shape) for p in stored.pieces),
             sum(c.data.length for p in stored.pieces for c in p.chunks if c.data.file in own),
         )
         for stored in manifest.tensors

@@ -1,6 +1,5 @@
 """Read a stored checkpoint into live state, or into new tensors."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -104,7 +103,7 @@ class _Plan:
             flat = destination.as_strided([destination.numel()], [1]).view(torch.uint8).numpy()
         else:
             # Pages that no wanted chunk falls on are never touched, and so cost nothing.
-            flat = np.empty(math.prod(piece.shape) * itemsize, np.uint8)
+            flat = np.empty(stored.tensor.bytes_in(piece.shape), np.uint8)
             source = torch.from_numpy(flat).view(tensor.dtype).view(piece.shape)
             self.copies.append((destination, source[inside]))
         first = last = 0
@@ -168,7 +167,7 @@ class _Whole:
             shape, offset = stored.tensor.shape, (0,) * len(stored.tensor.shape)
             if not selection.is_whole(stored):  # This rank's shard is all that is known of it.
                 shape, offset = stored.pieces[0].shape, stored.pieces[0].offset
-            self._budget.spend(math.prod(shape) * DTYPES[stored.tensor.dtype][0])
+            self._budget.spend(stored.tensor.bytes_in(shape))
             dtype = getattr(torch, stored.tensor.dtype)
             self._made[key] = torch.empty(shape, dtype=dtype, device="cpu")
             self.plan.add(stored, Target(self._made[key], offset, live=False))

@@ -1,6 +1,5 @@
 """Match stored entries with live state: find a place for every tensor, then load the objects."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ from torch.optim import Optimizer
 from . import moments, objects, pages, sharding, values
 from .capture import GRADIENTS
 from .errors import CheckpointError, DamagedError, listing
-from .layout import DTYPES, Node, TensorInfo
+from .layout import Node, TensorInfo
 
 Finish = Callable[[], Any]
 """Gives a restored value, and loads it into its live object, once the tensors are filled."""
@@ -262,7 +261,7 @@ class Restoration:
             neighbours = [near] if sharding.is_sharded(near) else self._neighbours
             if neighbours and (tensor := sharding.empty_among(info, neighbours)) is not None:
                 return tensor
-        self._budget.spend(math.prod(info.shape) * DTYPES[info.dtype][0])
+        self._budget.spend(info.bytes_in(info.shape))
         device = None if near is None else near.device
         if near is None and info.accelerator:
             device = torch.accelerator.current_accelerator(check_available=True)

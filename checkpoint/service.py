@@ -14,8 +14,7 @@ import msgspec
 import numpy as np
 
 from .codec import Bytes
-from .errors import CheckpointError, OvertakenError
-from .exchange import BehindError
+from .errors import BehindError, CheckpointError, OvertakenError
 from .format import Name
 from .saver import Save, Saver, Settings
 from .storage import Storage

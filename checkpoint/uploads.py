@@ -11,11 +11,11 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from .errors import CheckpointError, OvertakenError
+from .errors import BehindError, CheckpointError, OvertakenError
 from .format import Name
 from .saver import Save
 from .snapshots import Shelf, Slot
-from .writer import SkippedError, Writer
+from .writer import Writer
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 
@@ -161,7 +161,7 @@ class Uploads:
         started = time.monotonic()
         try:
             nbytes = self._writer.save(request, staged.slot.buffer.fileno())
-        except SkippedError as error:
+        except BehindError as error:
             self._catch_up(staged, error.step)
             return True
         except CheckpointError as error:

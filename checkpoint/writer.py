@@ -12,21 +12,13 @@ import msgspec
 from fsspec.implementations.memory import MemoryFileSystem
 
 from . import service
-from .errors import CheckpointError, OvertakenError
+from .errors import BehindError, CheckpointError, OvertakenError
 from .format import Name
 from .saver import Save, Settings
 from .service import Reply
 from .storage import Storage
 
 SILENT_SECONDS = 600.0
-
-
-class SkippedError(CheckpointError):
-    """Another rank has gone on to `step` without storing its share of this one."""
-
-    def __init__(self, text: str, step: int) -> None:
-        super().__init__(text)
-        self.step = step
 
 
 class Writer:
@@ -115,7 +107,7 @@ class Writer:
                 cause = f"could not start: {error}"
             raise CheckpointError(f"the checkpoint writer {cause}") from None
         if reply.kind == "behind":
-            raise SkippedError(reply.text, reply.number)
+            raise BehindError(reply.text, reply.number)
         if reply.kind != "done":
             raise (OvertakenError if reply.kind == "overtaken" else CheckpointError)(reply.text)
         return int(reply.number)
