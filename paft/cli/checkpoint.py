@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from paft.checkpoint.errors import CheckpointError, DamagedError
-from paft.cli.errors import refuse
 from paft.cli.numbers import count, positive_count
-from paft.cli.terminal import byte_bar, print_columns, print_json, size, tell
+from paft.cli.options import AsJson
+from paft.cli.terminal import byte_bar, print_columns, print_json, refuse, size, tell
 from paft.goodput.words import counted, printable
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ app = typer.Typer(
 )
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="A checkpoint folder or fsspec URL.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Step = Annotated[
     int | None, typer.Option(parser=count, metavar="N", help="This step, and not the newest.")
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.errors import refuse
+from paft.cli.terminal import refuse
 
 
 def drain(

@@ -4,28 +4,12 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.errors import refuse
-from paft.cli.numbers import amount, count, positive_amount, positive_count
-from paft.cli.terminal import print_json
-from paft.fleet.platforms import PLATFORMS, SPARES
+from paft.cli.numbers import amount, positive_amount, positive_count
+from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
+from paft.cli.terminal import print_assumptions, print_json, refuse
+from paft.fleet.platforms import SPARES
 from paft.goodput import planner
 from paft.goodput.words import counted, duration
-
-Replicas = Annotated[
-    int | None,
-    typer.Option(
-        parser=positive_count, metavar="R", help="Replicas in the job.", show_default="one a rack"
-    ),
-]
-Spares = Annotated[
-    int, typer.Option(parser=count, metavar="K", help="How many of a rack's 72 slots are spares.")
-]
-ReserveRacks = Annotated[
-    int | None,
-    typer.Option(parser=count, metavar="N", help="Racks in reserve.", show_default="2% more"),
-]
-PlatformName = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PLATFORMS)}.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def plan(
@@ -64,7 +48,7 @@ def plan(
     typer.echo(f"{counted(gpus, 'active GPU')} on {cluster.platform} ({cluster.gpu})\n")
     for name, value in _rows(cluster):
         typer.echo(f"  {name:<26}{value}")
-    typer.echo("\n- ".join(["\nAssumptions:", *cluster.assumptions]))
+    print_assumptions(cluster.assumptions)
 
 
 def _rows(cluster: planner.ClusterPlan) -> list[tuple[str, str]]:

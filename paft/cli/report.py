@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.errors import refuse
+from paft.cli.options import AsJson, RunDir
+from paft.cli.terminal import refuse
 
 
 def report(
-    run_dir: Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    run_dir: RunDir,
+    as_json: AsJson = False,
     html: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Also write a page with a timeline per replica."),

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from paft.cli.errors import refuse
+from paft.cli.terminal import refuse
 
 
 def _count(text: str, least: int = 1) -> Any:

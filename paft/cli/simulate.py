@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from paft.cli.errors import refuse
 from paft.cli.numbers import amount, count, positive_amount, positive_count
-from paft.cli.plan import AsJson, PlatformName, Replicas, ReserveRacks, Spares
-from paft.cli.terminal import print_json, tell
+from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
+from paft.cli.terminal import print_assumptions, print_json, refuse, tell
 from paft.fleet.platforms import SPARES
 from paft.goodput import planner, scenario
-from paft.goodput.words import counted, printable
+from paft.goodput.words import counted
 
 if TYPE_CHECKING:
     from paft.goodput.plot import Point
@@ -202,4 +201,4 @@ def _show(projection: "Projection") -> None:
     )
     if projection.closed_form is not None:
         typer.echo(f"The closed form, in which spares never run out: {projection.closed_form:.1%}.")
-    typer.echo("\n- ".join(["\nAssumptions:", *map(printable, projection.assumptions)]))
+    print_assumptions(projection.assumptions)

@@ -3,12 +3,12 @@
 import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paft.cli.errors import refuse
+from paft.cli.options import RunDir
+from paft.cli.terminal import refuse
 
 if TYPE_CHECKING:
     from paft.goodput.status import Status, Watch
@@ -17,7 +17,7 @@ _REFRESH_SECONDS = 1.0
 
 
 def status(
-    run_dir: Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")],
+    run_dir: RunDir,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print JSON; with --watch, one object a line.")
     ] = False,

@@ -1,7 +1,8 @@
-"""Columns and JSON on standard output; notes and progress bars on standard error."""
+"""Columns and JSON on standard output; notes, refusals and progress bars on standard error."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import msgspec
 import typer
@@ -23,6 +24,10 @@ def print_columns(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> 
         typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def print_assumptions(assumptions: Sequence[str]) -> None:
+    typer.echo("\n- ".join(["\nAssumptions:", *map(printable, assumptions)]))
+
+
 def size(nbytes: int | None) -> str | None:
     from rich.filesize import decimal
 
@@ -31,6 +36,11 @@ def size(nbytes: int | None) -> str | None:
 
 def tell(text: str) -> None:
     typer.echo(f"paft: {printable(text)}", err=True)
+
+
+def refuse(problem: object, code: int = 2) -> NoReturn:
+    tell(str(problem))
+    raise typer.Exit(code)
 
 
 @contextlib.contextmanager

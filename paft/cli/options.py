@@ -1,0 +1,26 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from paft.cli.numbers import count, positive_count
+from paft.fleet.platforms import PLATFORMS
+
+RunDir = Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")]
+Replicas = Annotated[
+    int | None,
+    typer.Option(
+        parser=positive_count, metavar="R", help="Replicas in the job.", show_default="one a rack"
+    ),
+]
+Spares = Annotated[
+    int, typer.Option(parser=count, metavar="K", help="How many of a rack's 72 slots are spares.")
+]
+ReserveRacks = Annotated[
+    int | None,
+    typer.Option(parser=count, metavar="N", help="Racks in reserve.", show_default="2% more"),
+]
+PlatformName = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PLATFORMS)}.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
