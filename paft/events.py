@@ -25,6 +25,7 @@ CauseKind = Literal[
     "rollback",  # ended so that the job can roll back
     "drain",  # planned: left at a step boundary
 ]
+PLANNED_CAUSES: tuple[CauseKind, ...] = ("drain", "rollback")  # no fault of the replica
 Outcome = Literal["done", "preempted", "failed"]
 SlotState = Literal["active", "spare", "reserve", "quarantined", "retired", "drained", "away"]
 
@@ -200,6 +201,14 @@ def decode(line: bytes) -> AnyEvent | None:
 def read(run_dir: Path) -> Iterator[AnyEvent]:
     with (run_dir / LOG_NAME).open("rb") as log:
         yield from filter(None, map(decode, log))
+
+
+def read_back(run_dir: Path) -> Iterator[AnyEvent]:
+    """The events in the last MiB of the log, newest first."""
+    with (run_dir / LOG_NAME).open("rb") as log:
+        log.seek(max(0, log.seek(0, 2) - (1 << 20)))
+        lines = log.readlines()
+    return filter(None, map(decode, reversed(lines)))
 
 
 class EventLog:

@@ -20,7 +20,6 @@ from paft.protocol.messages import Plan
 
 TOUCH_INTERVAL = 1.0
 LINGER_MS = 1000
-TAIL_BYTES = 1 << 20
 
 _DECODER: msgspec.msgpack.Decoder[fleet.ToSupervisor] = msgspec.msgpack.Decoder(fleet.ToSupervisor)
 
@@ -38,11 +37,9 @@ def serve(address: str, run_dir: Path, ready: Callable[[str], None] = lambda _: 
 
 
 def _last_commit(run_dir: Path) -> int | None:
-    with (run_dir / events.LOG_NAME).open("rb") as log:
-        log.seek(max(0, log.seek(0, 2) - TAIL_BYTES))
-        for event in map(events.decode, reversed(log.readlines())):
-            if isinstance(event, events.Committed | events.Began):
-                return event.step if isinstance(event, events.Committed) else None
+    for event in events.read_back(run_dir):
+        if isinstance(event, events.Committed | events.Began):
+            return event.step if isinstance(event, events.Committed) else None
     return None
 
 

@@ -4,9 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from paft.events import PLANNED_CAUSES
 from paft.goodput.summary import Interruption, Tally
-
-_PLANNED = ("drain", "rollback")
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Blame:
         return bool(self._fresh)
 
     def interrupt(self, loss: Interruption, *, holds_up_step: bool = True) -> None:
-        planned = loss.replica is not None and loss.cause in _PLANNED
+        planned = loss.replica is not None and loss.cause in PLANNED_CAUSES
         if not planned:
             self.interruptions.append(loss)
             self.causes[loss.cause].count += 1

@@ -1,7 +1,7 @@
 """The line that an event gets on the terminal."""
 
 from paft import events
-from paft.goodput.words import counted, duration, name_slots, printable
+from paft.goodput.words import counted, duration, name_replicas, name_slots, printable, shortened
 
 _LONGEST_CAUSE = 300  # characters; the log keeps the whole text
 _SOURCES = {
@@ -22,18 +22,15 @@ def describe_cause(cause: events.Cause) -> str:
     """Such as ``rank 0 on slot 0/1: SIGKILL``."""
     where = [f"rank {cause.rank}"] if cause.rank is not None else []
     where += [f"slot {cause.slot}"] if cause.slot is not None else []
-    text = cause.text.strip() or cause.kind
-    if len(text) > _LONGEST_CAUSE:
-        text = text[:_LONGEST_CAUSE] + "..."
+    text = shortened(cause.text.strip() or cause.kind, _LONGEST_CAUSE)
     return printable(f"{' on '.join(where)}: {text}" if where else text)
 
 
 def _line(event: events.Event) -> str | None:
     match event:
         case events.RunStarted():
-            ranks = f" of {event.replica_size} ranks" if event.replica_size > 1 else ""
             platform = f" on {event.platform}" if event.platform else ""
-            return f"starting {counted(event.replicas, 'replica')}{ranks}{platform}"
+            return f"starting {name_replicas(event.replicas, event.replica_size)}{platform}"
         case events.CoordinatorStarted(restarted=True):
             return f"the coordinator restarted (epoch {event.epoch})"
         case events.SlotChanged() if event.reason:
@@ -44,7 +41,7 @@ def _line(event: events.Event) -> str | None:
         case events.Began():
             return _began(event)
         case events.ReplicaLost():
-            verb = "left" if event.cause.kind in ("drain", "rollback") else "lost"
+            verb = "left" if event.cause.kind in events.PLANNED_CAUSES else "lost"
             return (
                 f"{_at(event.step)}replica {event.replica} {verb} ({describe_cause(event.cause)})"
             )

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from paft.goodput.summary import PART_NAMES, Interruption, Part, Report
-from paft.goodput.words import counted, duration, printable
+from paft.goodput.words import counted, duration, name_replicas, printable, shortened
 
 _FEW_STEPS = 5
 _LONGEST_TEXT = 200  # characters
@@ -21,9 +21,8 @@ class Table:
 
 def headline(report: Report) -> str:
     launches = f", in {report.launches} launches" if report.launches > 1 else ""
-    ranks = f" of {report.replica_size} ranks" if report.replica_size > 1 else ""
-    replicas = counted(report.replicas, "replica")
-    return f"{report.state}, at step {report.step:,}, with {replicas}{ranks}{launches}"
+    replicas = name_replicas(report.replicas, report.replica_size)
+    return f"{report.state}, at step {report.step:,}, with {replicas}{launches}"
 
 
 def command(report: Report) -> str:
@@ -86,7 +85,7 @@ def interruptions_table(report: Report, most: int) -> Table:
 
 
 def _row(loss: Interruption) -> tuple[str, ...]:
-    text = loss.text if len(loss.text) <= _LONGEST_TEXT else loss.text[:_LONGEST_TEXT] + "..."
+    text = shortened(loss.text, _LONGEST_TEXT)
     notes = ["injected"] * loss.injected + ["rollback"] * loss.rolled_back
     return (
         duration(loss.at_seconds),

@@ -8,6 +8,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most] + "..."
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
         return (
@@ -24,6 +28,10 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def name_replicas(count: int, size: int) -> str:
+    return counted(count, "replica") + (f" of {size} ranks" if size > 1 else "")
 
 
 def name_slots(slots: list[str]) -> str:

@@ -54,12 +54,10 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
 def verdict(run_dir: Path) -> Verdict | None:
     """How the run ended, if its log is in this directory and says so."""
     try:
-        with (run_dir / events.LOG_NAME).open("rb") as log:
-            log.seek(max(0, log.seek(0, 2) - 65536))
-            tail = list(map(events.decode, log))
+        tail = events.read_back(run_dir)
     except OSError:
         return None
-    for event in reversed(tail):
+    for event in tail:
         if isinstance(event, events.RunEnded):
             return Verdict(event.exit_code, event.text)
         if isinstance(event, events.RunStarted):

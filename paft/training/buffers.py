@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
+
+from paft.collectives import packing
 
 
 class Buffers:
@@ -18,7 +19,7 @@ class Buffers:
 
     def live(self) -> list[Tensor]:
         tensors = (getattr(module, name) for module, name in self._places)
-        return [_local(tensor) for tensor in tensors if tensor is not None]
+        return [packing.local(tensor) for tensor in tensors if tensor is not None]
 
     def copy(self) -> list[Tensor]:
         return [tensor.clone() for tensor in self.live()]
@@ -26,9 +27,3 @@ class Buffers:
     def load(self, values: Sequence[Tensor]) -> None:
         for tensor, value in zip(self.live(), values, strict=True):
             tensor.copy_(value)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    with torch.no_grad():
-        local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local.detach()

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from paft.checkpoint.errors import CheckpointError
 from paft.collectives.group import GroupError
+from paft.fleet.messages import PREEMPTED
 from paft.protocol.member import Tally
 from paft.protocol.messages import Keep, Plan, State, StateId, Vote
 from paft.training.channel import Channel
@@ -18,7 +19,6 @@ from paft.training.saving import Saving
 from paft.training.trainee import Trainee
 
 LONG_WAIT = 3600.0  # seconds allowed for a restore, the last save, or the code after a break
-PREEMPTED = 143
 
 
 class Participant:
