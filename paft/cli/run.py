@@ -74,7 +74,8 @@ def run(
     from paft.goodput.lines import describe
     from paft.launch.faults import FaultError, parse
     from paft.launch.launcher import launch
-    from paft.launch.options import LaunchError, Options, Torchrun
+    from paft.launch.options import LaunchError, Options
+    from paft.launch.torchrun import Torchrun
 
     if address and coordinator:
         refuse("--address and --coordinator do not go together; give one of them.")

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from paft.fleet.messages import Check
-from paft.launch.forking import Examination
+from paft.launch.forking import HealthCheck
 from paft.launch.loop import Loop
 from paft.launch.machine import Machine
 from paft.launch.processes import Process, Processes
@@ -52,7 +52,7 @@ class Checks:
 
         variables = self._machine.slot_variables(check.slot, [check.device])
         self._running[check.id] = self._processes.fork(
-            Examination(self._command), variables, [output, os.dup(output)], on_end
+            HealthCheck(self._command), variables, [output, os.dup(output)], on_end
         )
 
     def _finish(self, check: Check, flaw: str) -> None:

@@ -23,15 +23,15 @@ class Script(msgspec.Struct, tag=True):
     store_file: str | None  # where the replica's ranks meet, if they are all on this machine
 
 
-class Examination(msgspec.Struct, tag=True):
-    """A slot's health check. Comes with descriptors: stdout and stderr."""
+class HealthCheck(msgspec.Struct, tag=True):
+    """Comes with descriptors: stdout and stderr."""
 
     command: str | None  # None is the built-in check
 
 
 class Fork(msgspec.Struct, tag=True):
     key: int
-    task: Script | Examination
+    task: Script | HealthCheck
     environment: dict[str, str]
 
 

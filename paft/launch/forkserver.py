@@ -27,9 +27,9 @@ from paft.launch.forking import (
     PACKET_BYTES,
     Complaint,
     Ended,
-    Examination,
     Fork,
     Forked,
+    HealthCheck,
     News,
     Paused,
     Ready,
@@ -141,8 +141,8 @@ class Server:
         torch.default_generator.seed()
 
         task = request.task
-        if isinstance(task, Examination):
-            health.examine(task.command)
+        if isinstance(task, HealthCheck):
+            health.check(task.command)
         channel, *listener = rest
         ticket = msgspec.structs.replace(
             msgspec.json.decode(task.ticket, type=Ticket), channel=channel

@@ -14,7 +14,7 @@ _HOST_WORDS = 1 << 19
 _DEVICE_WORDS = 1 << 27
 
 
-def examine(command: str | None) -> NoReturn:
+def check(command: str | None) -> NoReturn:
     """Exit with 0 if the slot is sound; else say why on the last line of the output."""
     if command is not None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paft.launch import kin
-from paft.launch.forking import Ended, Examination, Fork, Forked, ForkServer, Paused, Script, Signal
+from paft.launch.forking import Ended, Fork, Forked, ForkServer, HealthCheck, Paused, Script, Signal
 from paft.launch.loop import Loop
 from paft.launch.machine import Machine
 from paft.launch.options import LaunchError, Options
@@ -40,7 +40,7 @@ class Processes:
 
     def fork(
         self,
-        task: Script | Examination,
+        task: Script | HealthCheck,
         environment: dict[str, str],
         descriptors: Sequence[int],
         on_end: Callable[[int], None],

@@ -9,14 +9,13 @@ import msgspec
 import torch
 
 from paft import events
-from paft.collectives.group import Group, GroupError
+from paft.collectives.group import Group
 from paft.control import wire
 from paft.control.link import Link, Place
 from paft.protocol.member import Notice, Planned, Ready, Report, Stopping, Tally
 from paft.protocol.messages import Activity, Dismiss, Plan
+from paft.training.board import Board
 from paft.training.errors import Ended
-
-FETCH_AGAIN = 1.0  # seconds; a request or a post may have been lost
 
 
 class Turn(NamedTuple):
@@ -37,11 +36,11 @@ class Membership:
         self._ready: Ready | None = None
         self._stopping: Stopping | None = None
         self._dismissal: Dismiss | None = None
-        self._board: _Board | None = None
+        self._board: Board | None = None
         self._allowance = 0.0
         with self._changed:  # a plan may come before the assignment
             self._link = Link(place, report, self._deliver, broadcast)
-            unused = _Board(self._link, (0, 0), 0)
+            unused = Board(self._link, (0, 0), 0)
             self._group = self._alone = Group(unused, 0, 1, device=device, address=place.address)
 
     def report(self, **changes: Any) -> None:
@@ -126,7 +125,7 @@ class Membership:
         if self._board and self._board.group != name:
             self._end_group()
         if not self._board and plan.size > 1 and (plan.kind == "train" or plan.joiners):
-            self._board = _Board(self._link, name, self._place.rank)
+            self._board = Board(self._link, name, self._place.rank)
             self._group = Group(
                 self._board, plan.index, plan.size, device=self._device, address=self._place.address
             )
@@ -137,43 +136,3 @@ class Membership:
             self._group.abort()
             self._board.close()
         self._board, self._group = None, self._alone
-
-
-class _Board:
-    """A group's rendezvous, served by the coordinator."""
-
-    def __init__(self, link: Link, group: wire.GroupId, rank: int) -> None:
-        self._link, self.group, self._rank = link, group, rank
-        self._changed = threading.Condition()
-        self._entries: dict[str, bytes] = {}
-        self._posts: list[wire.Post] = []
-        self._closed = False
-
-    def put(self, key: str, value: bytes) -> None:
-        self._posts.append(wire.Post(self.group, self._rank, key, value))
-        self._link.send(self._posts[-1])
-        self.get(key)  # if it was lost, only this member can tell: its peers just wait
-
-    def get(self, key: str) -> bytes:
-        with self._changed:
-            while key not in self._entries:
-                if self._closed:
-                    raise GroupError("the generation is over")
-                self._link.send(wire.Fetch(self.group, self._rank, key, len(self._entries)))
-                if not self._changed.wait_for(
-                    lambda: self._closed or key in self._entries, FETCH_AGAIN
-                ):
-                    for post in self._posts:
-                        self._link.send(post)
-            return self._entries[key]
-
-    def add(self, batch: wire.Entries) -> None:
-        with self._changed:
-            if batch.group == self.group:
-                self._entries.update(batch.entries)
-                self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
