@@ -29,12 +29,8 @@ class Attempt:
         exact: bool,
     ) -> None:
         self.group, self.order = group, list(order)
-        self._gradients, self._buckets, self._sum, self._exact = (
-            gradients,
-            buckets,
-            summation,
-            exact,
-        )
+        self._gradients, self._buckets = gradients, buckets
+        self._sum, self._exact = summation, exact
         self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
         self._chains: list[Chain] = []
         self._running: Term | None = None

@@ -165,11 +165,9 @@ class Reducer:
                 partial(notes.compare_layouts, group, xxhash.xxh3_64_intdigest(layout) >> 1)
             )
         summation = StripedSum(group, covers, self._scratch)
-        self._round, self._attempt = (
-            round,
-            Attempt(
-                group, self._gradients, self._buckets, self._order, summation, exact=self._exact
-            ),
+        self._round = round
+        self._attempt = Attempt(
+            group, self._gradients, self._buckets, self._order, summation, exact=self._exact
         )
         return self._attempt
 

@@ -157,11 +157,8 @@ class Lives:
                 self._give_up()
 
     def _may_start(self, replica: int) -> bool:
-        roster, layout, slot = (
-            self._roster,
-            self._roster.settings.layout,
-            self._suspects.get(replica),
-        )
+        roster, layout = self._roster, self._roster.settings.layout
+        slot = self._suspects.get(replica)
         # With no spares, any free slot is the home of another replica that is down.
         homebound = not layout.spares and not layout.reserve_racks
         if slot and homebound and self._quarantine.awaits_first_check(slot):

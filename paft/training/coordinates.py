@@ -57,8 +57,6 @@ def _along(mesh: "DeviceMesh", wanted: Callable[[str], bool]) -> tuple[int, int]
     place, places = 0, 1
     for dim, name in enumerate(mesh.mesh_dim_names or ()):
         if wanted(name.lower()):
-            place, places = (
-                place * mesh.size(dim) + mesh.get_local_rank(dim),
-                places * mesh.size(dim),
-            )
+            place = place * mesh.size(dim) + mesh.get_local_rank(dim)
+            places *= mesh.size(dim)
     return place, places

@@ -23,10 +23,8 @@ class Freezing:
 
     def changes(self) -> dict[str, list[int]]:
         """What differs from the script's start, by position."""
-        frozen, pairs = (
-            set(self._frozen),
-            enumerate(zip(self._parameters, self._initial, strict=True)),
-        )
+        frozen = set(self._frozen)
+        pairs = enumerate(zip(self._parameters, self._initial, strict=True))
         return {
             "flipped": [at for at, (p, trained) in pairs if p.requires_grad != trained],
             "thawed": [at for at, was in enumerate(self._initial) if not was and at not in frozen],
