@@ -25,7 +25,7 @@ def test_deltas_refer_to_the_base_and_never_to_each_other(url):
             saver.save(step, state)
     for step, expected in history.items():
         assert_same(checkpoint.load(url, step), expected)
-        assert summary(url, step).bases == ([summary(url, 0).name] if step else [])
+        assert [base.step for base in summary(url, step).bases] == ([0] if step else [])
     assert summary(url, 3).stored_bytes < 0.6 * summary(url, 0).stored_bytes
 
 

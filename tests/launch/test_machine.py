@@ -10,8 +10,9 @@ from paft.fleet.messages import Assignment, Meeting, Probe, Seat, Settings
 from paft.launch import health
 from paft.launch.loop import Loop
 from paft.launch.machine import Machine, reserve_port
-from paft.launch.options import Options, Torchrun
+from paft.launch.options import Options
 from paft.launch.probes import Prober
+from paft.launch.torchrun import Torchrun
 
 OPTIONS = Options(Settings(Layout.from_flags(replicas=1, replica_size=2, spares=2)), ("a.py",))
 
