@@ -203,10 +203,10 @@ def read(run_dir: Path) -> Iterator[AnyEvent]:
         yield from filter(None, map(decode, log))
 
 
-def read_back(run_dir: Path) -> Iterator[AnyEvent]:
-    """The events in the last MiB of the log, newest first."""
+def read_back(run_dir: Path, nbytes: int) -> Iterator[AnyEvent]:
+    """The events in the last ``nbytes`` of the log, newest first."""
     with (run_dir / LOG_NAME).open("rb") as log:
-        log.seek(max(0, log.seek(0, 2) - (1 << 20)))
+        log.seek(max(0, log.seek(0, 2) - nbytes))
         lines = log.readlines()
     return filter(None, map(decode, reversed(lines)))
 

@@ -37,7 +37,7 @@ def serve(address: str, run_dir: Path, ready: Callable[[str], None] = lambda _: 
 
 
 def _last_commit(run_dir: Path) -> int | None:
-    for event in events.read_back(run_dir):
+    for event in events.read_back(run_dir, 1 << 20):
         if isinstance(event, events.Committed | events.Began):
             return event.step if isinstance(event, events.Committed) else None
     return None

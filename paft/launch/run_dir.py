@@ -54,7 +54,7 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
 def verdict(run_dir: Path) -> Verdict | None:
     """How the run ended, if its log is in this directory and says so."""
     try:
-        tail = events.read_back(run_dir)
+        tail = events.read_back(run_dir, 1 << 16)
     except OSError:
         return None
     for event in tail:
