@@ -112,11 +112,13 @@ def _write_safetensors(state: object, path: Path, tell: Callable[[str], None]) -
             tensors[key], first_keys[id(value)] = value, key
     if not tensors:
         raise CheckpointError("there is no tensor to export; give another --entry, or --format dcp")
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors makes its file private, whatever the umask.
     try:
         safetensors.torch.save_file(tensors, path, metadata=aliases | {"format": "pt"})
     except (KeyError, ValueError) as error:
         raise CheckpointError(f"safetensors has no type for {error}; use --format dcp") from None
-    path.chmod(path.parent.parent.stat().st_mode & 0o666)  # It is made private to its owner.
+    path.chmod(usual_mode)
     if aliases:
         tied = listing([f"{alias} = {key}" for alias, key in aliases.items()], most=5)
         tell(f"tied weights are stored once: {tied}")

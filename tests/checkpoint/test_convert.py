@@ -79,6 +79,14 @@ def test_safetensors_holds_the_model_with_its_tied_weights_once(url, tmp_path):
     assert imported["2.weight"] is imported["0.weight"]
 
 
+def test_an_export_has_the_permissions_of_any_new_file(url, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    shared.chmod(0o1777)
+    (shared / "other").touch()
+    _, path = export(save(url, training(0)), shared / "model.safetensors")
+    assert path.stat().st_mode == (shared / "other").stat().st_mode
+
+
 def test_transformers_loads_an_export_and_its_own_shards_import(url, tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
