@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from paft import events
+from paft.fleet.messages import PREEMPTED
 from paft.goodput.summary import RunState
 
 
@@ -57,7 +58,7 @@ def run_state(live: bool, outcome: events.Outcome | None, exit_code: int | None)
     """From the newest launch's ``Finished`` and ``RunEnded``, where it has them."""
     if exit_code is None:
         return "live" if live else "crashed"
-    if outcome == "preempted":
+    if outcome == "preempted" or exit_code == PREEMPTED:
         return "preempted"
     if exit_code == 128 + signal.SIGINT:
         return "stopped"

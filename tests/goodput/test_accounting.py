@@ -145,6 +145,11 @@ def test_a_launch_after_a_finished_one_loses_nothing_and_the_gap_is_not_counted(
     assert report.interruptions == []
 
 
+def test_a_run_that_sigterm_ended_before_it_could_store_a_step_was_preempted(tmp_path):
+    Log(tmp_path).launch().commit(count=2).add(events.RunEnded(exit_code=143))
+    assert account(tmp_path).state == "preempted"
+
+
 def test_a_relaunch_on_fewer_replicas_has_its_own_step_time(tmp_path):
     log = Log(tmp_path).launch().commit(count=20).finish("preempted", exit_code=143)
     assert account(tmp_path).state == "preempted"
