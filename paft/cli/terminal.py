@@ -1,6 +1,7 @@
 """Columns and JSON on standard output; notes, refusals and progress bars on standard error."""
 
 import contextlib
+import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -11,7 +12,8 @@ from paft.goodput.words import printable
 
 
 def print_json(value: object) -> None:
-    typer.echo(msgspec.json.format(msgspec.json.encode(value).decode()))
+    """In ASCII, so that a terminal obeys none of it."""
+    typer.echo(json.dumps(json.loads(msgspec.json.encode(value)), indent=2))
 
 
 def print_columns(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import queue
+import re
 import select
 import threading
 
 STDOUT, STDERR = 1, 2
 _MOST_WAITING = 100_000  # writes; past that they are dropped, and only the workers' files have them
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Terminal:
@@ -26,13 +28,12 @@ class Terminal:
             self._writes.put((stream, data))
 
     def say(self, line: str) -> None:
-        self.pass_through(STDERR, f"paft: {line}\n".encode(errors="backslashreplace"))
+        self.pass_through(STDERR, _inert(f"paft: {line}\n"))
 
     def show_once(self, text: str) -> None:
         """Show a worker's last words, unless they came through as the leader's."""
-        data = text.strip().encode(errors="backslashreplace")
-        if data not in self._recent_errors:
-            self.pass_through(STDERR, data + b"\n")
+        if text.strip().encode(errors="backslashreplace") not in self._recent_errors:
+            self.pass_through(STDERR, _inert(f"{text.strip()}\n"))
 
     def close(self, patience: float) -> None:
         self._writes.put(None)
@@ -45,3 +46,9 @@ class Terminal:
                 while data:
                     select.select([], [stream], [])
                     data = data[os.write(stream, data) :]
+
+
+def _inert(text: str) -> bytes:
+    """Keeps lines and tabs, and spells out whatever else a terminal would obey."""
+    spelled = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    return spelled.encode(errors="backslashreplace")

@@ -82,13 +82,14 @@ def test_an_exception_at_start_up_is_shown_once_and_blamed_on_the_rank_that_rais
         dist.barrier()
         threading.Thread(target=threading.Event().wait).start()
         if dist.get_rank() == 1:
-            raise ValueError("no such data")
+            raise ValueError("no such data" + chr(27) + "[2J")
         dist.barrier()
         """,
     )
     code, _, err = folder.result(folder.run("--replicas", "2", "--replica-size", "2", "train.py"))
     assert (code, err.count("Traceback"), err.count('raise ValueError("no such')) == (1, 1, 1)
     assert "paft/launch" not in err
+    assert "\x1b" not in err and r"no such data\x1b[2J" in err
     assert [lost.cause.rank for lost in folder.logged(events.ReplicaLost)] == [1, 1]
     assert len(folder.logged(events.ReplicaStarted)) == 2
 
