@@ -28,6 +28,8 @@ class PerRank(Generic[T]):
     Each rank gets its own back, and restoring it on another number of ranks is an error.
     """
 
+    value: T
+
     def __init__(self, value: T) -> None:
         self.value = value
 

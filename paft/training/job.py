@@ -93,6 +93,8 @@ class Job:
         self._feed = _make_feed(data, seed, trainee, site)
         every = whole("checkpoint_every", checkpoint_every)
         snapshots = None if snapshot_every is None else whole("snapshot_every", snapshot_every, 0)
+        keep = None if keep is None else whole("keep", keep)
+        keep_every = None if keep_every is None else whole("keep_every", keep_every)
         self._settings = Settings(
             steps=0,
             microbatches=self._feed.microbatches,

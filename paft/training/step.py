@@ -17,11 +17,7 @@ from paft.training.trainee import Trainee
 
 
 class Step:
-    """Iterate over it for this replica's batches. When that loop ends, the step is committed.
-
-    Attributes:
-        number: From 1.
-    """
+    """Iterate over it for this replica's batches. When that loop ends, the step is committed."""
 
     def __init__(
         self,
@@ -32,7 +28,7 @@ class Step:
         trainee: Trainee,
     ) -> None:
         assert turn.plan.state
-        self.number = turn.plan.state.step + 1
+        self._number = turn.plan.state.step + 1
         self._turn, self._participant, self._work = turn, participant, work
         self._feed, self._trainee = feed, trainee
         self._computed = turn.plan.count - len(turn.plan.missing)
@@ -40,6 +36,11 @@ class Step:
         self._versions = trainee.versions()
         self._begun = False
         self._seconds = 0.0
+
+    @property
+    def number(self) -> int:
+        """From 1."""
+        return self._number
 
     @property
     def size(self) -> int:
@@ -62,7 +63,7 @@ class Step:
         for name, value in values.items():
             self._work.notes.record(name, value)
 
-    def weight(self, weight: SupportsFloat) -> None:
+    def weight(self, weight: SupportsFloat, /) -> None:
         """Weight the current batch in the gradient and the metrics. Call it before backward."""
         self._require_batch("weight")
         if not 0 <= (value := float(weight)) < math.inf:

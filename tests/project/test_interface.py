@@ -20,7 +20,7 @@ def python_names(module):
         elif not issubclass(value, Exception):
             if value is not paft.Step:  # only a job makes one
                 yield from arguments(path, value)
-            for member, attribute in vars(value).items():
+            for member, attribute in (inspect.get_annotations(value) | vars(value)).items():
                 if not member.startswith("_"):
                     yield f"{path}.{member}"
                     if inspect.isfunction(attribute):

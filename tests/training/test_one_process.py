@@ -313,6 +313,8 @@ def test_bad_arguments_are_refused_by_name():
         paft.Job(model, optimizer, DataLoader(DATASET))
     with pytest.raises(ValueError, match="exact=True cannot go with"):
         paft.Job(model, optimizer, 2, exact=True, on_failure="shrink")
+    with pytest.raises(ValueError, match="keep must be at least 1"):
+        paft.Job(model, optimizer, 2, keep=0)
     with pytest.raises(ValueError, match="not in the model"):
         paft.Job(make()[0], optimizer, 2)
     with pytest.raises(TypeError, match=r"state\['tokens'\] is a int"):
