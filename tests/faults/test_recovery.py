@@ -89,7 +89,7 @@ def a_dead_writer_is_replaced(job):
     job.wait(events.Saving, kind="durable")
     leader = next(note for note in reversed(job.notes("step")) if note["leads"])
     child(job.worker(leader["replica"]), "paft.checkpoint.service").kill()
-    step = job.seen(events.Committed)[-1].step
+    step = job.notes("step")[-1]["step"]
     job.wait(events.Saving, kind="durable", step=lambda later: later > step + EVERY)
     assert not job.losses()
 
