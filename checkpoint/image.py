@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from . import pages
 from .capture import Changes, flatten
 from .errors import CheckpointError, listing
 from .layout import Layout
@@ -51,6 +52,8 @@ class Incoming:
                     f"{shard.tensor.name} is sharded differently: the peer holds "
                     f"{list(shard.shape)} of it, and this rank {list(target.tensor.shape)}"
                 )
+            if not target.live:
+                pages.prefer_huge(target.tensor)
             self.tensors.append(target.tensor)
 
     def apply(self) -> None:
