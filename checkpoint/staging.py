@@ -37,7 +37,7 @@ class Stager:
     ) -> "Future[float]":
         """Secure what may change at once, and copy the `deferred` kinds in the background.
 
-        The future gives the seconds that copying took, without the making of the buffer.
+        The future gives the CPU seconds of the background copy, without the making of the buffer.
         """
         if not captured.optimizers:
             deferred = ()  # Nothing could be held back.
@@ -50,7 +50,6 @@ class Stager:
         if not later or sum(tensors[index].nbytes for index in now) > MOST_CLONED_BYTES:
             buffer.reserve(nbytes, device)
 
-        started = time.perf_counter()
         if buffer.ready(nbytes, device):
             views = buffer.views(layout)
             _copy([(views[index], tensors[index]) for index in now])
@@ -59,7 +58,6 @@ class Stager:
                 tensors[index] = tensors[index].clone()
             later += now
         self._streams.follow(devices)
-        foreground = time.perf_counter() - started
 
         def copy() -> float:
             buffer.reserve(nbytes, device)
@@ -67,12 +65,12 @@ class Stager:
             pairs = [(views[index], tensors[index]) for index in later]
             try:
                 self._streams.copy([], devices)  # The device's backlog is no cost of the copy.
-                started = time.perf_counter()
+                started = time.thread_time()
                 _copy([pair for pair in pairs if not pair[1].is_cuda])
                 self._streams.copy(pairs, devices)
             except RuntimeError as error:
                 raise CheckpointError(f"the state could not be copied: {error}") from error
-            return foreground + time.perf_counter() - started
+            return time.thread_time() - started
 
         for optimizer in captured.optimizers if later else ():
             if optimizer not in self._hooks:

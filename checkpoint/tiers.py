@@ -69,7 +69,7 @@ class Tiers:
         resume_from: str | None,
         notify: Callable[[Notice], None],
     ) -> None:
-        self.copy_seconds = 0.0
+        self.copy_seconds = 0.0  # of CPU, that the last stage took in the background
         self._url = url if url is None else os.fspath(url)
         self._options = storage_options
         self._settings = Settings(rank, size, compress, Retention(keep, keep_every))
@@ -193,10 +193,10 @@ class Tiers:
             return False
 
         def checksum() -> list[str]:
-            seconds, started = copied.result(), time.perf_counter()
+            seconds, started = copied.result(), time.thread_time()
             kept = self._shelf.folder is not None
             digests = snapshots.digests(slot.buffer.memory, captured.layout) if kept else []
-            self.copy_seconds = seconds + time.perf_counter() - started
+            self.copy_seconds = seconds + time.thread_time() - started
             return digests
 
         staged = Staged(Save(self._branch, step, meta, captured.layout), slot)

@@ -1,5 +1,7 @@
 """When a state is verified, snapshotted and checkpointed, and by whom."""
 
+import statistics
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 from paft.protocol.messages import Keep, Settings, Vote
@@ -10,10 +12,11 @@ SNAPSHOT_SHARE = 0.01  # of training time
 class Cadence:
     def __init__(self) -> None:
         self._last = float("-inf")
-        self._cost = 0.0
+        self._costs: deque[float] = deque(maxlen=3)
 
     def record(self, votes: Iterable[Vote]) -> None:
-        self._cost = max(vote.snapshot_cost for vote in votes) or self._cost
+        if cost := max(vote.snapshot_cost for vote in votes):
+            self._costs.append(cost)
 
     def keep(self, settings: Settings, step: int, now: float) -> Keep:
         """Where the state after ``step`` goes."""
@@ -21,7 +24,9 @@ class Cadence:
         if is_due(step, settings.checkpoint_every):
             keep = "storage"
         elif settings.snapshot_every is None:
-            keep = "memory" if (now - self._last) * SNAPSHOT_SHARE >= self._cost else ""
+            # One slow snapshot must not put the next a hundred times as far off.
+            cost = statistics.median_low(self._costs or [0.0])
+            keep = "memory" if (now - self._last) * SNAPSHOT_SHARE >= cost else ""
         elif is_due(step, settings.snapshot_every):
             keep = "memory"
         if keep:

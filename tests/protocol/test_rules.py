@@ -83,6 +83,16 @@ def test_snapshots_take_a_hundredth_of_the_time():
     assert [timer.keep(by_cost, 2, now) for now in (9.0, 10.5, 11.0)] == ["", "memory", ""]
 
 
+def test_one_slow_snapshot_does_not_delay_the_next_and_two_do():
+    timer, by_cost = cadence.Cadence(), Settings(10, 4, snapshot_every=None)
+    assert timer.keep(by_cost, 1, now=0.0) == "memory"
+    for cost in 0.1, 0.0, 5.0:
+        timer.record([Vote(PLAN, snapshot_cost=cost)])
+    assert timer.keep(by_cost, 2, now=11.0) == "memory"
+    timer.record([Vote(PLAN, snapshot_cost=5.0)])
+    assert [timer.keep(by_cost, 3, now) for now in (500.0, 512.0)] == ["", "memory"]
+
+
 def test_a_replica_is_slow_only_after_many_slow_steps_and_can_recover():
     pace = Pace()
     found = [pace.record({1: 0.1, 2: 0.1, 3: 0.5}) for _ in range(2 * PATIENCE)]
