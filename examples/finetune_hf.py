@@ -30,6 +30,12 @@ def load_paragraphs(file: Path | None) -> list[str]:
     return paragraphs
 
 
+def bf16_is_fast() -> bool:
+    """A CPU without instructions for bf16 emulates it, tens of times slower than fp32."""
+    cpu = torch.cpu.get_capabilities()
+    return torch.cuda.is_available() or bool(cpu.get("avx512_bf16") or cpu.get("bf16"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Fine-tune a causal language model.")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
@@ -37,6 +43,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--evaluate-every", type=int, default=10, metavar="STEPS")
+    parser.add_argument(
+        "--bf16",
+        action=argparse.BooleanOptionalAction,
+        default=bf16_is_fast(),
+        help="autocast to bf16 (default: if the hardware has it)",
+    )
     parser.add_argument("--checkpoint-dir", metavar="URL", help="a directory, or s3://...")
     parser.add_argument("--output", type=Path, metavar="DIR", help="for from_pretrained")
     args = parser.parse_args()
@@ -57,7 +69,7 @@ def main() -> None:
 
     def loss_and_tokens(batch: Any) -> tuple[torch.Tensor, int]:
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-        with torch.autocast(device.type, torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16, enabled=args.bf16):
             loss = model(**batch.to(device), labels=labels.to(device)).loss
         return loss, int((labels[:, 1:] != -100).sum())
 

@@ -26,7 +26,7 @@ def test_it_survives_a_kill_and_its_export_loads(tmp_path, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     save_tiny_gpt2(tmp_path / "tiny")
-    words = [str(EXAMPLE), "--model", str(tmp_path / "tiny"), "--steps", "10", "--output"]
+    words = [str(EXAMPLE), "--model", str(tmp_path / "tiny"), "--bf16", "--steps", "10", "--output"]
     monkeypatch.setattr(sys, "argv", [*words, str(tmp_path / "calm")])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
 
