@@ -208,8 +208,11 @@ class World:
                 life.trusted = False
                 # One that is cut off cannot be ended, and comes back with its old state.
                 self.at(self.now + (20 if life.cut_off else self.delay()), self.end, life, "out")
-            case signals.Over(outcome):
+            case signals.Over(outcome, _, members):
                 assert outcome == "done", effect
+                # They are released, even one that never hears so: a restart replaces the leader.
+                for life in self.lives.keys() & members:
+                    self.lives[life].trusted = False
 
     def stops(self, life, step):
         return life.replica in self.stoppers and step == 2

@@ -14,6 +14,10 @@ def test_the_invariants_hold_and_the_job_finishes_under_2000_schedules():
     check(SCHEDULES)
 
 
+def test_the_job_finishes_when_the_leader_dies_at_the_end_and_another_misses_its_farewell():
+    check([72240])
+
+
 def test_a_seed_replays_exactly(capsys):
     World(7, verbose=True).run()
     first = capsys.readouterr().out
