@@ -124,17 +124,17 @@ class Step:
         if not work.done.issubset(plan.share):
             work.begin_step(plan.count)
             self._seconds = 0.0
-        todo = [position for position in plan.share if position not in work.done]
-        for done, position in enumerate(todo):
+        remaining = [position for position in plan.share if position not in work.done]
+        for done, position in enumerate(remaining):
             start = time.perf_counter()
             microbatch = plan.state.cursor.microbatch(position)
             samples = feed.samples(microbatch)
             membership.work(microbatch, samples)
             channel.mark(self.number, microbatch, samples)
-            batch = feed.load(plan, todo[done:])
+            batch = feed.load(plan, remaining[done:])
             where = feed.coordinates.data_rank, feed.coordinates.stage
             seeding.seed_all(seeding.derive(feed.seed, "microbatch", microbatch, *where))
-            last = position == todo[-1] and not membership.superseded
+            last = position == remaining[-1] and not membership.superseded
             work.begin_batch(round_ if last else None)
             channel.trip(self.number, "forward")
             with self._tripwire_in_backward():
