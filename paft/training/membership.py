@@ -124,7 +124,8 @@ class Membership:
         name = plan.epoch, plan.generation
         if self._board and self._board.group != name:
             self._end_group()
-        if not self._board and plan.size > 1 and (plan.kind == "train" or plan.joiners):
+        talks = plan.kind == "train" or plan.joiners or plan.verify
+        if not self._board and plan.size > 1 and talks:
             self._board = Board(self._link, name, self._place.rank)
             self._group = Group(
                 self._board, plan.index, plan.size, device=self._device, address=self._place.address
