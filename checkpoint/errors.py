@@ -7,6 +7,10 @@ class CheckpointError(Exception):
     """A checkpoint could not be saved or restored. Every error of this package derives from it."""
 
 
+class StorageError(CheckpointError):
+    """Storage is away, does not answer or contradicts itself. Waiting may mend it."""
+
+
 class DamagedError(CheckpointError):
     """Stored bytes are missing or are not what was written."""
 

@@ -7,9 +7,12 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from .errors import CheckpointError, DamagedError
+from .errors import CheckpointError, DamagedError, StorageError
 
 T = TypeVar("T")
+
+# The first that any rank has wins: what lasts, then what is waited for, then what is passed over.
+_KINDS = (CheckpointError, StorageError, DamagedError)
 
 
 class Group:
@@ -35,23 +38,28 @@ class Group:
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on any, it fails alike on all."""
-        failure = None
+        failure, ours = None, None
         try:
             result = action()
-        except CheckpointError as error:
-            failure = error
-        ours = None if failure is None else (isinstance(failure, DamagedError), str(failure))
-        reports = self.gather(ours, tuple[bool, str] | None)
+        except Exception as error:  # Of any type, or the other ranks would wait here.
+            failure, ours = error, _report(error)
+        reports = self.gather(ours, tuple[int, str] | None)
         failures = sorted((r[0], rank, r[1]) for rank, r in enumerate(reports) if r is not None)
         if not failures:
             return result
-        damaged, rank, text = failures[0]  # Damage is skipped over, so any other failure wins.
+        kind, rank, text = failures[0]
         if failure is not None and rank == self.rank:
             raise failure
-        raise (DamagedError if damaged else CheckpointError)(f"{text} (on rank {rank})")
+        raise _KINDS[kind](f"{text} (on rank {rank})")
 
     def from_first(self, action: Callable[[], T], kind: Any) -> T:
         """Run `action` on rank 0, and give every rank its result or its failure."""
         result = self.together(lambda: action() if self.rank == 0 else None)
         first: T = self.gather(result, kind | None)[0]  # type: ignore[assignment]
         return first
+
+
+def _report(error: Exception) -> tuple[int, str]:
+    if not isinstance(error, CheckpointError):
+        return 0, repr(error)
+    return max(at for at, kind in enumerate(_KINDS) if isinstance(error, kind)), str(error)

@@ -14,12 +14,13 @@ from typing import Any, TypeAlias, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from .errors import CheckpointError, DamagedError
+from .errors import CheckpointError, DamagedError, StorageError
 
 T = TypeVar("T")
 Url: TypeAlias = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
+_LASTING = (NotADirectoryError, IsADirectoryError, NotImplementedError, ImportError)
 
 
 class Storage:
@@ -59,7 +60,7 @@ class Storage:
         thread.start()
         thread.join(seconds)
         if not outcome.done():
-            raise CheckpointError(f"{self} did not answer in {seconds:g} s")
+            raise StorageError(f"{self} did not answer in {seconds:g} s")
         return outcome.result()
 
     def list(self, folder: str) -> dict[str, int]:
@@ -158,7 +159,9 @@ class Storage:
         except Exception as error:  # Each filesystem has exceptions of its own.
             where = f"{self}/{path}" if path else str(self)
             cause = f"{type(error).__name__}: {error}"
-            raise CheckpointError(f"cannot {action} {where}: {cause}") from error
+            misnamed = action == "open" and not isinstance(error, OSError)
+            kind = CheckpointError if misnamed or isinstance(error, _LASTING) else StorageError
+            raise kind(f"cannot {action} {where}: {cause}") from error
 
 
 def intended(name: str) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,9 @@ from torch import nn
 
 from paft import checkpoint
 from paft.checkpoint import Checkpointer, CheckpointError, PerRank, catalog, chunks, reader
+from paft.checkpoint.errors import DamagedError, StorageError
 from paft.checkpoint.format import CHUNK_BYTES, Branch
+from paft.checkpoint.group import Group
 from paft.checkpoint.layout import Layout, Shard, TensorInfo
 from paft.checkpoint.restoration import Target
 from paft.checkpoint.retention import Retention
@@ -153,6 +156,26 @@ def test_state_that_differs_by_rank_comes_back_at_its_own_size_only(tmp_path):
     assert_same(loaded["same keys"]["bias"], {r: saved[r]["same keys"]["bias"] for r in range(2)})
     assert loaded["cursor"] == {"position": {0: 0, 1: 1}, "epoch": 0}
     assert loaded["marked"] == {0: {"count": 0}, 1: {"count": 0}}
+
+
+def fail_together(rank):
+    def fail(kind):
+        if kind:
+            raise kind("the cause")
+
+    for kinds, expected in [
+        ((None, StorageError), StorageError),
+        ((DamagedError, StorageError), StorageError),
+        ((StorageError, CheckpointError), CheckpointError),
+        ((MemoryError, None), (MemoryError, CheckpointError)[rank]),
+    ]:
+        with pytest.raises(expected, match="the cause") as raised:
+            Group(rank, 2).together(partial(fail, kinds[rank]))
+        assert raised.type is expected
+
+
+def test_all_ranks_agree_on_whether_a_failure_is_worth_waiting_for():
+    on_ranks(2, fail_together)
 
 
 def save_boxes(storage, whole, boxes):
