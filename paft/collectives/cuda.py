@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,7 +16,7 @@ import xxhash
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from paft.collectives.link import GroupError, Meet, Message
+from paft.collectives.link import GroupError, Meet, Message, blames_peers
 
 Stream = torch.cuda.Stream
 
@@ -79,7 +80,10 @@ class NcclLink:
         self._index, self._size, self._address, self._device = index, size, address, device
         self._group: Any = None
         self._interrupted = threading.Event()
+        self._under_way: deque[torch.cuda.Event] = deque()  # one after each queued operation
+        self.exchanges = 0
 
+    @blames_peers
     def connect(self) -> None:
         self._meet("nccl", b"")  # NCCL holds nothing, and no timeout runs, while a peer is late
         if ipaddress.ip_address(self._address).is_loopback:
@@ -113,6 +117,7 @@ class NcclLink:
         )
         self._drain()
 
+    @blames_peers
     def exchange(
         self, peers: Sequence[int], sends: Sequence[Message] = (), receives: Sequence[Message] = ()
     ) -> None:
@@ -130,6 +135,7 @@ class NcclLink:
         for peer, tensor in incoming:
             self._group.recv([tensor], peer, 0)
         self._group._end_coalescing(self._device).wait()
+        self._mark()
         if not all(tensor.is_cuda for _, tensor in receives):
             self._drain()
             for (_, tensor), (_, received) in zip(receives, incoming, strict=True):
@@ -137,9 +143,14 @@ class NcclLink:
                     tensor.copy_(received)
         return None
 
+    @blames_peers
     def all_reduce(self, tensor: Tensor) -> None:
         self._check()
         self._group.allreduce([tensor]).wait()  # the stream waits, not the host
+        self._mark()
+
+    def received(self) -> int:
+        return 0
 
     def interrupt(self) -> None:
         self._interrupted.set()
@@ -158,10 +169,17 @@ class NcclLink:
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
+    def _mark(self) -> None:
+        self._under_way.append(torch.cuda.current_stream().record_event())
+
     def _drain(self) -> None:
-        done = torch.cuda.current_stream().record_event()
-        while not done.query() and not self._interrupted.wait(_POLL_SECONDS):
-            pass
+        self._mark()
+        while self._under_way:
+            if self._under_way[0].query():
+                self._under_way.popleft()
+                self.exchanges += 1
+            elif self._interrupted.wait(_POLL_SECONDS):
+                break
         # An aborted kernel ends as if it had succeeded, and leaves rubbish.
         self._check()
 

@@ -18,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from paft.collectives.link import GroupError, Meet, Message
+from paft.collectives import traffic
+from paft.collectives.link import GroupError, Meet, Message, blames_peers
 
 # Runs only once every member has published its address, so it does not limit how late a peer may
 # be. It frees the thread of a member whose call to a peer is dropped in silence.
@@ -38,7 +39,10 @@ class GlooLink:
         # gloo uses a tensor for as long as its work object lives, and no longer.
         self._sending: dict[int, list[dist.Work]] = {}
         self._receiving: list[dist.Work] = []
+        self._connections: list[int] = []
+        self.exchanges = 0
 
+    @blames_peers
     def connect(self) -> None:
         # gloo's socket thread spins on a lock that the sender holds, so where cores are scarce it
         # must not preempt the sender. It inherits this thread's policy, which forgoes preemption.
@@ -51,6 +55,7 @@ class GlooLink:
         options._threads = 1
         self._gloo = dist.ProcessGroupGloo(self._store, self._index, self._size, options)
 
+    @blames_peers
     def exchange(
         self, peers: Sequence[int], sends: Sequence[Message] = (), receives: Sequence[Message] = ()
     ) -> None:
@@ -78,6 +83,12 @@ class GlooLink:
         receiving.clear()
         for tensor, host in staged:
             tensor.copy_(host, non_blocking=True)
+        self.exchanges += 1
+
+    def received(self) -> int:
+        # gloo tells nothing of a message until it is whole, but the kernel counts its bytes.
+        self._connections = self._connections or traffic.connections(self._store.listeners())
+        return sum(map(traffic.bytes_received, self._connections))
 
     def interrupt(self) -> None:
         if self._gloo is None:
@@ -120,22 +131,20 @@ class _Addresses(Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """Every key is there once `set` has returned."""
 
+    def listeners(self) -> frozenset[traffic.Endpoint]:
+        return frozenset(filter(None, map(_listener, self._addresses)))
+
     def interrupt(self) -> None:
         """Free a constructor that waits for its peers' calls, by making those calls ourselves."""
         self._interrupted = True
         with suppress(OSError, struct.error):  # if this fails, CONNECT_TIMEOUT frees it
             for member in range(len(self._addresses)):
-                if member != self._index:
-                    own = _listener(self._addresses[self._index])
+                if member != self._index and (own := _listener(self._addresses[self._index])):
                     with socket.create_connection(own, timeout=1) as call:
                         call.sendall(struct.pack("n", member))
 
 
-def _listener(published: bytes) -> tuple[str, int]:
+def _listener(published: bytes) -> traffic.Endpoint | None:
     """gloo publishes a host name and then a sockaddr, each after its length."""
     (name_length,) = struct.unpack_from("N", published)
-    sockaddr = published[name_length + struct.calcsize("NN") :]
-    (family,), (port,) = struct.unpack_from("H", sockaddr), struct.unpack_from("!2xH", sockaddr)
-    if family == socket.AF_INET6:
-        return socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]), port
-    return socket.inet_ntop(socket.AF_INET, sockaddr[4:8]), port
+    return traffic.endpoint(published[name_length + struct.calcsize("NN") :])

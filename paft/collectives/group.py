@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -15,6 +16,8 @@ import torch
 from paft.collectives import cuda
 from paft.collectives.gloo import GlooLink
 from paft.collectives.link import Board, GroupError, Link, Meet
+from paft.collectives.traffic import Gauge, Traffic
+from paft.system import threads
 
 __all__ = ["Board", "Group", "GroupError", "Task"]
 
@@ -52,42 +55,53 @@ class Group:
     ) -> None:
         self.index, self.size, self.device = index, size, cuda.indexed(device)
         self.peers = [member for member in range(size) if member != index]
-        self._failure: str | None = None
+        self._failure: str | threads.ThreadError | None = None
         self._ended = threading.Event()
         self._queue: deque[Callable[[Link], None]] = deque()
         self._queued = threading.Semaphore(0)
         self._finished = threading.Condition()
         self._running = threading.Lock()
-        self._connected = False
+        self._connected = self._closed = False
         self._stream = cuda.SideStream(self.device)
+        self._gauge: Gauge | None = None
         if size == 1:
             return
         link = _link_for(partial(self._meet, board), index, size, address, self.device)
+        self._gauge = Gauge(link)
         # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
-        self._worker = threading.Thread(
-            target=self._work, args=(link,), name="paft-group", daemon=True
-        )
-        self._closer = threading.Thread(
-            target=self._close, args=(link,), name="paft-group-closer", daemon=True
-        )
+        self._worker = threads.start("paft-group", partial(self._work, link), self._fail)
+        try:
+            # Should it fail, nothing can stop the backend writing to tensors but the process's end.
+            self._closer = threads.start("paft-group-closer", partial(self._close, link))
+        except threads.ThreadError as error:
+            self._fail(error)
+            raise
         _unclosed.add(self)
-        self._worker.start()
-        self._closer.start()
+        if self._closed:
+            _unclosed.discard(self)
 
     def abort(self) -> None:
         """End the group: every current and later wait raises GroupError. Never blocks."""
         self._fail("the group was aborted")
 
     def check(self) -> None:
-        """Raise GroupError if the group has ended."""
+        """Raise GroupError if the group has ended, or ThreadError if by this process's fault."""
+        if isinstance(self._failure, threads.ThreadError):
+            raise self._failure
         if self._failure is not None:
             raise GroupError(self._failure)
+
+    def traffic(self) -> Traffic:
+        """How data has moved since the last call."""
+        if not self._gauge or self._failure:
+            return "still"
+        return self._gauge.look(busy=self._running.locked())
 
     def submit(self, job: Callable[[Link], T], streams: Iterable[cuda.Stream] = ()) -> Task[T]:
         """Queue `job`, to run after what is now queued on the caller's stream and on `streams`.
 
         Members that communicate must submit their matching jobs in the same order. A job that
-        raises ends the group.
+        raises ends the group. Unless that is a GroupError, another group would not mend it.
         """
         task: Task[T] = Task(self)
         marks = self._stream.mark(streams)
@@ -107,7 +121,7 @@ class Group:
         with self._running:
             self._stream.join()
 
-    def _fail(self, reason: str) -> None:
+    def _fail(self, reason: str | threads.ThreadError) -> None:
         with self._finished:
             self._failure = self._failure or reason
             self._finished.notify_all()
@@ -121,7 +135,7 @@ class Group:
             try:
                 board.put(f"{name}/{self.index}", value)
                 values = [board.get(f"{name}/{peer}") for peer in self.peers]
-            except Exception as error:
+            except GroupError as error:
                 self._fail(f"member {self.index} of {self.size} could not meet its peers: {error}")
             else:
                 values.insert(self.index, value)
@@ -131,38 +145,35 @@ class Group:
 
         # The caller is inside a backend's constructor, which an abort must free whatever the board
         # does. An abandoned visit ends with the board's generation.
-        visitor = threading.Thread(target=visit, name="paft-group-visitor", daemon=True)
-        visitor.start()
+        visitor = threads.start("paft-group-visitor", visit, self._fail)
         values = task.wait()
         visitor.join()
         return values
 
     def _work(self, link: Link) -> None:
-        try:
-            self._stream.adopt()
-            link.connect()
-        except Exception as error:
-            self._fail(f"member {self.index} of {self.size} could not connect: {error}")
-        else:
-            self._connected = True
+        self._stream.adopt()
+        self._connected = self._attempt(link.connect)
         while self._failure is None:
             self._queued.acquire()
             with self._running:
-                self._run_next(link)
+                if self._failure is None:
+                    self._attempt(partial(self._queue.popleft(), link))
+                if self._failure is not None:
+                    link.release()
             with self._finished:
                 self._finished.notify_all()
         self._queue.clear()
 
-    def _run_next(self, link: Link) -> None:
+    def _attempt(self, action: Callable[[], None]) -> bool:
         try:
-            if self._failure is None:
-                self._queue.popleft()(link)
+            action()
+            return True
         except GroupError as error:
-            self._fail(str(error))
-        except Exception as error:
-            self._fail(f"member {self.index} of {self.size} could not reach a peer: {error}")
-        if self._failure is not None:
-            link.release()
+            self._fail(f"member {self.index} of {self.size}: {error}")
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep the backend open
+            self._fail(threads.ThreadError("paft-group", error))
+        return False
 
     def _close(self, link: Link) -> None:
         self._ended.wait()
@@ -173,6 +184,7 @@ class Group:
             link.interrupt()
         link.release()
         link.close()
+        self._closed = True
         _unclosed.discard(self)
 
 

@@ -1,9 +1,14 @@
 """What a group asks of its backend, and of the board on which its members find each other."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from functools import wraps
+from typing import ParamSpec, Protocol
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
+
+from paft.system.shortage import is_shortage
+
+P = ParamSpec("P")
 
 Message = tuple[int, Tensor]
 """A peer's index and a contiguous tensor, on any device."""
@@ -14,6 +19,21 @@ Meet = Callable[[str, bytes], list[bytes]]
 
 class GroupError(Exception):
     """The group was aborted or a peer failed. Either way the group is finished."""
+
+
+def blames_peers(call: Callable[P, None]) -> Callable[P, None]:
+    """A backend's error becomes a GroupError, unless this process has run out of something."""
+
+    @wraps(call)
+    def blaming(*arguments: P.args, **named: P.kwargs) -> None:
+        try:
+            call(*arguments, **named)
+        except RuntimeError as error:
+            if isinstance(error, OutOfMemoryError) or is_shortage(error):
+                raise
+            raise GroupError(f"a connection to a peer failed: {error}") from None
+
+    return blaming
 
 
 class Board(Protocol):
@@ -27,7 +47,9 @@ class Board(Protocol):
 
 
 class Link(Protocol):
-    """One member's connections. Only `interrupt` is called off the group's thread."""
+    """One member's connections. Only `interrupt` and `received` are called off its thread."""
+
+    exchanges: int  # how many have ended
 
     def connect(self) -> None:
         """Block until every member is connected."""
@@ -41,6 +63,9 @@ class Link(Protocol):
         return, and CUDA ones in the order of the current stream. A sent tensor must not change
         until the next exchange with that peer returns.
         """
+
+    def received(self) -> int:
+        """A count of bytes that rises within an exchange too; 0 if the backend shows none."""
 
     def interrupt(self) -> None:
         """Make the running call, and every later one, fail."""

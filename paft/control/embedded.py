@@ -7,13 +7,13 @@ import logging
 import math
 import threading
 
-import zmq
-
 from paft import events
-from paft.control import sockets
-from paft.control.switchboard import Switchboard
+from paft.control import sockets, wire
+from paft.control.switchboard import TICK, Switchboard
 from paft.protocol import roster, signals
+from paft.protocol.messages import Dismiss
 from paft.protocol.recovery import Ledger
+from paft.system import threads
 
 FAREWELL_SECONDS = 10.0
 
@@ -22,15 +22,14 @@ log = logging.getLogger("paft")
 
 class Embedded:
     def __init__(self, host: str, replicas: int) -> None:
-        self._context: sockets.Context = zmq.Context()
-        router, self.address = sockets.listen(self._context, f"{host}:0")
-        self._switchboard, self._replicas = Switchboard(router, 1, Ledger()), replicas
+        self._context = sockets.new_context()
+        self._router, self.address = sockets.listen(self._context, f"{host}:0")
+        self._switchboard, self._replicas = Switchboard(self._router, 1, Ledger()), replicas
         # One replica has nobody to hold up, and may well sit in a debugger.
         timeout = math.inf if replicas == 1 else None
         self._switchboard.protocol.observe(signals.Configure(replicas, replicas, 1, timeout), 0.0)
         self._stop, self._settled = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="paft-coordinator", daemon=True)
-        self._thread.start()
+        self._thread = threads.start("paft-coordinator", self._run, self._dismiss_all)
 
     def close(self, *, finished: bool) -> None:
         if finished:
@@ -55,4 +54,16 @@ class Embedded:
                 log.log(logging.INFO if routine else logging.WARNING, "%s", event.text)
             switchboard.told.clear()
             if protocol.settled:
+                self._settled.set()
+
+    def _dismiss_all(self, error: threads.ThreadError) -> None:
+        """The protocol cannot be trusted any more, so answer every member with the cause."""
+        log.error("%s", error, exc_info=error.__cause__)
+        dismissal, told = wire.encode(Dismiss(1, str(error))), set()
+        while not self._stop.is_set():
+            if self._router.poll(int(TICK * 1000)):
+                sender = self._router.recv_multipart()[0]
+                self._router.send_multipart([sender, dismissal])
+                told.add(sender)
+            if len(told) >= self._replicas:
                 self._settled.set()

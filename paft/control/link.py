@@ -1,13 +1,12 @@
 """A rank's connection to the job. Rank 0 speaks for its replica and relays for the other ranks."""
 
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import msgspec
 import zmq
@@ -15,6 +14,7 @@ import zmq
 from paft.control import sockets, wire
 from paft.protocol.member import Member, Notice, Report
 from paft.protocol.messages import Dismiss, Greeting, Plan
+from paft.system import threads
 
 BEAT = 0.25
 RANK_BEAT = 1.0
@@ -39,24 +39,37 @@ class Place:
     address: str  # the IP address to listen on
 
 
+class Listener(Protocol):
+    """What a link calls, on its thread."""
+
+    def deliver(self, message: Notice | wire.Entries) -> None: ...
+
+    def has_moved(self) -> bool:
+        """Whether data has come from peers since the last beat."""
+
+    def fail(self, error: threads.ThreadError) -> None:
+        """The link is dead."""
+
+
 class Link:
-    """Owns a thread that does all the talking, and that calls ``deliver``."""
+    """Owns a thread that does all the talking."""
 
     def __init__(
-        self, place: Place, report: Report, deliver: Deliver, broadcast: Callable[[str], str]
+        self, place: Place, report: Report, listener: Listener, broadcast: Callable[[str], str]
     ) -> None:
         """``broadcast`` hands rank 0's text to every rank of the replica."""
         self.report = report  # replace it at will: it goes out with the next beat, or a push
-        self._context: sockets.Context = zmq.Context()
+        self._listener = listener
+        self._moves = 0  # beats in which data moved
+        self._context = sockets.new_context()
         self._outbox: deque[wire.Relayed | Literal["report", "close"]] = deque(["report"])
         self._bell = os.eventfd(1, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._end: _Relay | _Rank
         if place.rank:
-            self._end = _Rank(self._context, broadcast(""), place.rank, deliver)
+            self._end = _Rank(self._context, broadcast(""), place.rank, listener.deliver)
         else:
-            self._end = _Relay(self._context, place, deliver, broadcast)
-        self._thread = threading.Thread(target=self._run, name="paft-link", daemon=True)
-        self._thread.start()
+            self._end = _Relay(self._context, place, listener.deliver, broadcast)
+        self._thread = threads.start("paft-link", self._run, listener.fail)
 
     def push(self) -> None:
         self._post("report")
@@ -92,11 +105,18 @@ class Link:
                 if (message := self._outbox.popleft()) == "close":
                     end.flush()
                     return
-                end.take(self.report if isinstance(message, str) else message)
+                end.take(self._report() if isinstance(message, str) else message)
             if (now := time.monotonic()) - beaten >= end.beat:
                 beaten = now
-                end.pulse(self.report)
+                self._moves += self._listener.has_moved()
+                end.pulse(self._report())
             end.flush()
+
+    def _report(self) -> Report:
+        """Data that moves is progress, although the training thread stands and waits for it."""
+        report, replace = self.report, msgspec.structs.replace
+        progress = report.activity.progress + self._moves
+        return replace(report, activity=replace(report.activity, progress=progress))
 
 
 def _drain(socket: sockets.Socket) -> list[list[bytes]]:

@@ -63,6 +63,8 @@ class _Service:
                 except msgspec.DecodeError:
                     continue
                 self._pending += self._supervisor.receive(sender, message, switchboard.now)
+            if switchboard.crawling:
+                self._supervisor.congested(switchboard.now)
             self._pending += switchboard.told
             switchboard.told.clear()
             self._pending += self._supervisor.tick(switchboard.now)

@@ -25,6 +25,7 @@ class Switchboard:
         self._router, self._boards, self._news = router, Boards(), News()
         self._looked = time.monotonic()
         self.now = 0.0
+        self.crawling = False  # a member has said so since the last poll
         self.told: list[events.Saving | events.Note] = []
         self.protocol = Coordinator(epoch, ledger, self.now, lambda: secrets.token_hex(4))
 
@@ -34,7 +35,7 @@ class Switchboard:
         # Time in which this process stood still must not count as its peers' silence.
         before, self._looked = self._looked, time.monotonic()
         self.now += min(self._looked - before, LONGEST_TICK)
-        others = []
+        others, self.crawling = [], False
         for _ in range(BATCH):
             try:
                 sender, *frames = self._router.recv_multipart(zmq.NOBLOCK)
@@ -63,6 +64,8 @@ class Switchboard:
             self.protocol.receive(message, self.now)
         elif isinstance(message, wire.Tell):
             self.told += self._news.hear(message.event, message.ranks)
+        elif isinstance(message, wire.Crawling):
+            self.crawling = True
         else:
             for asker, entries in self._boards.handle(sender, message):
                 self._router.send_multipart([asker, wire.encode(entries)])

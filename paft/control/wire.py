@@ -41,7 +41,11 @@ class Tell(Struct, frozen=True, tag=True):
     ranks: int  # of the sender's replica
 
 
-Relayed = Post | Fetch | Tell
+class Crawling(Struct, frozen=True, tag=True):
+    """A rank's data is arriving, but slowly. Heartbeats that share its way may be late."""
+
+
+Relayed = Post | Fetch | Tell | Crawling
 
 encode = msgpack.Encoder().encode
 from_member: msgpack.Decoder[Status | Relayed] = msgpack.Decoder(Status | Relayed)

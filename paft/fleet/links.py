@@ -47,6 +47,8 @@ class Links:
         del self.probes[host]
         roster.changed = True
         self._not_before[host] = roster.now + PAUSE
+        if roster.congested and report.probed[probe.id]:
+            return  # a full link loses probes too; a cut one soon stops the transfer
         self._cut[host] = {peer for peer in report.probed[probe.id] if self._audible(peer)}
         if host not in roster.memo.isolated:
             self._sever(host)

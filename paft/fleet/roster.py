@@ -29,6 +29,7 @@ Effect = Send | signals.ToProtocol | events.AnyEvent
 # Each epoch numbers its own orders, and each launch its own lives, from a multiple of this.
 ID_STRIDE = 1_000_000
 RECONNECTION = 3.0  # seconds that launchers get to find a new coordinator
+CONGESTION = 5.0  # seconds after a slow transfer was last seen to move, until links are clear
 
 
 class Life(Struct, omit_defaults=True):
@@ -117,6 +118,7 @@ class Roster:
         self.settings = memo.settings
         self.lives = memo.lives
         self.now = now
+        self.congested_at = float("-inf")
         self.effects: list[Effect] = []
         self.changed = True  # the memo, or some host's orders
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=memo.fleet)
@@ -128,6 +130,11 @@ class Roster:
             self._watch(life)
         for host in self.hosts:
             self.review(host)
+
+    @property
+    def congested(self) -> bool:
+        """Whether the job's own data may be holding up reports and probes."""
+        return self.now - self.congested_at < CONGESTION
 
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)

@@ -30,6 +30,7 @@ __all__ = ["Effect", "Supervisor"]
 
 TICK = 0.04  # seconds; a tick visits every life, so closer ones are skipped
 SILENCE = 2.0  # seconds without a report, after which a host is silent
+CONGESTED_SILENCE = 30.0  # the same, while a slow transfer fills the links
 GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
 FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
 
@@ -76,6 +77,11 @@ class Supervisor:
         self._ticked = self._run.roster.now = now
         self._run.tick()
         return self._run.settle()
+
+    def congested(self, now: float) -> None:
+        """Data is crawling between replicas."""
+        if self._run:
+            self._run.roster.congested_at = now
 
     def memo(self) -> bytes:
         return self._run.stored if self._run else b""
@@ -182,8 +188,9 @@ class _Run:
         roster = self.roster
         # A job on one host has nowhere else to go, so it waits for its launcher.
         if roster.settings.hosts > 1 or self._memo.verdict:
+            limit = CONGESTED_SILENCE if roster.congested else SILENCE
             for number, host in roster.hosts.items():
-                if not host.silent and not host.gone and roster.now - host.heard > SILENCE:
+                if not host.silent and not host.gone and roster.now - host.heard > limit:
                     host.silent = True
                     roster.review(number)
                     if not self._memo.verdict:

@@ -10,11 +10,14 @@ from paft.protocol.roster import Effect, Roster
 
 FIRST_PAUSE = 0.5  # seconds for news of a death to explain a failed group; it doubles each try
 TRIES = 4
-HEAL_FACTOR = 10  # a transfer shows no progress until it ends
+HEAL_FACTOR = 10  # no data moves while a joiner makes room for the state, or loads it
 
 
 class Stalls:
-    """Regroups a bounded number of times, and then makes the group smaller."""
+    """Regroups a bounded number of times, and then makes the group smaller.
+
+    Data that arrives counts as a member's progress, so a slow transfer is no stall.
+    """
 
     def __init__(self, roster: Roster, watch: Watch, effects: list[Effect]) -> None:
         self._roster, self._watch, self._effects = roster, watch, effects

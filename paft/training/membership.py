@@ -14,6 +14,7 @@ from paft.control import wire
 from paft.control.link import Link, Place
 from paft.protocol.member import Notice, Planned, Ready, Report, Stopping, Tally
 from paft.protocol.messages import Activity, Dismiss, Plan
+from paft.system.threads import ThreadError
 from paft.training.board import Board
 from paft.training.errors import Ended
 
@@ -36,10 +37,11 @@ class Membership:
         self._ready: Ready | None = None
         self._stopping: Stopping | None = None
         self._dismissal: Dismiss | None = None
+        self._failure: ThreadError | None = None
         self._board: Board | None = None
         self._allowance = 0.0
         with self._changed:  # a plan may come before the assignment
-            self._link = Link(place, report, self._deliver, broadcast)
+            self._link = Link(place, report, self, broadcast)
             unused = Board(self._link, (0, 0), 0)
             self._group = self._alone = Group(unused, 0, 1, device=device, address=place.address)
 
@@ -55,6 +57,8 @@ class Membership:
         self._link.send(wire.Tell(event, self._place.size))
 
     def work(self, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
+        if self._failure:
+            raise self._failure
         progress = self._link.report.activity.progress + 1
         self.note(activity=Activity(progress, False, self._allowance, microbatch, samples))
 
@@ -96,12 +100,27 @@ class Membership:
     def _await(self, done: Callable[[], bool]) -> None:
         self.wait()
         with self._changed:
-            self._changed.wait_for(lambda: self._dismissal or done())
+            self._changed.wait_for(lambda: self._dismissal or self._failure or done())
         if self._dismissal:
             raise Ended(f"this replica is out of the job: {self._dismissal.reason}")
         self.work()
 
-    def _deliver(self, message: Notice | wire.Entries) -> None:
+    # The link's thread calls these.
+
+    def has_moved(self) -> bool:
+        with self._changed:
+            group = self._group
+        if (traffic := group.traffic()) == "crawling":
+            self._link.send(wire.Crawling())
+        return traffic != "still"
+
+    def fail(self, error: ThreadError) -> None:
+        with self._changed:
+            self._failure = error
+            self._end_group()
+            self._changed.notify_all()
+
+    def deliver(self, message: Notice | wire.Entries) -> None:
         with self._changed:
             match message:
                 case _ if self._dismissal:

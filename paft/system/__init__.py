@@ -1,0 +1,1 @@
+"""What every process of paft needs from the operating system, and what it does without it."""
