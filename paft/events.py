@@ -3,7 +3,11 @@
 Logs are stored by users, so a field is never renamed or removed, and a new one has a default.
 """
 
+import os
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +15,7 @@ import msgspec
 
 LOG_NAME = "events.jsonl"
 LOG_FORMAT = 1
+_MOST_UNWRITTEN = 64 << 20  # bytes; past that, commits are left out of the log
 
 CauseKind = Literal[
     "killed",  # by a signal
@@ -212,17 +217,62 @@ def read_back(run_dir: Path, nbytes: int) -> Iterator[AnyEvent]:
 
 
 class EventLog:
-    """Appends to a run's log. Each event is one write, so several processes can share it."""
+    """Appends to a run's log. What cannot be written waits in memory, and goes out in order."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._file = (run_dir / LOG_NAME).open("a+b", buffering=0)
-        if self._file.tell():
-            self._file.seek(-1, 2)
-            if self._file.read(1) != b"\n":
-                self._file.write(b"\n")  # a crash cut the last line short
+        self._path = run_dir / LOG_NAME
+        self._file: FileIO | None = None
+        self._unwritten = bytearray()
+        self._left_out, self._time = 0, 0.0
+        self.trouble = ""  # why events are waiting
 
     def write(self, event: Event) -> None:
-        self._file.write(msgspec.json.encode(event) + b"\n")
+        self._time = event.time
+        if len(self._unwritten) > _MOST_UNWRITTEN * (1 if isinstance(event, Committed) else 2):
+            self._left_out += 1
+        else:
+            self._unwritten += msgspec.json.encode(event) + b"\n"
+        if not self.trouble:
+            self._flush()
+
+    def mend(self) -> None:
+        """Try again what is waiting, and put the log back if it was deleted. Call it often."""
+        if self._file and not _has_a_name(self._file):
+            try:
+                copy = self._path.open("ab")
+            except OSError:
+                return  # its directory is not back yet
+            old, self._file = self._file, None
+            with suppress(OSError), old, copy:
+                old.seek(copy.tell())  # past whatever a copy of the directory has brought
+                shutil.copyfileobj(old, copy)
+        self._flush()
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
+
+    def _flush(self) -> None:
+        try:
+            while self._unwritten:
+                self._file = self._file or self._open()
+                del self._unwritten[: self._file.write(self._unwritten)]
+        except OSError as error:
+            self.trouble = error.strerror or str(error)
+            return
+        left_out, self._left_out, self.trouble = self._left_out, 0, ""
+        if left_out:
+            self.write(Note(f"{left_out} events were lost: the log was full", time=self._time))
+
+    def _open(self) -> FileIO:
+        file = self._path.open("a+b", buffering=0)
+        if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            self._unwritten[:0] = b"\n"  # a crash cut the last line short
+        return file
+
+
+def _has_a_name(file: FileIO) -> bool:
+    try:
+        return os.fstat(file.fileno()).st_nlink > 0
+    except OSError:  # deleted by another client of a shared filesystem
+        return False

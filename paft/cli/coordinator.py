@@ -15,13 +15,16 @@ def coordinator(
     ] = "127.0.0.1:0",
 ) -> None:
     """Run a job's coordinator apart from its launchers, or take over from one that died."""
+    from paft.control.run_folder import RunFolder
     from paft.control.service import serve
     from paft.control.sockets import AddressError
     from paft.launch.options import LaunchError
     from paft.launch.run_dir import create
+    from paft.system import streams
 
+    streams.occupy()
     try:
-        code = serve(address, create(run_dir), typer.echo)
+        code = serve(address, RunFolder(create(run_dir)), typer.echo)
     except (AddressError, LaunchError) as error:
         refuse(error)
     raise typer.Exit(code)

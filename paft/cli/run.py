@@ -76,6 +76,7 @@ def run(
     from paft.launch.launcher import launch
     from paft.launch.options import LaunchError, Options
     from paft.launch.torchrun import Torchrun
+    from paft.system.threads import ThreadError
 
     if address and coordinator:
         refuse("--address and --coordinator do not go together; give one of them.")
@@ -119,4 +120,6 @@ def run(
         code = launch(options, describe, companion)
     except (AddressError, FaultError, LaunchError, LayoutError, metrics.MetricsError) as error:
         refuse(error)
+    except ThreadError as error:
+        refuse(f"{error}; this machine is short of memory, or at its limit of processes.", 1)
     raise typer.Exit(code)

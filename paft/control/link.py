@@ -4,7 +4,6 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -119,14 +118,6 @@ class Link:
         return replace(report, activity=replace(report.activity, progress=progress))
 
 
-def _drain(socket: sockets.Socket) -> list[list[bytes]]:
-    messages = []
-    with suppress(zmq.Again):
-        while True:
-            messages.append(socket.recv_multipart(zmq.NOBLOCK))
-    return messages
-
-
 class _Rank:
     beat = RANK_BEAT
     owes = False
@@ -137,7 +128,7 @@ class _Rank:
         self._unanswered = 0
 
     def receive(self) -> None:
-        for (data,) in _drain(self.sockets[0]):
+        for (data,) in sockets.drain(self.sockets[0]):
             self._unanswered = 0
             if not isinstance(message := wire.from_relay.decode(data), Greeting):
                 self._deliver(message)
@@ -184,7 +175,7 @@ class _Relay:
         return self._due or bool(self._relayed)
 
     def receive(self) -> None:
-        for (data,) in _drain(self.sockets[0]):
+        for (data,) in sockets.drain(self.sockets[0]):
             message, self._answered = wire.from_coordinator.decode(data), self._beats
             if isinstance(message, wire.Entries):
                 self._send(message.rank, message)
@@ -193,7 +184,7 @@ class _Relay:
             self._due |= finish or message.epoch > self._member.epoch
             self._announce(self._member.hear(message))
         if self._place.size > 1:
-            for _, data in _drain(self.sockets[1]):
+            for _, data in sockets.drain(self.sockets[1]):
                 self.take(wire.from_rank.decode(data))
 
     def take(self, message: Report | wire.Relayed) -> None:

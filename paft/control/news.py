@@ -1,11 +1,15 @@
 """Makes one event of what each rank says about the same checkpoint."""
 
+from collections import deque
+
 from paft import events
+
+_REMEMBERED = 256  # notices
 
 
 class News:
     def __init__(self) -> None:
-        self._last: tuple[str, int] | None = None
+        self._told: deque[tuple[str, int, str]] = deque(maxlen=_REMEMBERED)
         self._parts: list[events.Saving] = []
 
     def hear(
@@ -15,13 +19,15 @@ class News:
         if isinstance(event, events.Note):
             return [event]
         if event.kind != "durable":
-            last, self._last = self._last, (event.kind, event.step)
-            return [] if last == self._last else [event]
+            if (notice := (event.kind, event.step, event.text)) in self._told:
+                return []
+            self._told.append(notice)
+            return [event]
         self._parts = [*self._parts[-4 * ranks :], event]
         parts = [part for part in self._parts if part.step == event.step]
         if len(parts) < ranks:
             return []
         self._parts = [part for part in self._parts if part.step > event.step]
-        self._last = None
+        self._told.clear()
         seconds, nbytes = max(p.seconds for p in parts), sum(p.nbytes for p in parts)
         return [events.Saving("durable", event.step, event.text, seconds, nbytes)]

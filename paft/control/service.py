@@ -4,59 +4,69 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 import msgspec
-import zmq
 
 from paft import events
 from paft.control import sockets
-from paft.control.ledger import Epoch, Record
+from paft.control.ledger import Record
+from paft.control.run_files import OvertakenError, RunFiles
+from paft.control.run_folder import RunFolder
+from paft.control.stand_in import StandIn
 from paft.control.switchboard import Switchboard
 from paft.fleet import messages as fleet
 from paft.fleet import supervisor
 from paft.protocol import roster, signals
 from paft.protocol.messages import Plan
 
-TOUCH_INTERVAL = 1.0
 LINGER_MS = 1000
 
 _DECODER: msgspec.msgpack.Decoder[fleet.ToSupervisor] = msgspec.msgpack.Decoder(fleet.ToSupervisor)
 
 
-def serve(address: str, run_dir: Path, ready: Callable[[str], None] = lambda _: None) -> int:
-    """Coordinate the run until it ends (0), or until another coordinator takes it over (1)."""
-    context: sockets.Context = zmq.Context()
-    try:
+def serve(
+    address: str, folder: RunFolder, ready: Callable[[str], None] = lambda _: None, after: int = 0
+) -> int:
+    """Coordinate the run until it ends (0), or until another coordinator takes it over (1).
+
+    ``after`` is the last epoch that the caller has heard from.
+    """
+    with ExitStack() as stack:
+        context = sockets.new_context()
+        stack.callback(context.destroy, LINGER_MS)
         router, address = sockets.listen(context, address)
-        service = _Service(router, Epoch(run_dir, address), run_dir)
-        ready(address)
-        return service.run()
-    finally:
-        context.destroy(LINGER_MS)
-
-
-def _last_commit(run_dir: Path) -> int | None:
-    for event in events.read_back(run_dir, 1 << 20):
-        if isinstance(event, events.Committed | events.Began):
-            return event.step if isinstance(event, events.Committed) else None
-    return None
+        stand_in = stack.enter_context(closing(StandIn(router)))
+        files = stack.enter_context(closing(RunFiles(folder, address, stand_in)))
+        try:
+            epoch = files.claim(after)
+            ready(address)
+            while _Service(router, epoch, files, stand_in).run():
+                epoch = files.claim(epoch)
+        except OvertakenError:
+            print("paft: another coordinator has taken this run over", file=sys.stderr)
+            return 1
+        return 0
 
 
 class _Service:
-    def __init__(self, router: sockets.Socket, epoch: Epoch, run_dir: Path) -> None:
-        self._epoch, self._stored = epoch, epoch.inherited
-        self._log = events.EventLog(run_dir)
-        self._switchboard = Switchboard(router, epoch.number, self._stored.protocol)
-        self._supervisor = supervisor.Supervisor(epoch.number, self._stored.supervisor, 0.0)
+    def __init__(
+        self, router: sockets.Socket, epoch: int, files: RunFiles, stand_in: StandIn
+    ) -> None:
+        self._files, self._stand_in = files, stand_in
+        self._switchboard = Switchboard(router, epoch, files.stored.protocol)
+        self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
         self._pending: deque[roster.Effect | supervisor.Effect] = deque()
-        restarted = self._stored != Record()
-        self._pending.append(events.CoordinatorStarted(epoch.number, restarted))
-        self._last_commit = _last_commit(run_dir) if restarted else None
+        restarted = files.stored != Record()
+        self._pending.append(events.CoordinatorStarted(epoch, restarted))
+        self._last_commit = files.last_commit() if restarted else None
 
-    def run(self) -> int:
-        switchboard, touched = self._switchboard, 0.0
-        while not self._supervisor.done:
+    def run(self) -> bool:
+        """Whether the launch has given way to another, which then starts with a clean record."""
+        switchboard = self._switchboard
+        while not self._supervisor.done and not self._supervisor.relaunched:
+            while self._stand_in.kept:
+                switchboard.tell(self._stand_in.kept.pop(0))
             for sender, data in switchboard.poll():
                 try:
                     message = _DECODER.decode(data)
@@ -65,21 +75,15 @@ class _Service:
                 self._pending += self._supervisor.receive(sender, message, switchboard.now)
             if switchboard.crawling:
                 self._supervisor.congested(switchboard.now)
-            self._pending += switchboard.told
-            switchboard.told.clear()
+            for told in switchboard.told, self._files.notes:
+                self._pending += told
+                told.clear()
             self._pending += self._supervisor.tick(switchboard.now)
-            if not self._act():
-                print("paft: another coordinator has taken this run over", file=sys.stderr)
-                return 1
-            if switchboard.now - touched >= TOUCH_INTERVAL:
-                touched = switchboard.now
-                self._epoch.touch()
-        self._epoch.store(msgspec.structs.replace(self._stored, ended=True))
-        self._epoch.release()
-        self._log.close()
-        return 0
+            self._act()
+        self._files.end()
+        return self._supervisor.relaunched
 
-    def _act(self) -> bool:
+    def _act(self) -> None:
         """Let the two machines settle; then store, check the epoch, and only then be heard."""
         protocol, now, pending = self._switchboard.protocol, self._switchboard.now, self._pending
         logged: list[events.Event] = []
@@ -108,18 +112,11 @@ class _Service:
                 protocol.observe(effect, now)
             else:
                 pending += self._supervisor.observe(effect, now)
-        if decided:
-            record = Record(protocol.ledger(), self._supervisor.memo())
-            if record != self._stored:
-                self._epoch.store(record)
-                self._stored = record
-        if self._epoch.overtaken:
-            return False
-        for event in logged:
-            self._log.write(event)
+        files = self._files
+        record = Record(protocol.ledger(), self._supervisor.memo()) if decided else files.stored
+        files.keep(record, logged)
         for send in sends:
             if isinstance(send, roster.Send):
                 self._switchboard.order(send)
             else:
                 self._switchboard.send(send.to, send.message)
-        return True

@@ -4,6 +4,7 @@ import hashlib
 import ipaddress
 import os
 import socket
+from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
@@ -102,6 +103,15 @@ def offer(dealer: Socket, data: bytes) -> bool:
     except zmq.Again:
         return False
     return True
+
+
+def drain(source: Socket) -> list[list[bytes]]:
+    """The messages that have come."""
+    messages = []
+    with suppress(zmq.Again):
+        while True:
+            messages.append(source.recv_multipart(zmq.NOBLOCK))
+    return messages
 
 
 def _socket(context: Context, kind: int) -> Socket:

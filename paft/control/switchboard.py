@@ -55,6 +55,9 @@ class Switchboard:
     def order(self, send: Send) -> None:
         self.send(f"{wire.MEMBER_PREFIX}{send.life}", send.order)
 
+    def tell(self, message: wire.Tell) -> None:
+        self.told += self._news.hear(message.event, message.ranks)
+
     def _take(self, sender: bytes, data: bytes) -> None:
         try:
             message = wire.from_member.decode(data)
@@ -63,7 +66,7 @@ class Switchboard:
         if isinstance(message, Status):
             self.protocol.receive(message, self.now)
         elif isinstance(message, wire.Tell):
-            self.told += self._news.hear(message.event, message.ranks)
+            self.tell(message)
         elif isinstance(message, wire.Crawling):
             self.crawling = True
         else:

@@ -7,9 +7,11 @@ from paft.fleet.messages import Exited, Report
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.roster import Life, Roster, Watch
 from paft.protocol import signals
+from paft.system.shortage import is_shortage
 
 STRIKES = 6  # lives in a row that never contribute, before a replica is given up
 FIRST_BACKOFF = 0.25  # seconds, after the second strike; it doubles
+LONGEST_BACKOFF = 8.0
 START_UP_PAUSE = 1.0
 ENDING_TRIES = 3
 ECHO_WAIT = 0.5  # seconds that a rank with a connection error waits for the one that caused it
@@ -208,13 +210,17 @@ class Lives:
         if not memo.began and cause.kind in ("error", "hang"):
             self._raised.add(replica)
             self._not_before[replica] = roster.now + START_UP_PAUSE
+        # A script that has trained here will do so again once the machine has room for it.
+        passing = memo.began and is_shortage(cause.text)
+        hopeful = passing and (strikes - STRIKES) * LONGEST_BACKOFF < roster.settings.start_timeout
         if self._raised >= memo.started:
             self._fail("the script failed at start-up")
-        elif strikes >= STRIKES:
+        elif strikes >= STRIKES and not hopeful:
             memo.closed.add(replica)
-            roster.note(f"replica {replica} failed {strikes} times in a row and is given up")
+            text = f"replica {replica} failed {strikes} times in a row and is given up"
+            roster.note(f"{text} ({cause.text[:300]})")
         elif strikes > 1:
-            pause = FIRST_BACKOFF * 2 ** (strikes - 2)
+            pause = min(FIRST_BACKOFF * 2 ** min(strikes - 2, STRIKES), LONGEST_BACKOFF)
             self._not_before[replica] = max(self._not_before.get(replica, 0), roster.now + pause)
 
     def _give_up(self) -> None:

@@ -15,6 +15,8 @@ from paft.fleet.layout import Layout
 from paft.fleet.worker import Phase, Release, Tripwire
 
 HEARTBEAT = 0.25  # seconds between a launcher's reports
+HOST_PREFIX = "host:"  # of a launcher's name as a sender
+SCRIPT = ""  # its name among the sources, where modules have their paths from its folder
 PREEMPTED = 143  # the exit code that a shell reports for SIGTERM
 
 
@@ -92,6 +94,7 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     run_dir: str | None = None  # given by the launcher that hosts the coordinator
     address: str = ""  # HOST:PORT, where it answers probes
     wants_events: bool = True
+    sources: dict[str, str] = {}  # a digest of each file that has run, until all are vouched for
     running: tuple[Running, ...] = ()
     exited: tuple[Exited, ...] = ()  # in the order of their deaths
     meetings: dict[int, Meeting] = {}  # by life
@@ -164,12 +167,19 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     probes: tuple[Probe, ...] = ()
     actions: tuple[Action, ...] = ()
     verdict: Verdict | None = None
+    vouched: int = 0  # how many of the host's sources, in their order, are the job's
 
 
 class News(Struct, frozen=True, tag=True):
     """An event for the terminal."""
 
     event: AnyEvent
+
+
+class Stalled(Struct, frozen=True, tag=True):
+    """In place of orders, from a coordinator that waits for its run directory."""
+
+    reason: str
 
 
 class Draining(Struct, frozen=True, tag=True):
@@ -179,7 +189,7 @@ class Draining(Struct, frozen=True, tag=True):
     settled: bool = True  # no replica is starting or healing
 
 
-FromSupervisor = Orders | News | Draining
+FromSupervisor = Orders | News | Stalled | Draining
 
 
 @dataclass(frozen=True)

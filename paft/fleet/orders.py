@@ -22,7 +22,8 @@ def orders_for(
         return Orders(epoch, verdict=Verdict(PREEMPTED, "this host has left; the job goes on"))
     assignments = tuple(_assignment(roster, injector, life, host) for life in lives)
     probes = (probe,) if probe else ()
-    return Orders(epoch, memo.run_dir, assignments, tuple(checks), probes, actions)
+    vouched = roster.hosts[host].vouched
+    return Orders(epoch, memo.run_dir, assignments, tuple(checks), probes, actions, vouched=vouched)
 
 
 def _assignment(roster: Roster, injector: Injector, life: Life, host: int) -> Assignment:

@@ -60,6 +60,8 @@ class Memo(Struct, omit_defaults=True):
     coordinating: int | None = None  # the host whose launcher runs the coordinator
     run_dir: str | None = None
     command: tuple[str, ...] = ()  # that launcher's
+    sources: dict[str, str] = {}  # a digest of each of the user's files that has run
+    fresh: set[int] = set()  # hosts with a new launcher, since which no earlier one was heard
     fleet: FleetState | None = None
     started: set[int] = set()  # replicas
     strikes: dict[int, int] = {}  # by replica: lives in a row that never contributed
@@ -100,6 +102,7 @@ class Host:
     orders: Orders | None = None  # the last that were sent
     present: bool = False  # its slots may be used
     silent: bool = False
+    vouched: int = 0  # how many of its files are known to be the job's
     lives: set[int] = field(default_factory=set)
     backlog: deque[News] = field(default_factory=lambda: deque(maxlen=100))  # until it reports
 

@@ -6,7 +6,7 @@ It has no clock or socket. Messages, signals and ticks go in; things to do come 
 import msgspec
 
 from paft import events
-from paft.events import Cause
+from paft.fleet.admission import Admission
 from paft.fleet.departures import Departures
 from paft.fleet.injection import Injector
 from paft.fleet.links import Links
@@ -23,7 +23,7 @@ from paft.fleet.messages import (
 )
 from paft.fleet.orders import orders_for
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.roster import ID_STRIDE, Effect, Host, Memo, Roster
+from paft.fleet.roster import ID_STRIDE, Effect, Memo, Roster
 from paft.protocol import signals
 
 __all__ = ["Effect", "Supervisor"]
@@ -45,6 +45,11 @@ class Supervisor:
     @property
     def done(self) -> bool:
         return self._run is not None and self._run.done
+
+    @property
+    def relaunched(self) -> bool:
+        """Every host has been launched anew, so what is known of the job no longer holds."""
+        return self._run is not None and self._run.admission.relaunched
 
     def receive(self, sender: str, message: ToSupervisor, now: float) -> list[Effect]:
         if self._run is None:
@@ -97,12 +102,12 @@ class _Run:
         self._links = Links(self.roster, self._lives)
         self._injector = Injector(self.roster, self._lives, self._quarantine)
         self.departures = Departures(self.roster, self._lives, self._quarantine)
+        self.admission = Admission(self.roster, self._lives)
         self._sequels: list[Effect] = []
         self._since = self._over_since = now
         self.stored = self.roster.encode()
         self._expected = 0
         self._lost_at: float | None = None
-        self._replaced: set[str] = set()
         self._asking: set[int] = set()  # hosts that are owed an answer
         if memo.started:
             self.roster.fleet.changes()  # the log has them
@@ -123,11 +128,9 @@ class _Run:
 
     def hear(self, sender: str, report: Report) -> None:
         roster, memo, number = self.roster, self._memo, report.host
-        if refusal := self._refusal(sender, report):
+        if refusal := self.admission.admit(sender, report):
             roster.effects.append(Send(sender, Orders(self._epoch, verdict=Verdict(2, refusal))))
             return
-        if memo.senders.get(number) != sender:
-            self._welcome(sender, report)
         host = roster.hosts[number]
         was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone
         host.heard, host.report, host.silent = roster.now, report, False
@@ -142,7 +145,7 @@ class _Run:
         if memo.verdict or was_gone:
             return
         if report.gone:
-            self._part(number, report.gone)
+            self.admission.part(number, report.gone)
             return
         if was_silent:
             roster.note(f"{roster.name(number)} answers again")
@@ -254,44 +257,6 @@ class _Run:
             self._lives.replenish()
         if (expected := self._lives.expected) != self._expected:
             self._expected, roster.changed = expected, True
-
-    def _refusal(self, sender: str, report: Report) -> str | None:
-        if sender in self._replaced:
-            return f"another launcher has joined as host {report.host}"
-        ours, theirs = (msgspec.structs.asdict(s) for s in (self.roster.settings, report.settings))
-        if differing := [name.replace("_", " ") for name in ours if ours[name] != theirs[name]]:
-            return (
-                f"this launcher differs from the running job in its {' and '.join(differing)}; "
-                "give every host the same flags"
-            )
-        return None
-
-    def _welcome(self, sender: str, report: Report) -> None:
-        roster, memo, number = self.roster, self._memo, report.host
-        if number in memo.senders:
-            self._replaced.add(memo.senders[number])
-            self._bereave(number, "was restarted")
-            roster.hosts[number].report = roster.hosts[number].orders = None
-            roster.hosts[number].silent = False
-            roster.note(f"host {number} ({report.name}) is back")
-        roster.hosts.setdefault(number, Host(roster.now))
-        memo.senders[number], memo.actions[number] = sender, []
-        if report.run_dir:
-            memo.coordinating, memo.run_dir, memo.command = number, report.run_dir, report.command
-        roster.changed = True
-
-    def _part(self, number: int, verdict: Verdict) -> None:
-        roster = self.roster
-        if number == self._memo.coordinating or all(host.gone for host in roster.hosts.values()):
-            roster.end(verdict.code, verdict.text)
-        else:
-            roster.note(f"{roster.name(number)} has left")
-            self._bereave(number, "has left")
-
-    def _bereave(self, number: int, how: str) -> None:
-        for life in self.roster.lives_on(number):
-            rank = self.roster.watches[life.number].hosts[number][0][0]
-            self._lives.lose(life, Cause("host", f"{self.roster.name(number)} {how}", rank))
 
     def _close(self, over: signals.Over) -> None:
         roster = self.roster

@@ -40,7 +40,7 @@ class Ticket(msgspec.Struct, frozen=True):
     host: str  # the launcher's name: ranks with one name share their memory_dir
     address: str  # the IP address on which to listen for peers
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
-    beacon: str  # a file that the worker keeps a ``Beacon`` in
+    beacon: int  # the descriptor of a file in memory, which the worker keeps a ``Beacon`` in
     channel: int  # a SOCK_SEQPACKET descriptor to the launcher: one JSON message a packet
     tripwires: tuple[Tripwire, ...] = ()
 
@@ -48,7 +48,7 @@ class Ticket(msgspec.Struct, frozen=True):
 class Beacon(msgspec.Struct, frozen=True):
     """Where a worker is, as the first line of its beacon file, to be read once it has died.
 
-    The file is empty or absent until the script reaches the step loop.
+    The file is empty until the script reaches the step loop.
     """
 
     step: int
@@ -69,6 +69,10 @@ class Tripped(msgspec.Struct, tag=True):
     phase: Phase
 
 
+class Imported(msgspec.Struct, tag=True):
+    """More of the user's files have run. A ``Release`` says that they are the job's too."""
+
+
 class Raised(msgspec.Struct, tag=True):
     """The script ended with an exception. The launcher's own code in the worker sends this."""
 
@@ -85,4 +89,4 @@ class Release(msgspec.Struct):
     disarm: bool = False  # no more tripwires of this phase that are due by now
 
 
-FromWorker = Leading | Tripped | Raised
+FromWorker = Leading | Tripped | Imported | Raised

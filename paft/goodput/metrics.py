@@ -50,6 +50,8 @@ class MetricsServer:
                 f"cannot serve metrics on port {port}: {error.strerror}; "
                 "choose another --metrics-port."
             ) from None
+        except RuntimeError as error:  # its thread
+            raise MetricsError(f"cannot serve metrics: {error}; raise `ulimit -u`.") from None
         self.port = self._server.server_port
 
     def close(self) -> None:

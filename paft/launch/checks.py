@@ -2,15 +2,18 @@
 
 import os
 import signal
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
 from paft.fleet.messages import Check
 from paft.launch.forking import HealthCheck
+from paft.launch.logs import Logs
 from paft.launch.loop import Loop
 from paft.launch.machine import Machine
-from paft.launch.processes import Process, Processes
+from paft.launch.processes import FROZEN_AFTER, Process, Processes
+from paft.launch.restarts import ending
 
 PATIENCE = 600.0  # seconds for the slot to fall vacant and the check to end
+_MOST_OUTPUT = 1 << 20  # bytes, from its end
 
 
 class Checks:
@@ -24,7 +27,7 @@ class Checks:
         self.results: dict[int, str] = {}  # the flaw, or nothing
         self.changed = False
 
-    def match(self, checks: tuple[Check, ...], logs: Path) -> None:
+    def match(self, checks: tuple[Check, ...], logs: Logs) -> None:
         for number in self._deadlines.keys() - {check.id for check in checks}:
             del self._deadlines[number]
             self.results.pop(number, None)
@@ -36,23 +39,35 @@ class Checks:
                 continue
             if self._loop.now > deadline:
                 self._finish(check, f"no answer in {PATIENCE:g} s")
+            elif process := self._running.get(check.id):
+                stopped = process.stopped_at
+                if stopped is not None and self._loop.now - stopped > FROZEN_AFTER:
+                    self._finish(check, "it was stopped")
             elif self._processes.ready and check.slot not in self._processes.occupied():
-                self._start(check, logs)
+                with suppress(OSError):  # no flaw of the slot, so it is tried again
+                    self._start(check, logs)
 
-    def _start(self, check: Check, logs: Path) -> None:
-        log = logs / f"check-slot{check.slot.replace('/', '-')}.log"
-        try:
-            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        except OSError:  # a full disk is no flaw of the slot
-            log, output = Path(os.devnull), os.open(os.devnull, os.O_WRONLY)
+    def _start(self, check: Check, logs: Logs) -> None:
+        with ExitStack() as undo:
+            # In memory, or a full disk would fail any check that prints.
+            descriptors = [os.memfd_create("paft-check")]
+            undo.callback(os.close, descriptors[0])
+            for _ in "stdout", "stderr":
+                descriptors.append(os.dup(descriptors[0]))
+                undo.callback(os.close, descriptors[-1])
+            undo.pop_all()
+        output, *streams = descriptors
 
         def on_end(code: int) -> None:
+            said = os.pread(output, _MOST_OUTPUT, max(0, os.fstat(output).st_size - _MOST_OUTPUT))
+            os.close(output)
+            logs.replace(f"check-slot{check.slot.replace('/', '-')}.log", said)
             if self._running.pop(check.id, None):
-                self._finish(check, _flaw(code, log) if code else "")
+                self._finish(check, _flaw(code, said) if code else "")
 
         variables = self._machine.slot_variables(check.slot, [check.device])
         self._running[check.id] = self._processes.fork(
-            HealthCheck(self._command), variables, [output, os.dup(output)], on_end
+            HealthCheck(self._command), variables, streams, on_end
         )
 
     def _finish(self, check: Check, flaw: str) -> None:
@@ -60,6 +75,5 @@ class Checks:
         self.changed = True
 
 
-def _flaw(code: int, log: Path) -> str:
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2] if log.exists() else ""
-    return last[:300] or (f"exit code {code}" if code > 0 else f"signal {-code}")
+def _flaw(code: int, said: bytes) -> str:
+    return said.decode(errors="replace").strip().rpartition("\n")[2][:300] or ending(code)

@@ -1,26 +1,28 @@
 """The coordinator as a child of a launcher: restarted when it dies, and never left behind."""
 
+import math
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import psutil
-
 from paft.control import sockets
+from paft.control.run_folder import RunFolder
 from paft.launch import kin
 from paft.launch.machine import reserve_port
 from paft.launch.options import LaunchError
+from paft.launch.restarts import STOPPED_AFTER, STUCK_AFTER, Restarts, ending
+from paft.launch.terminal import Terminal
+from paft.system.shortage import summary
 
-STOPPED_AFTER = 1.5  # seconds of silence, after which a stopped coordinator is replaced
-STUCK_AFTER = 60.0  # the same for one that still runs
-TRIES = 5  # starts in a row that never answer
 _OVERTAKEN = 3
 
 
 class CoordinatorProcess:
-    def __init__(self, address: str) -> None:
+    def __init__(
+        self, address: str, terminal: Terminal | None = None, patience: float = math.inf
+    ) -> None:
         host, port = sockets.split_address(address)
         try:
             # Held throughout, so that nothing takes the port while the coordinator restarts.
@@ -30,9 +32,10 @@ class CoordinatorProcess:
                 f"cannot listen on {address}: {error.strerror}; choose another --address."
             ) from None
         self.address = f"{host}:{self._port.getsockname()[1]}"
+        self._output = terminal.inlets if terminal else (None, None)
+        self._restarts = Restarts("the coordinator", patience, terminal.say if terminal else print)
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
-        self._tries = 0
 
     @property
     def pid(self) -> int:
@@ -42,27 +45,36 @@ class CoordinatorProcess:
     def finished(self) -> bool:
         return self._process is not None and self._process.poll() == 0
 
-    def tend(self, run_dir: Path, heard: float, now: float) -> None:
-        """Start it if it does not run. ``heard`` is when it last answered."""
-        if self._process:
-            silence = now - max(heard, self._started)
-            if self._process.poll() is None and silence > STOPPED_AFTER:
-                stopped = psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
-                if stopped or silence > STUCK_AFTER:
-                    self._process.kill()
-            if self._process.poll() in (None, 0):
-                return
-            if self._process.returncode == _OVERTAKEN:
+    def tend(
+        self, run_dir: Path, heard: float, now: float, held: int | None = None, epoch: int = 0
+    ) -> None:
+        """Start it if it does not run.
+
+        ``heard`` is when it last answered, in ``epoch``. ``held`` has the run directory open.
+        """
+        if self._process and self._has_died(self._process, heard, now):
+            code, self._process = self._process.returncode, None
+            if code == _OVERTAKEN:
                 raise LaunchError(f"another job has taken over the run directory {run_dir}.")
-            self._tries = 0 if heard > self._started else self._tries + 1
-            if self._tries >= TRIES:
-                raise LaunchError(f"the coordinator failed {TRIES} times in a row.")
+            if heard > self._started:
+                self._restarts.worked()
+            else:
+                self._restarts.failed(ending(code), now)
+        if self._process or now < self._restarts.due:
+            return
         self._started = now
-        self._process = subprocess.Popen(
-            [*kin.python("paft.launch.coordinator"), str(os.getpid()), self.address, str(run_dir)],
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        arguments = os.getpid(), self.address, run_dir, held or "", epoch
+        try:
+            self._process = subprocess.Popen(
+                [*kin.python("paft.launch.coordinator"), *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output[0],
+                stderr=self._output[1],
+                pass_fds=[held] if held else [],
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._restarts.failed(summary(error), now)
 
     def close(self) -> None:
         if self._process:
@@ -70,14 +82,22 @@ class CoordinatorProcess:
             self._process.wait()
         self._port.close()
 
+    def _has_died(self, process: subprocess.Popen[bytes], heard: float, now: float) -> bool:
+        silence = now - max(heard, self._started)
+        if process.poll() is None and silence > STOPPED_AFTER:  # noqa: SIM102
+            if silence > STUCK_AFTER or kin.is_stopped(process.pid):
+                process.kill()
+        return process.poll() not in (None, 0)
+
 
 def main() -> None:
-    launcher, address, run_dir = sys.argv[1:]
+    launcher, address, run_dir, held, epoch = sys.argv[1:]
     kin.die_with(int(launcher))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may send it to every process
     from paft.control.service import serve
 
-    os._exit(_OVERTAKEN if serve(address, Path(run_dir)) else 0)
+    folder = RunFolder(Path(run_dir), int(held) if held else None)
+    os._exit(_OVERTAKEN if serve(address, folder, after=int(epoch)) else 0)
 
 
 if __name__ == "__main__":

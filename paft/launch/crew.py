@@ -2,11 +2,13 @@
 
 import socket
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from paft.fleet.messages import Assignment, Exited, Meeting, Running, Seat
 from paft.fleet.worker import Ticket
+from paft.launch.logs import Logs
 from paft.launch.loop import Loop
 from paft.launch.machine import Machine, reserve_port
 from paft.launch.options import Options
@@ -37,6 +39,7 @@ class Crew:
         self._loop, self._terminal = loop, terminal
         self._parts: dict[int, _Part] = {}  # by life
         self._dead: dict[Worker, None] = {}  # in the order of their deaths
+        self._short = False  # the last start failed
         self.changed = False
 
     def workers(self, life: int | None = None, rank: int | None = None) -> Iterator[Worker]:
@@ -53,7 +56,7 @@ class Crew:
     def meetings(self) -> dict[int, Meeting]:
         return {life: part.meeting for life, part in self._parts.items() if part.port}
 
-    def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Path) -> None:
+    def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Logs) -> None:
         wanted = {assignment.life: assignment for assignment in assignments}
         for life in self._parts.keys() - wanted.keys():
             for worker in self._parts[life].workers:
@@ -66,29 +69,38 @@ class Crew:
         for assignment in map(wanted.__getitem__, new):
             can_meet = assignment.meeting or assignment.group == 0
             if can_meet and occupied.isdisjoint(seat.slot for seat in assignment.seats):
-                self._start(assignment, coordinator, logs)
+                try:
+                    self._start(assignment, coordinator, logs)
+                except OSError as error:
+                    if not self._short:
+                        self._terminal.say(f"cannot start a worker ({error.strerror}); waiting")
+                    self._short = True
 
-    def _start(self, assignment: Assignment, coordinator: str, logs: Path) -> None:
+    def _start(self, assignment: Assignment, coordinator: str, logs: Logs) -> None:
+        """Starts all of its ranks, or raises ``OSError`` and starts none."""
         machine = self._machine
-        if assignment.group == 0:
-            port = reserve_port(machine.address)
-            file = str(machine.scratch / f"{assignment.life}.store") if machine.loopback else None
-            part = _Part(Meeting(machine.address, port.getsockname()[1], file), port)
-        else:
-            assert assignment.meeting
-            part = _Part(assignment.meeting, None)
+        with ExitStack() as undo:
+            if assignment.group == 0:
+                port = undo.enter_context(reserve_port(machine.address))
+                file = machine.store_file(assignment.life)
+                part = _Part(Meeting(machine.address, port.getsockname()[1], file), port)
+            else:
+                assert assignment.meeting
+                part = _Part(assignment.meeting, None)
+            for seat in assignment.seats:
+                listener = None
+                if seat.rank == 0 and not part.meeting.file:
+                    listener = reserve_port(machine.address, part.meeting.port)
+                part.workers.append(self._worker(assignment, seat, coordinator, logs))
+                part.workers[-1].prepare(undo, listener)
+            undo.pop_all()
         self._parts[assignment.life] = part
-        for seat in assignment.seats:
-            worker = self._worker(assignment, seat, coordinator, logs)
-            listener = None
-            if seat.rank == 0 and not part.meeting.file:
-                listener = reserve_port(machine.address, part.meeting.port)
+        for seat, worker in zip(assignment.seats, part.workers, strict=True):
             variables = machine.rank_variables(assignment, seat, part.meeting)
-            worker.start(self._processes, variables, part.meeting.file, listener)
-            part.workers.append(worker)
-        self.changed = True
+            worker.start(self._processes, variables, part.meeting.file)
+        self.changed, self._short = True, False
 
-    def _worker(self, assignment: Assignment, seat: Seat, coordinator: str, logs: Path) -> Worker:
+    def _worker(self, assignment: Assignment, seat: Seat, coordinator: str, logs: Logs) -> Worker:
         machine, life = self._machine, assignment.life
         ticket = Ticket(
             coordinator=coordinator,
@@ -100,8 +112,8 @@ class Crew:
             host=machine.name,
             address=machine.address,
             memory_dir=str(machine.memory),
-            beacon=str(machine.scratch / f"{life}-{seat.rank}.beacon"),
-            channel=-1,  # only the forked process knows its number
+            beacon=-1,  # only the forked process knows the numbers of its descriptors
+            channel=-1,
             tripwires=seat.tripwires,
         )
 
@@ -110,8 +122,7 @@ class Crew:
             if worker.exited:
                 self._dead[worker] = None
 
-        log = logs / f"replica{assignment.replica}-life{life}-rank{seat.rank}.log"
-        worker = Worker(ticket, log, self._loop, self._terminal, on_change)
+        worker = Worker(ticket, logs, self._loop, self._terminal, on_change)
         return worker
 
     def _discard(self, part: _Part) -> None:
@@ -120,5 +131,6 @@ class Crew:
         if part.port:
             part.port.close()
             if part.meeting.file:
-                for file in self._machine.scratch.glob(f"{Path(part.meeting.file).name}.*"):
-                    file.unlink(missing_ok=True)
+                with suppress(OSError):
+                    for file in self._machine.scratch.glob(f"{Path(part.meeting.file).name}.*"):
+                        file.unlink(missing_ok=True)

@@ -15,27 +15,26 @@ import threading
 import traceback
 import types
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
 from paft.fleet.worker import Raised
+from paft.system.imports import Imports
 
 # Real-time, so that it is no signal that a script would use, and it ends the process.
 STACK_SIGNAL = signal.SIGRTMIN + 3
 _LONGEST_TRACEBACK = 16_000  # characters; it must fit one packet
 
 
-def run_script(argv: list[str], channel: int, stack_file: str) -> NoReturn:
-    """Run ``argv[0]`` as ``__main__``. An exception goes to the launcher, which shows it once."""
+def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> NoReturn:
+    """Run the script as ``__main__``. An exception goes to the launcher, which shows it once."""
     pid = os.getpid()
     launcher = socket.socket(fileno=os.dup(channel))
     faulthandler.enable()
-    stacks = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
     faulthandler.register(STACK_SIGNAL, stacks, chain=True)
 
-    path = str(Path(argv[0]).absolute())
+    path = imports.sources.place("path")
     main = types.ModuleType("__main__")
     main.__dict__.update(
         __file__=path, __loader__=SourceFileLoader("__main__", path), __builtins__=builtins
@@ -43,7 +42,7 @@ def run_script(argv: list[str], channel: int, stack_file: str) -> NoReturn:
     sys.modules["__main__"] = main
     sys.argv = argv
     try:
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), main.__dict__)
+        exec(imports.script(), main.__dict__)
     except SystemExit as leaving:
         if isinstance(leaving.code, int) and leaving.code:
             leave(leaving.code)
@@ -69,8 +68,11 @@ def leave(code: int) -> NoReturn:
 
 
 def _describe(error: BaseException) -> Raised:
-    frames = error.__traceback__.tb_next if error.__traceback__ else None
-    whole = "".join(traceback.format_exception(type(error), error, frames))
+    frames, whole = error.__traceback__, ""
+    while frames and frames.tb_frame.f_code in (run_script.__code__, Imports.script.__code__):
+        frames = frames.tb_next
+    with contextlib.suppress(MemoryError):
+        whole = "".join(traceback.format_exception(type(error), error, frames))
     message = error.msg if isinstance(error, SyntaxError) else str(error)
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     return Raised(_encodable(text[:2000]), _encodable(whole[-_LONGEST_TRACEBACK:]))

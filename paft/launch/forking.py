@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 from collections import deque
@@ -10,16 +11,17 @@ from pathlib import Path
 
 import msgspec
 
-from paft.launch.kin import python
+from paft.launch.kin import is_stopped, python
 
 PACKET_BYTES = 1 << 17
+MOST_DESCRIPTORS = 6
 
 
 class Script(msgspec.Struct, tag=True):
-    """Comes with descriptors: stdout, stderr, the channel, and for rank 0 perhaps a listener."""
+    """Comes with descriptors: stdout, stderr, the channel, the beacon, a file for its stacks, and
+    for rank 0 perhaps a listener."""
 
     ticket: bytes
-    stack_file: str
     store_file: str | None  # where the replica's ranks meet, if they are all on this machine
 
 
@@ -40,12 +42,22 @@ class Signal(msgspec.Struct, tag=True):
     number: int
 
 
+class Ping(msgspec.Struct, tag=True):
+    """Asks for a ``Ready``."""
+
+
 class Ready(msgspec.Struct, tag=True):
     """The imports are done."""
 
 
 class Complaint(msgspec.Struct, tag=True):
     """An import failed, and the server exits."""
+
+    text: str
+
+
+class Delayed(msgspec.Struct, tag=True):
+    """A fork failed, and will be tried until it works."""
 
     text: str
 
@@ -65,8 +77,8 @@ class Ended(msgspec.Struct, tag=True):
     code: int  # negative for a signal
 
 
-Request = Fork | Signal
-News = Ready | Complaint | Forked | Paused | Ended
+Request = Fork | Signal | Ping
+News = Ready | Complaint | Delayed | Forked | Paused | Ended
 
 _NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
 
@@ -80,22 +92,35 @@ class ForkServer:
         preload: Sequence[str],
         argv: Sequence[str],
         environment: dict[str, str],
+        sources: int,
+        output: tuple[int, int],
     ) -> None:
         self.socket, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.setblocking(False)
         self.ready = False
         self.complaint = ""
         self._queue: deque[tuple[bytes, Sequence[int]]] = deque()
-        arguments = [str(far.fileno()), str(scratch), ",".join(preload), *argv]
-        with far:
+        arguments = [str(far.fileno()), str(sources), str(scratch), ",".join(preload), *argv]
+        with far, contextlib.ExitStack() as undo:
+            undo.enter_context(self.socket)
             # In a session of its own it outlives a kill of the launcher's group, and cleans up.
             self._process = subprocess.Popen(
                 [*python("paft.launch.forkserver"), *arguments],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[far.fileno()],
+                stdout=output[0],
+                stderr=output[1],
+                pass_fds=[far.fileno(), sources],
                 env=environment,
                 start_new_session=True,
             )
+            undo.pop_all()
+
+    @property
+    def stopped(self) -> bool:
+        return is_stopped(self._process.pid)
+
+    def resume(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
 
     def send(self, request: Request, descriptors: Sequence[int] = ()) -> None:
         """Takes over ``descriptors``, and closes them once they are sent."""
@@ -103,7 +128,7 @@ class ForkServer:
         self.flush()
 
     def flush(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
+        with contextlib.suppress(OSError):  # it is full or dead, or the kernel is short of memory
             while self._queue:
                 packet, descriptors = self._queue[0]
                 socket.send_fds(self.socket, [packet], descriptors)
@@ -128,13 +153,19 @@ class ForkServer:
 
     def close(self) -> None:
         """The server ends all its descendants when it finds the socket closed."""
+        self.socket.close()
+        self.resume()
+        self.end(15 if self.ready else 0)
+
+    def end(self, patience: float) -> int:
+        """Kill it, before it can take the launcher for dead and clean up. Returns its exit code."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self._process.kill()
         while self._queue:
             self._drop_request()
         self.socket.close()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(15 if self.ready else 0)
-        self._process.kill()
-        self._process.wait()
+        return self._process.wait()
 
     def _drop_request(self) -> None:
         for descriptor in self._queue.popleft()[1]:

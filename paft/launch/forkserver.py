@@ -16,7 +16,8 @@ import socket
 import sys
 import traceback
 import weakref
-from pathlib import Path
+from collections import deque
+from collections.abc import Sequence
 from typing import NoReturn
 
 import msgspec
@@ -24,18 +25,24 @@ import msgspec
 from paft.fleet.worker import TICKET_VARIABLE, Ticket
 from paft.launch import entry, kin
 from paft.launch.forking import (
+    MOST_DESCRIPTORS,
     PACKET_BYTES,
     Complaint,
+    Delayed,
     Ended,
     Fork,
     Forked,
     HealthCheck,
     News,
     Paused,
+    Ping,
     Ready,
     Request,
     Signal,
 )
+from paft.system.imports import Imports
+from paft.system.shortage import summary
+from paft.system.sources import Sources
 
 _WARM = (
     "numpy.random",
@@ -50,12 +57,15 @@ _WARM = (
 )
 # A scheduler may send these to every process. The launcher decides what they mean.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_FORK_PAUSE = 0.25  # seconds between tries of a fork that fails
 
 
 class Server:
-    def __init__(self, launcher: socket.socket, argv: list[str]) -> None:
+    def __init__(self, launcher: socket.socket, argv: list[str], imports: Imports) -> None:
         self._launcher = launcher
-        self._argv = argv
+        self._argv, self._imports = argv, imports
+        self._unforked: deque[tuple[Fork, list[int]]] = deque()
+        self._delayed = False
         self._keys: dict[int, int] = {}  # by pid
         self._bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
@@ -66,19 +76,26 @@ class Server:
         requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
         self._tell(Ready())
         while True:
-            ready, _, _ = select.select([self._bell, self._launcher.fileno()], [], [])
+            pause = _FORK_PAUSE if self._unforked else None
+            ready, _, _ = select.select([self._bell, self._launcher.fileno()], [], [], pause)
             if self._bell in ready:
                 os.read(self._bell, 4096)
                 self._reap()
             if self._launcher.fileno() in ready:
-                packet, descriptors, _, _ = socket.recv_fds(self._launcher, PACKET_BYTES, 4)
+                packet, descriptors, _, _ = socket.recv_fds(
+                    self._launcher, PACKET_BYTES, MOST_DESCRIPTORS
+                )
                 if not packet:
                     return
                 request = requests.decode(packet)
                 if isinstance(request, Signal):
                     self._signal(request)
+                elif isinstance(request, Ping):
+                    self._tell(Ready())
                 else:
-                    self._fork(request, descriptors)
+                    self._unforked.append((request, descriptors))
+            while self._unforked and self._fork(*self._unforked[0]):
+                _close(self._unforked.popleft()[1])
 
     def _tell(self, news: News) -> None:
         self._launcher.send(msgspec.msgpack.encode(news))
@@ -87,6 +104,10 @@ class Server:
         for pid, key in self._keys.items():
             if key == request.key:
                 os.kill(pid, request.number)
+        for unforked in [each for each in self._unforked if each[0].key == request.key]:
+            self._unforked.remove(unforked)
+            _close(unforked[1])
+            self._tell(Ended(request.key, -request.number))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -102,9 +123,16 @@ class Server:
                     kin.signal_group(pid, signal.SIGKILL)  # its loader workers and its writer
                     self._tell(Ended(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
 
-    def _fork(self, request: Fork, descriptors: list[int]) -> None:
+    def _fork(self, request: Fork, descriptors: list[int]) -> bool:
         server = os.getpid()
-        if not (pid := os.fork()):
+        try:
+            pid = os.fork()
+        except OSError as error:  # this process's death would take every worker with it
+            if not self._delayed:
+                self._tell(Delayed(error.strerror or summary(error)))
+            self._delayed = True
+            return False
+        if not pid:
             try:
                 kin.die_with(server)
                 self._become(request, descriptors)
@@ -112,10 +140,9 @@ class Server:
                 traceback.print_exc()
             finally:
                 entry.leave(1)
-        self._keys[pid] = request.key
-        for descriptor in descriptors:
-            os.close(descriptor)
+        self._keys[pid], self._delayed = request.key, False
         self._tell(Forked(request.key, pid))
+        return True
 
     def _become(self, request: Fork, descriptors: list[int]) -> NoReturn:
         import numpy
@@ -132,8 +159,9 @@ class Server:
         stdout, stderr, *rest = descriptors
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        for descriptor in (stdout, stderr, self._bell, self._clapper):
-            os.close(descriptor)
+        _close([stdout, stderr, self._bell, self._clapper])
+        for _, others in list(self._unforked)[1:]:
+            _close(others)
         for descriptor in rest:
             os.set_inheritable(descriptor, False)
         os.environ.update(request.environment)
@@ -143,29 +171,41 @@ class Server:
         task = request.task
         if isinstance(task, HealthCheck):
             health.check(task.command)
-        channel, *listener = rest
+        channel, beacon, stacks, *listener = rest
         ticket = msgspec.structs.replace(
-            msgspec.json.decode(task.ticket, type=Ticket), channel=channel
+            msgspec.json.decode(task.ticket, type=Ticket), channel=channel, beacon=beacon
         )
         os.environ[TICKET_VARIABLE] = msgspec.json.encode(ticket).decode()
         rendezvous.arrange(task.store_file, listener[0] if listener else None)
-        entry.run_script(self._argv, channel, task.stack_file)
+        entry.run_script(self._argv, self._imports, channel, stacks)
 
 
-def _warm_up(preload: list[str], argv: list[str]) -> Complaint | None:
+def _close(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def _import(modules: Sequence[str], verb: str) -> Complaint | None:
+    for module in modules:
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            text = f"cannot {verb} {module!r}: {summary(error)}"[:900]
+            return Complaint(text.encode(errors="backslashreplace").decode())
+    return None
+
+
+def _warm_up(preload: list[str], argv: list[str], imports: Imports) -> Complaint | None:
     gc.disable()
-    for module in _WARM:
-        importlib.import_module(module)
+    if complaint := _import(_WARM, "import"):
+        return complaint
     # torch unregisters its operators at exit, which would copy 30 MiB of pages into each worker.
     for finalizer in weakref.finalize._registry:  # type: ignore[attr-defined]
         finalizer.atexit = False
     sys.argv = argv
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-    for module in preload:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            return Complaint(f"cannot preload {module!r}: {type(error).__name__}: {error}"[:900])
+    imports.install()
+    if complaint := _import(preload, "preload"):
+        return complaint
     # A collection in a worker would write to, and so copy, every page that holds an object.
     gc.freeze()
     gc.enable()
@@ -173,21 +213,29 @@ def _warm_up(preload: list[str], argv: list[str]) -> Complaint | None:
 
 
 def main() -> None:
-    descriptor, scratch, preload, *argv = sys.argv[1:]
+    descriptor, sources, scratch, preload, *argv = sys.argv[1:]
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True)
     kin.adopt_orphans()
+    kin.wake_with_death_of_parent()
     launcher = socket.socket(fileno=int(descriptor))
-    complaint = _warm_up(preload.split(",") if preload else [], argv)
-    sys.stdout.flush()
+    for inherited in (
+        descriptor,
+        sources,
+    ):  # or a preloaded module's child would hide this one's death
+        os.set_inheritable(int(inherited), False)
+    imports = Imports(Sources(int(sources)))
+    complaint = _warm_up(preload.split(",") if preload else [], argv, imports)
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
     with contextlib.suppress(ConnectionError):
         if complaint:
             launcher.send(msgspec.msgpack.encode(complaint))
-        else:
-            Server(launcher, argv).serve()
+            entry.leave(1)  # the launcher lives, and its snapshots are for the next server
+        Server(launcher, argv, imports).serve()
     kin.end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
     entry.leave(0)

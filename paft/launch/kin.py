@@ -25,6 +25,18 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
+def wake_with_death_of_parent() -> None:
+    """So that a process which is stopped at that moment still cleans up."""
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+
+
+def is_stopped(child: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # it has just ended
+        return False
+
+
 def adopt_orphans() -> None:
     """Descendants whose parents die become this process's children, and so stay in its sight."""
     _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1)

@@ -1,31 +1,35 @@
 """The launcher of one host: it reports to the supervisor and follows its orders."""
 
 import contextlib
-import os
 import secrets
-import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
-import zmq
 
 from paft.control import sockets
+from paft.control.run_folder import RunFolder
 from paft.events import Event
 from paft.fleet.messages import (
     HEARTBEAT,
+    HOST_PREFIX,
     PREEMPTED,
+    SCRIPT,
     Action,
     FromSupervisor,
     News,
     Orders,
     Report,
+    Stalled,
     Verdict,
 )
 from paft.launch import kin, run_dir
 from paft.launch.checks import Checks
 from paft.launch.coordinator import CoordinatorProcess
 from paft.launch.crew import Crew
+from paft.launch.interrupts import INTERRUPTED, Interrupts, LeaveError
+from paft.launch.logs import Logs
 from paft.launch.loop import TICK, Loop
 from paft.launch.machine import Machine
 from paft.launch.options import LaunchError, Options
@@ -33,8 +37,9 @@ from paft.launch.probes import Prober
 from paft.launch.processes import Processes
 from paft.launch.sabotage import Saboteur
 from paft.launch.terminal import Terminal
+from paft.system import streams
+from paft.system.sources import Sources
 
-INTERRUPTED = 130
 _MISSED_AFTER = 10.0  # seconds without the coordinator, before the terminal says so
 _FAREWELL = 3.0  # seconds for the coordinator to hear that this host has gone
 _DECODER: msgspec.msgpack.Decoder[FromSupervisor] = msgspec.msgpack.Decoder(FromSupervisor)
@@ -48,62 +53,71 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
 
     ``companion`` is entered with the run directory, and lasts as long as the run.
     """
+    streams.occupy()
     options.check()
-    with contextlib.ExitStack() as stack:
-        launcher = _Launcher(options, describe, stack)
-        if companion and launcher.run_dir:
-            stack.enter_context(companion(launcher.run_dir))
-        return launcher.run()
+    try:
+        with contextlib.ExitStack() as stack:
+            launcher = _Launcher(options, describe, stack)
+            if companion and launcher.run_dir:
+                stack.enter_context(companion(launcher.run_dir.path))
+            return launcher.run()
+    except LeaveError as leave:
+        return leave.code
 
 
 class _Launcher:
     def __init__(self, options: Options, describe: Describe, stack: contextlib.ExitStack) -> None:
         self._options, self._describe = options, describe
         self._verdict: Verdict | None = None
-        self._leaving_since: float | None = None
         self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
         self._heard, self._reported = 0.0, -HEARTBEAT
-        self._changed = self._missed = False
+        self._stalled: tuple[str, float] | None = None  # why the coordinator is, and since when
+        self._changed = self._missed = self._leaving = False
+        self._logs: Logs | None = None
+        self.run_dir: RunFolder | None = None
+        patience = options.settings.start_timeout
 
-        self._loop = Loop()
-        stack.callback(self._loop.close)
-        self._catch_signals()
-        self._terminal = Terminal()
-        stack.callback(self._close_terminal)
+        self._loop = stack.enter_context(contextlib.closing(Loop()))
+        self._interrupts = stack.enter_context(Interrupts(self._loop, options.grace, patience))
+        self._terminal = Terminal(self._loop)
+        stack.callback(self._close_output)
+        self._await = partial(self._interrupts.await_room, self._terminal.say)
+        self._sources = Sources.of(Path(options.command[0]), SCRIPT)
+        stack.callback(self._sources.close)
         self._coordinator = None
         self._address = options.address
         if options.coordinates:
-            self._coordinator = CoordinatorProcess(options.address)
+            self._coordinator = CoordinatorProcess(options.address, self._terminal, patience)
             self._address = self._coordinator.address
-        context: sockets.Context = zmq.Context()
+        context = sockets.new_context()
         stack.callback(context.destroy)
-        identity = f"host:{options.host}:{secrets.token_hex(8)}"
-        self._socket = sockets.connect(context, self._address, identity)
+        self._identity = f"{HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
+        self._socket = sockets.connect(context, self._address, self._identity)
 
-        self.run_dir = None
         if options.coordinates or options.run_dir:
-            self.run_dir = run_dir.create(options.run_dir)
-        if self._coordinator and self.run_dir:
-            stack.enter_context(run_dir.claim(self.run_dir, options))
-        self._machine = Machine(options)
+            name = self._open_run_dir(options.run_dir)
+            if options.coordinates:
+                stack.enter_context(self._await(partial(run_dir.claim, name, options)))
+        self._machine: Machine = self._await(partial(Machine, options))
         stack.callback(self._machine.close)
         kin.adopt_orphans()
         stack.callback(kin.end_descendants)
         if self._coordinator:
             stack.callback(self._coordinator.close)
-        self._processes = Processes(options, self._machine, self._loop)
+        machine, loop, terminal = self._machine, self._loop, self._terminal
+        self._processes = Processes(options, machine, self._sources, loop, terminal)
         stack.callback(self._processes.close)
-        self._crew = Crew(options, self._machine, self._processes, self._loop, self._terminal)
-        self._checks = Checks(options.health_check, self._machine, self._processes, self._loop)
-        self._prober = Prober(self._machine.address, self._loop)
+        self._crew = Crew(options, machine, self._processes, loop, terminal)
+        self._checks = Checks(options.health_check, machine, self._processes, loop)
+        self._prober = Prober(machine.address, loop)
         stack.callback(self._prober.close)
-        self._saboteur = Saboteur(self._crew, self._machine.memory, self._loop)
+        self._saboteur = Saboteur(self._crew, machine.memory, loop)
         stack.callback(self._saboteur.close)
 
     def run(self) -> int:
         if self.run_dir and not self._options.neighbour:
-            self._terminal.say(f"run directory {self.run_dir}")
+            self._terminal.say(f"run directory {self.run_dir.name}")
         try:
             while not self._verdict:
                 self._turn()
@@ -121,19 +135,30 @@ class _Launcher:
                 self._terminal.say(verdict.text)
         return verdict.code
 
+    def _open_run_dir(self, name: Path | None) -> Path:
+        made: Path = self._await(partial(run_dir.create, name or self._await(run_dir.fresh)))
+        self.run_dir = RunFolder(made)
+        self._logs = Logs(self.run_dir)
+        return made
+
     def _turn(self) -> None:
-        if self._coordinator and self.run_dir:
-            self._coordinator.tend(self.run_dir, self._heard, self._loop.now)
+        if self._coordinator and (folder := self.run_dir):
+            times = self._heard, self._loop.now
+            self._coordinator.tend(folder.name, *times, folder.descriptor, self._orders.epoch)
+        self._processes.tend()
         self._loop.turn(self._socket)
+        if self._interrupts.interrupted:
+            self._verdict = Verdict(INTERRUPTED, "interrupted")
+            return
         self._receive()
         self._obey()
         if not any(worker.saving_stack for worker in self._crew.workers()):
-            self._verdict = self._verdict or self._orders.verdict
+            self._verdict = self._orders.verdict
         if self._verdict:
             return
         self._keep_time()
-        sources = (self._crew, self._checks, self._prober)
-        changed = self._changed or any(source.changed for source in sources)
+        parts = (self._crew, self._checks, self._prober)
+        changed = self._changed or any(part.changed for part in parts)
         if changed or self._loop.now - self._reported >= HEARTBEAT:
             self._crew.changed = self._checks.changed = self._prober.changed = False
             self._changed = not self._report()
@@ -147,26 +172,40 @@ class _Launcher:
             if isinstance(message, News):
                 if line := self._describe(message.event):
                     self._terminal.say(line)
-            elif isinstance(message, Orders) and message.epoch >= self._orders.epoch:
+            elif isinstance(message, Stalled):
                 self._heard, self._missed = self._loop.now, False
+                said, since = self._stalled or ("", self._loop.now)
+                self._stalled = message.reason, since
+                if message.reason != said and not self._options.neighbour:
+                    self._terminal.say(f"{message.reason}; the job waits")
+            elif isinstance(message, Orders) and message.epoch >= self._orders.epoch:
+                self._heard, self._missed, self._stalled = self._loop.now, False, None
                 self._orders = self._orders if self._orders.verdict else message
 
     def _obey(self) -> None:
         orders = self._orders
         if not orders.epoch or (orders.verdict and not orders.actions):
             return
-        if not self.run_dir:
-            self.run_dir = run_dir.create(Path(orders.run_dir) if orders.run_dir else None)
+        if not self._logs:
+            self._open_run_dir(Path(orders.run_dir) if orders.run_dir else None)
+        assert self._logs
         self._acted &= {action.id for action in orders.actions}
         for action in orders.actions:
             if action.id not in self._acted:
                 self._acted.add(action.id)
                 self._changed = True
                 self._act(action)
-        self._crew.match(orders.assignments, self._address, self.run_dir / "workers")
-        self._checks.match(orders.checks, self.run_dir / "workers")
+        self._crew.match(orders.assignments, self._address, self._logs)
+        self._checks.match(orders.checks, self._logs)
         self._prober.match(orders.probes)
-        self._processes.flush()
+        if self._is_vouched():
+            for worker in self._crew.workers():
+                worker.vouch()
+
+    def _is_vouched(self) -> bool:
+        """Whether all the text that has run here is known to be what other hosts run."""
+        alone = self._options.settings.hosts == 1
+        return alone or self._orders.vouched >= self._sources.count_used()
 
     def _act(self, action: Action) -> None:
         if action.fault:
@@ -184,20 +223,24 @@ class _Launcher:
 
     def _keep_time(self) -> None:
         now, options = self._loop.now, self._options
-        if self._leaving_since is not None:
+        patience = options.settings.start_timeout
+        if (terminated := self._interrupts.terminated_at) is not None:
+            self._changed, self._leaving = self._changed or not self._leaving, True
             if not self._orders.epoch:
                 self._verdict = Verdict(PREEMPTED, "preempted before the first step")
-            elif now - self._leaving_since > options.grace:
+            elif now - terminated > options.grace:
                 text = f"preempted; ended by force after {options.grace:g} s (--grace)"
                 self._verdict = Verdict(PREEMPTED, text)
+        if self._stalled and now - self._stalled[1] > patience:
+            raise LaunchError(f"{self._stalled[0]}; gave up after {patience:g} s (--start-timeout)")
         missed = f"the coordinator at {self._address} does not answer"
-        if now - self._heard > options.settings.start_timeout and not self._coordinator:
+        if now - self._heard > patience and (not self._coordinator or self._coordinator.finished):
             raise LaunchError(f"{missed}; is it running, with the same {sockets.SECRET_VARIABLE}?")
         if now - self._heard > _MISSED_AFTER and not self._missed:
             self._missed = True
             self._terminal.say(f"{missed}; waiting")
-        if self._missed and self._orders.epoch and self.run_dir:
-            self._verdict = self._verdict or run_dir.verdict(self.run_dir)  # it was given unheard
+        if self._missed and self.run_dir:  # it may have given its verdict unheard
+            self._verdict = self._verdict or run_dir.verdict(self.run_dir.path, self._identity)
 
     def _report(self) -> bool:
         options = self._options
@@ -207,16 +250,17 @@ class _Launcher:
             name=self._machine.name,
             settings=options.settings,
             command=options.command,
-            run_dir=str(self.run_dir) if self._coordinator else None,
+            run_dir=str(self.run_dir.name) if self._coordinator and self.run_dir else None,
             address=self._prober.address,
             wants_events=not options.neighbour,
+            sources={} if self._is_vouched() else self._sources.used(),
             running=self._crew.running(),
             exited=self._crew.exited(),
             meetings=self._crew.meetings(),
             checked=self._checks.results,
             probed=self._prober.results,
             acted=tuple(self._acted),
-            leaving=self._leaving_since is not None,
+            leaving=self._leaving,
             gone=self._verdict,
         )
         return sockets.offer(self._socket, msgspec.msgpack.encode(report))
@@ -234,27 +278,9 @@ class _Launcher:
             self._loop.turn(self._socket, TICK / 5)
             self._receive()
 
-    def _catch_signals(self) -> None:
-        def interrupt(*_: object) -> None:
-            self._verdict = self._verdict or Verdict(INTERRUPTED, "interrupted")
-
-        def preempt(*_: object) -> None:
-            if self._leaving_since is None:
-                self._leaving_since, self._changed = self._loop.now, True
-
-        signal.signal(signal.SIGINT, interrupt)
-        signal.signal(signal.SIGTERM, preempt)
-        # The end of the coordinator wakes the loop, like any signal.
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        bell, clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(clapper, warn_on_full_buffer=False)
-        self._loop.watch(bell, lambda: _empty(bell))
-
-    def _close_terminal(self) -> None:
+    def _close_output(self) -> None:
         hurried = self._verdict is None or self._verdict.code in (INTERRUPTED, PREEMPTED)
-        self._terminal.close(2.0 if hurried else self._options.settings.start_timeout)
-
-
-def _empty(pipe: int) -> None:
-    with contextlib.suppress(BlockingIOError):
-        os.read(pipe, 4096)
+        patient = self._interrupts.patience(hurried=hurried)
+        self._terminal.close(patient)
+        if self._logs:
+            self._logs.close(patient)

@@ -25,8 +25,8 @@ class Loop:
 
     def watch(self, descriptor: int, handler: Callable[[], None], write: bool = False) -> None:
         """The handler may also be called when there is nothing for it to do."""
-        self._handlers[descriptor] = handler
         self._epoll.register(descriptor, select.EPOLLOUT if write else select.EPOLLIN)
+        self._handlers[descriptor] = handler
 
     def forget(self, descriptor: int) -> None:
         if self._handlers.pop(descriptor, None):

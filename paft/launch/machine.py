@@ -13,10 +13,11 @@ import psutil
 
 from paft.control import sockets
 from paft.fleet.messages import Assignment, Meeting, Seat
-from paft.launch.options import Options
+from paft.launch.options import Options, refusal
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "paft-launcher-"
+_MEETING_BYTES = 1 << 20
 
 
 class Machine:
@@ -29,17 +30,31 @@ class Machine:
         self.loopback = sockets.is_loopback(coordinator)
         self.address = "127.0.0.1" if self.loopback else sockets.address_towards(coordinator)
         self._devices = _devices()
-        # A rank holds a socket for each of its peers, and the launcher three for each rank.
+        # A rank holds a socket for each of its peers, and the launcher five files for each rank.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
         _sweep()
         self.scratch = SHARED_MEMORY / f"{_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
-        self.scratch.mkdir(mode=0o700)
-        self._lock = os.open(self.scratch, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
         self.memory = self.scratch / "memory"
-        self.memory.mkdir()
+        try:
+            with contextlib.ExitStack() as undo:
+                self.scratch.mkdir(mode=0o700)
+                undo.callback(self.scratch.rmdir)
+                self._lock = os.open(self.scratch, os.O_RDONLY)
+                undo.callback(os.close, self._lock)
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                self.memory.mkdir()
+                undo.pop_all()
+        except OSError as error:
+            raise refusal(f"write to {SHARED_MEMORY}", error, "mount a tmpfs there") from None
+
+    def store_file(self, life: int) -> str | None:
+        """Where a replica's ranks can meet. With None they use TCP."""
+        with contextlib.suppress(OSError):
+            if self.loopback and shutil.disk_usage(self.scratch).free >= _MEETING_BYTES:
+                return str(self.scratch / f"{life}.store")
+        return None
 
     def close(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -7,10 +7,21 @@ from pathlib import Path
 from paft.fleet.fault import Fault
 from paft.fleet.layout import Layout
 from paft.fleet.messages import Settings
+from paft.system.shortage import is_shortage
 
 
 class LaunchError(Exception):
     """The launcher cannot start. The text is for the user."""
+
+
+class ShortageError(LaunchError):
+    """It lacks room or descriptors, which may come back."""
+
+
+def refusal(action: str, error: OSError, remedy: str) -> LaunchError:
+    if is_shortage(error):
+        return ShortageError(f"cannot {action}: {error.strerror}")
+    return LaunchError(f"cannot {action}: {error.strerror}; {remedy}.")
 
 
 @dataclass(frozen=True)

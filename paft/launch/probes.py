@@ -43,7 +43,10 @@ class Prober:
             self._listener.accept()[0].close()
 
     def _knock(self, probe: int, host: int, address: str) -> None:
-        door = self._open[probe][host] = socket.socket()
+        try:
+            door = self._open[probe][host] = socket.socket()
+        except OSError:  # this process is short of descriptors, which says nothing of the link
+            return
         door.setblocking(False)
         door.connect_ex(split_address(address))
         settle = partial(self._settle, probe, host)

@@ -9,30 +9,42 @@ from typing import IO
 
 import msgspec
 
-from paft import events
 from paft.control import ledger
 from paft.control.sockets import split_address
 from paft.fleet.messages import Verdict
 from paft.fleet.roster import Memo
-from paft.launch.options import LaunchError, Options
+from paft.launch import logs
+from paft.launch.options import LaunchError, Options, refusal
 
 DEFAULT_PARENT = Path("paft-runs")
 
 
-def create(run_dir: Path | None) -> Path:
-    """Make the directory, or a new one that is named after the time."""
+def create(run_dir: Path) -> Path:
     try:
-        run_dir = (run_dir or _fresh()).absolute()
-        (run_dir / "workers").mkdir(parents=True, exist_ok=True)
+        (run_dir / logs.FOLDER).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise _unwritable(run_dir or DEFAULT_PARENT, error) from None
-    return run_dir
+        raise _unwritable(run_dir, error) from None
+    return run_dir.absolute()
+
+
+def fresh() -> Path:
+    """A new directory that is named after the time."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        path = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not (isinstance(error, FileExistsError) and path.exists()):
+                raise _unwritable(DEFAULT_PARENT, error) from None
+    return path
 
 
 def claim(run_dir: Path, options: Options) -> IO[bytes]:
     """Begin a launch here. The directory is this launcher's while the returned file is open."""
     path = run_dir / "launcher.lock"
-    taken = ledger.is_live(run_dir) and _answers(ledger.address(run_dir) or "")
+    taken = _answers(ledger.address(run_dir) or "") and ledger.is_live(run_dir)
     try:
         lock = path.open("ab")
     except OSError as error:
@@ -46,23 +58,23 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
     if taken:
         lock.close()
         raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
-    if not _goes_on(run_dir, options):
-        ledger.reset(run_dir)
+    try:
+        if not _goes_on(run_dir, options):
+            ledger.reset(run_dir)
+    except OSError as error:
+        lock.close()
+        raise _unwritable(run_dir, error) from None
     return lock
 
 
-def verdict(run_dir: Path) -> Verdict | None:
-    """How the run ended, if its log is in this directory and says so."""
+def verdict(run_dir: Path, sender: str) -> Verdict | None:
+    """How this launcher's run ended, if the coordinator's record is in this directory."""
     try:
-        tail = events.read_back(run_dir, 1 << 16)
+        stored = ledger.memo(run_dir)
     except OSError:
         return None
-    for event in tail:
-        if isinstance(event, events.RunEnded):
-            return Verdict(event.exit_code, event.text)
-        if isinstance(event, events.RunStarted):
-            break
-    return None
+    memo = msgspec.msgpack.decode(stored, type=Memo) if stored else None
+    return memo.verdict if memo and sender in memo.senders.values() else None
 
 
 def _answers(address: str) -> bool:
@@ -82,20 +94,5 @@ def _goes_on(run_dir: Path, options: Options) -> bool:
     return same and not (memo.verdict or memo.preempting or memo.over)
 
 
-def _fresh() -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for number in itertools.count(1):
-        path = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}-{number}")
-        try:
-            path.mkdir(parents=True)
-            break
-        except FileExistsError:
-            if not path.exists():
-                raise
-    return path
-
-
 def _unwritable(run_dir: Path, error: OSError) -> LaunchError:
-    return LaunchError(
-        f"cannot write to the run directory {run_dir}: {error.strerror}; give another --run-dir."
-    )
+    return refusal(f"write to the run directory {run_dir}", error, "give another --run-dir")

@@ -2,30 +2,33 @@
 
 import contextlib
 import os
-import queue
 import re
 import select
-import threading
+from collections.abc import Callable
+
+from paft.launch.loop import Loop
+from paft.launch.spool import Spool
 
 STDOUT, STDERR = 1, 2
-_MOST_WAITING = 100_000  # writes; past that they are dropped, and only the workers' files have them
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Terminal:
-    """Writes on a thread, so that a reader who pauses cannot make the launcher fall silent."""
-
-    def __init__(self) -> None:
-        self._writes: queue.Queue[tuple[int, bytes] | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._write_all, name="terminal", daemon=True)
-        self._thread.start()
+    def __init__(self, loop: Loop) -> None:
+        self._spool: Spool[int] = Spool("paft-terminal", _write)
         self._recent_errors = b""
+        self._loop = loop
+        # The fork server and the coordinator write here, so no reader can block or break them.
+        self._pipes = {stream: os.pipe() for stream in (STDOUT, STDERR)}
+        self.inlets = self._pipes[STDOUT][1], self._pipes[STDERR][1]
+        for reading, _ in self._pipes.values():
+            os.set_blocking(reading, False)
+            loop.watch(reading, self._relay)
 
     def pass_through(self, stream: int, data: bytes) -> None:
         if stream == STDERR:
             self._recent_errors = (self._recent_errors + data)[-65536:]
-        if self._writes.qsize() < _MOST_WAITING:
-            self._writes.put((stream, data))
+        self._spool.put(stream, data)
 
     def say(self, line: str) -> None:
         self.pass_through(STDERR, _inert(f"paft: {line}\n"))
@@ -35,17 +38,26 @@ class Terminal:
         if text.strip().encode(errors="backslashreplace") not in self._recent_errors:
             self.pass_through(STDERR, _inert(f"{text.strip()}\n"))
 
-    def close(self, patience: float) -> None:
-        self._writes.put(None)
-        self._thread.join(patience)
+    def close(self, patient: Callable[[], bool]) -> None:
+        self._relay()
+        for reading, writing in self._pipes.values():
+            self._loop.forget(reading)
+            os.close(reading)
+            os.close(writing)
+        self._spool.close(patient)
 
-    def _write_all(self) -> None:
-        while write := self._writes.get():
-            stream, data = write
-            with contextlib.suppress(OSError):  # the job does not depend on its reader
-                while data:
-                    select.select([], [stream], [])
-                    data = data[os.write(stream, data) :]
+    def _relay(self) -> None:
+        for stream, (reading, _) in self._pipes.items():
+            with contextlib.suppress(BlockingIOError):
+                self.pass_through(stream, os.read(reading, 1 << 16))
+
+
+def _write(stream: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(stream, data) :]
+        except BlockingIOError:
+            select.select([], [stream], [])
 
 
 def _inert(text: str) -> bytes:

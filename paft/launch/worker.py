@@ -6,20 +6,29 @@ import re
 import signal
 import socket
 from collections.abc import Callable
-from pathlib import Path
 
 import msgspec
 
 from paft.events import Cause, CauseKind
 from paft.fleet.messages import Exited, Running, Trip
-from paft.fleet.worker import Beacon, FromWorker, Leading, Raised, Release, Ticket, Tripped
+from paft.fleet.worker import (
+    Beacon,
+    FromWorker,
+    Imported,
+    Leading,
+    Raised,
+    Release,
+    Ticket,
+    Tripped,
+)
 from paft.launch.entry import STACK_SIGNAL
 from paft.launch.forking import PACKET_BYTES, Script
+from paft.launch.logs import Logs
 from paft.launch.loop import Loop
-from paft.launch.processes import Processes
+from paft.launch.processes import FROZEN_AFTER, Processes
+from paft.launch.restarts import ending
 from paft.launch.terminal import STDERR, STDOUT, Terminal
 
-FROZEN_AFTER = 1.5  # seconds for which a process may be stopped
 _STACK_WAIT = 2.0
 _LAST_WORDS = 4000  # bytes of stderr
 _ECHO = re.compile(
@@ -33,7 +42,7 @@ class Worker:
     def __init__(
         self,
         ticket: Ticket,
-        log: Path,
+        logs: Logs,
         loop: Loop,
         terminal: Terminal,
         on_change: Callable[[], None],
@@ -41,10 +50,11 @@ class Worker:
         self.ticket = ticket
         self.exited: Exited | None = None
         self.saving_stack = False
+        self.has_imported = False  # and waits to hear that it may go on
         self._ending = False
         self._loop, self._terminal, self._on_change = loop, terminal, on_change
-        self._log_path = log
-        self._stack_file = Path(ticket.beacon).with_suffix(".stack")
+        self._logs = logs
+        self._name = f"replica{ticket.replica}-life{ticket.life}-rank{ticket.rank}"
         self._leads = ticket.first_leader and ticket.rank == 0
         self._arrived = False
         self._trip: Trip | None = None
@@ -53,28 +63,39 @@ class Worker:
         self._last_words = b""
         self._pipes: dict[int, int] = {}  # by the stream that each stands for
 
+    def prepare(self, undo: contextlib.ExitStack, listener: socket.socket | None) -> None:
+        """Open all that it needs. Raises ``OSError``; ``undo`` then closes what there is."""
+
+        def held(descriptor: int) -> int:
+            undo.callback(os.close, descriptor)
+            undo.callback(self._loop.forget, descriptor)
+            return descriptor
+
+        self._far = [held(listener.detach())] if listener else []
+        pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._channel, channel = undo.enter_context(pair[0]), held(pair[1].detach())
+        undo.callback(self._loop.forget, self._channel.fileno())
+        streams = []
+        for stream in (STDOUT, STDERR):
+            self._pipes[stream], writing = map(held, os.pipe())
+            os.set_blocking(self._pipes[stream], False)
+            streams.append(writing)
+        self._channel.setblocking(False)
+        for near in (self._channel.fileno(), *self._pipes.values()):
+            self._loop.watch(near, self._listen)
+        # Not in /dev/shm, which may be full.
+        self._beacon = held(os.memfd_create("paft-beacon"))
+        self._stacks = held(os.memfd_create("paft-stacks"))
+        files = [held(os.dup(file)) for file in (self._beacon, self._stacks)]
+        self._far[:0] = [*streams, channel, *files]
+
     def start(
-        self,
-        processes: Processes,
-        environment: dict[str, str],
-        store_file: str | None,
-        listener: socket.socket | None,
+        self, processes: Processes, environment: dict[str, str], store_file: str | None
     ) -> None:
         self._processes = processes
-        self._channel, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._channel.setblocking(False)
-        self._loop.watch(self._channel.fileno(), self._listen)
-        descriptors = []
-        for stream in (STDOUT, STDERR):
-            self._pipes[stream], writing = os.pipe()
-            os.set_blocking(self._pipes[stream], False)
-            self._loop.watch(self._pipes[stream], self._listen)
-            descriptors.append(writing)
-        descriptors += [far.detach(), *([listener.detach()] if listener else [])]
-        Path(self.ticket.beacon).touch()
         self._log(b"")
-        task = Script(msgspec.json.encode(self.ticket), str(self._stack_file), store_file)
-        self.process = processes.fork(task, environment, descriptors, self._ended)
+        task = Script(msgspec.json.encode(self.ticket), store_file)
+        self.process = processes.fork(task, environment, self._far, self._ended)
 
     def state(self) -> Running:
         frozen = None
@@ -88,8 +109,12 @@ class Worker:
     def release(self, serial: int, release: Release) -> None:
         if self._trip and self._trip.serial == serial and not self.exited:
             self._trip = None
-            with contextlib.suppress(OSError):
-                self._channel.send(msgspec.json.encode(release))
+            self._answer(release)
+
+    def vouch(self) -> None:
+        if self.has_imported and not self.exited:
+            self.has_imported = False
+            self._answer(Release())
 
     def end(self, save_stack: bool = False) -> None:
         if self._ending:
@@ -106,6 +131,10 @@ class Worker:
         for _ in range(64):
             if not self.exited and not self._read():
                 return
+
+    def _answer(self, release: Release) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(msgspec.json.encode(release))
 
     def _kill(self) -> None:
         self.saving_stack = False
@@ -158,14 +187,14 @@ class Worker:
                 case Tripped(step, phase):
                     self._trips += 1
                     self._trip = Trip(self._trips, step, phase)
+                case Imported():
+                    self.has_imported = True
                 case Raised() as raised:
                     self._raised = raised
             self._on_change()
 
     def _log(self, data: bytes) -> None:
-        # A full disk costs the log, and not the job.
-        with contextlib.suppress(OSError), self._log_path.open("ab") as log:
-            log.write(data)
+        self._logs.append(f"{self._name}.log", data)
 
     def _ended(self, code: int) -> None:
         self.drain()
@@ -174,11 +203,10 @@ class Worker:
         self._loop.forget(self._channel.fileno())
         self._channel.close()
         self.exited, self.saving_stack = self._explain(code), False
-        with contextlib.suppress(OSError):
-            if stack := self._stack_file.read_bytes():
-                self._log_path.with_suffix(".stack").write_bytes(stack)
-        self._stack_file.unlink(missing_ok=True)
-        Path(self.ticket.beacon).unlink(missing_ok=True)
+        if stacks := _contents(self._stacks):
+            self._logs.replace(f"{self._name}.stack", stacks)
+        os.close(self._stacks)
+        os.close(self._beacon)
         self._on_change()
 
     def _explain(self, code: int) -> Exited:
@@ -187,28 +215,27 @@ class Worker:
             self._log(self._raised.traceback.encode())
             cause = self._cause("error", self._raised.text, self._raised.traceback)
         elif code < 0:
-            names = {number.value: number.name for number in signal.Signals}
             crashed = "Fatal Python error" in last_words
-            text = names.get(-code, f"signal {-code}")
-            cause = self._cause("killed", text, last_words if crashed else "")
+            cause = self._cause("killed", ending(code), last_words if crashed else "")
         elif code:
-            cause = self._cause("error", f"exit code {code}", last_words)
+            cause = self._cause("error", ending(code), last_words)
         else:
             cause = self._cause("error", "the script ended before the job was over")
         echo = bool(_ECHO.search(cause.text if self._raised else cause.traceback))
         return Exited(self.ticket.life, code, cause, self._has_arrived(), echo)
 
     def _has_arrived(self) -> bool:
-        if not self._arrived:
-            with contextlib.suppress(OSError):
-                self._arrived = Path(self.ticket.beacon).stat().st_size > 0
+        self._arrived = self._arrived or os.fstat(self._beacon).st_size > 0
         return self._arrived
 
     def _cause(self, kind: CauseKind, text: str, trace: str = "", unnoticed: float = 0.0) -> Cause:
         cause = Cause(kind, text, self.ticket.rank, traceback=trace, unnoticed=unnoticed)
         try:
-            line = Path(self.ticket.beacon).read_bytes().partition(b"\n")[0]
-            beacon = msgspec.json.decode(line, type=Beacon)
-        except (OSError, msgspec.DecodeError):
+            beacon = msgspec.json.decode(_contents(self._beacon).partition(b"\n")[0], type=Beacon)
+        except msgspec.DecodeError:
             return cause
         return msgspec.structs.replace(cause, **msgspec.structs.asdict(beacon))
+
+
+def _contents(descriptor: int) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)

@@ -1,4 +1,4 @@
-"""The worker's end of its line to the launcher: the beacon, leadership and injected faults."""
+"""The worker's end of its line to the launcher: the beacon, imports, leadership and faults."""
 
 import ctypes
 import os
@@ -6,13 +6,15 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import msgspec
 import torch
 from torch import Tensor
 
 from paft.collectives import packing
-from paft.fleet.worker import Beacon, Leading, Phase, Release, Ticket, Tripped
+from paft.fleet.worker import Beacon, Imported, Leading, Phase, Release, Ticket, Tripped
+from paft.system import imports
 
 RELEASE_TIMEOUT = 600.0
 
@@ -28,13 +30,20 @@ class Channel:
         if ticket:
             self._socket = socket.socket(fileno=os.dup(ticket.channel))
             self._socket.settimeout(RELEASE_TIMEOUT)
-            self._beacon = os.open(ticket.beacon, os.O_WRONLY | os.O_CREAT)
+            self._beacon = os.dup(ticket.beacon)
         self.delay = 0.0  # added to each batch by an injected slowness
 
     def mark(self, step: int, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
-        if self._beacon is not None:
-            line = msgspec.json.encode(Beacon(step, microbatch, samples)) + b"\n"
+        """Called before the worker joins the job, and before each batch and each reduction."""
+        if self._beacon is None:
+            return
+        line = msgspec.json.encode(Beacon(step, microbatch, samples)) + b"\n"
+        with suppress(OSError):  # it only explains a death
             os.pwrite(self._beacon, line, 0)
+        if imports.active and imports.active.unsettled:
+            # What new code has computed must not reach peers that run another text of it.
+            imports.active.settle()
+            self._ask(Imported())
 
     def lead(self, leads: bool) -> None:
         if self._socket and self._speaks:
@@ -47,8 +56,7 @@ class Channel:
         """Let the launcher inject a fault here, if it has asked to."""
         if not self._socket or not self.armed(step, phase):
             return
-        self._socket.send(msgspec.json.encode(Tripped(step, phase)))
-        release = msgspec.json.decode(self._socket.recv(4096), type=Release)
+        release = self._ask(Tripped(step, phase))
         if release.disarm:
             self._tripwires = [w for w in self._tripwires if w.phase != phase or w.step > step]
         match release.action:
@@ -74,3 +82,11 @@ class Channel:
             self._socket.close()
             os.close(self._beacon)
         self._socket = self._beacon = None
+
+    def _ask(self, message: Tripped | Imported) -> Release:
+        assert self._socket
+        self._socket.send(msgspec.json.encode(message))
+        try:
+            return msgspec.json.decode(self._socket.recv(4096), type=Release)
+        except TimeoutError:
+            raise TimeoutError(f"waited {RELEASE_TIMEOUT:.0f} s for the launcher") from None
