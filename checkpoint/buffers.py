@@ -1,9 +1,11 @@
 """Shared memory for staging. It is reserved before it is touched, so it never raises SIGBUS."""
 
+import contextlib
 import errno
 import io
 import mmap
 import os
+import shutil
 import threading
 from pathlib import Path
 
@@ -14,14 +16,15 @@ from . import cuda
 from .errors import CheckpointError
 from .layout import Layout, Shard
 
+_LEAST_ROOM = 1 << 20
+
 
 class Buffer:
     """A file in memory that only grows. Without a path it is anonymous, and cannot leak."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
-        flags = os.O_RDWR | os.O_CREAT
-        self._file = _anonymous() if path is None else io.FileIO(os.open(path, flags, 0o600), "r+")
+        self._file = _anonymous() if path is None else _open(path)
         self.shortage = ""  # Why the file at `path` was given up for anonymous memory.
         self._lock = threading.Lock()
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -52,6 +55,30 @@ class Buffer:
                 self._views = layout.shards, views(self.memory, layout)
         return self._views[1]
 
+    def make_private(self, shortage: str) -> None:
+        """Move the contents to anonymous memory, where no other replica can overwrite them."""
+        with self._lock, torch.inference_mode(False):
+            shared, contents = self._file, self.memory
+            self._unmap()
+            self._file, self.shortage = _anonymous(), shortage
+            shared.close()
+            self.memory = self._map(len(contents))
+            self.memory[: len(contents)].copy_(contents)
+
+    def return_to_path(self) -> None:
+        """Drop the contents and use the file at `path` again, if there is room for it by now."""
+        if self._path is None or not self.shortage:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            held = self._path.stat().st_size if self._path.exists() else 0
+            if shutil.disk_usage(self._path.parent).free > max(
+                len(self.memory) - held, _LEAST_ROOM
+            ):
+                private, self._file, self.shortage = self._file, _open(self._path), ""
+                self._unmap()
+                with private:
+                    private.truncate(0)  # The writer still maps it, and would keep its pages.
+
     def close(self) -> None:
         with self._lock:
             self._unmap()
@@ -68,16 +95,16 @@ class Buffer:
             os.posix_fallocate(self.fileno(), 0, size)
             memory = mmap.mmap(self.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:
-            if self._path is None or error.errno != errno.ENOSPC:
+            if self._path is None or self.shortage or error.errno != errno.ENOSPC:
                 cause = error.strerror or error
                 raise CheckpointError(f"{needs} of memory ({cause}); free some") from None
+            # Anonymous memory has no such limit, and still carries checkpoints to storage.
+            shared, self._file = self._file, _anonymous()
+            shared.close()
             self.shortage = (
                 f"{needs} of shared memory, up to three are held for each rank, and "
                 f"{self._path.parent} is full; enlarge /dev/shm (docker run --shm-size)"
             )
-            # Anonymous memory has no such limit, and still carries checkpoints to storage.
-            self._file.close()
-            self._path, self._file = None, _anonymous()
             return self._map(nbytes)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
@@ -86,6 +113,10 @@ class Buffer:
             cuda.unpin(self.memory, self._pinned)
         self._pinned = self._views = None
         self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _open(path: Path) -> io.FileIO:
+    return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
 
 
 def _anonymous() -> io.FileIO:

@@ -1,13 +1,11 @@
 """What a checkpoint directory holds: its checkpoints, their manifests and the branch claims."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import msgspec
-
-from .errors import CheckpointError, DamagedError, OvertakenError, listing
-from .format import MAX_MANIFEST_BYTES, Branch, File, Manifest, Name, parse_manifest
+from .errors import CheckpointError, DamagedError, StorageError, listing
+from .format import MAX_MANIFEST_BYTES, File, Manifest, Name, parse_manifest
 from .storage import Storage
 
 MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
@@ -21,9 +19,31 @@ class Summary(NamedTuple):
     bases: list[Name]  # The other checkpoints whose data it needs.
 
 
+def listed(storage: Storage, folder: str = MANIFESTS) -> list[Name]:
+    """What one listing shows, oldest first. It proves nothing absent."""
+    return sorted(filter(None, map(Name.parse, storage.list(folder))))
+
+
 def names(storage: Storage) -> list[Name]:
-    """The complete checkpoints, oldest first."""
-    return sorted(filter(None, map(Name.parse, storage.list(MANIFESTS))))
+    """The complete checkpoints, oldest first. One listing that is stale or empty hides none."""
+    return look(storage)[0]
+
+
+def look(storage: Storage) -> tuple[list[Name], list[Name]]:
+    """The complete checkpoints, and those that have a folder of data."""
+    found = set(listed(storage))
+    folders = listed(storage, DATA)
+    found.update(listed(storage))
+    later = [name for name in folders if not found or name > max(found)]
+    found.update(name for name in later if storage.has(f"{MANIFESTS}/{name}"))
+    return sorted(found), folders
+
+
+def listed_afresh(storage: Storage) -> list[Name]:
+    """The complete checkpoints, with the proof that there are no others. It needs to write."""
+    # Named like an abandoned upload, so that pruning removes one that a kill leaves.
+    found = storage.list_afresh(MANIFESTS, str(Name(0, "probe", 0)))
+    return sorted(filter(None, map(Name.parse, found)))
 
 
 def find(storage: Storage, step: int | None = None) -> Name:
@@ -46,9 +66,11 @@ def candidates(storage: Storage, stored: list[Name], step: int | None) -> list[N
 
 def read_manifest(storage: Storage, name: Name) -> Manifest:
     path = f"{MANIFESTS}/{name}"
-    if storage.size(path) > MAX_MANIFEST_BYTES:
+    if (size := storage.size(path)) > MAX_MANIFEST_BYTES:
         raise DamagedError(f"its manifest is over the limit of {MAX_MANIFEST_BYTES >> 30} GiB")
-    manifest = parse_manifest(storage.read(path))
+    if len(data := storage.read(path)) < size:
+        raise StorageError(f"{storage} gave only part of {path}")
+    manifest = parse_manifest(data)
     if manifest.name != name:
         raise DamagedError("its manifest is that of another checkpoint")
     return manifest
@@ -72,7 +94,7 @@ def data_path(file_id: str, file: File) -> str:
 
 
 def absent(storage: Storage, files: Iterable[tuple[str, File]]) -> list[str]:
-    """The ids of those files that are missing or have another size."""
+    """The ids of those files that one listing lacks, or shows with another size."""
     folders: dict[str, dict[str, int]] = {}
     missing = []
     for file_id, file in files:
@@ -83,10 +105,11 @@ def absent(storage: Storage, files: Iterable[tuple[str, File]]) -> list[str]:
     return missing
 
 
-def check_files(storage: Storage, manifest: Manifest) -> None:
-    if missing := absent(storage, manifest.files.items()):
-        path = data_path(missing[0], manifest.files[missing[0]])
-        raise DamagedError(f"{path} is missing or has the wrong size")
+def check_files(storage: Storage, files: Mapping[str, File]) -> None:
+    for file_id in absent(storage, files.items()):
+        path = data_path(file_id, files[file_id])
+        if storage.size(path) != files[file_id].size:
+            raise DamagedError(f"{path} has the wrong size")
 
 
 def claims(storage: Storage) -> list[tuple[int, str]]:
@@ -101,20 +124,3 @@ def parse_claim(file: str) -> tuple[int, str] | None:
 
 def latest_serial(storage: Storage, stored: list[Name]) -> int:
     return max([0, *(serial for serial, _ in claims(storage)), *(name.serial for name in stored)])
-
-
-def check_claim(storage: Storage, name: Name) -> bool:
-    """Fail if a later branch than that of `name` writes here. Else, has its own been claimed?"""
-    known = claims(storage)
-    if known and known[-1] > name[:2]:
-        raise OvertakenError(
-            f"another run (branch {known[-1][1]}) has begun to write to {storage}, so this "
-            f"earlier one (branch {name.branch}) has stopped; give each run its own directory"
-        )
-    return name[:2] in known
-
-
-def claim(storage: Storage, branch: Branch) -> None:
-    """Record that `branch` writes here, unless a later one does. It may be repeated."""
-    if not check_claim(storage, Name.of(branch, 0)):
-        storage.publish(f"{BRANCHES}/{branch.serial}-{branch.name}", msgspec.json.encode(branch))

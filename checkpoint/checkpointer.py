@@ -3,47 +3,37 @@
 import contextlib
 import logging
 import numbers
+import os
 import queue
-import secrets
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
 import torch.distributed as dist
 
-from . import catalog, objects, reader
+from . import catalog, finite, lineage, objects, reader
 from .buffers import Buffer
 from .capture import Changes, flatten
-from .errors import CheckpointError, OvertakenError
+from .errors import CheckpointError, OvertakenError, cause_of
 from .fallback import borrowed_text, newest_whole
-from .format import MAX_STEP, Branch, Name
+from .format import MAX_STEP, Name
 from .group import Group
+from .lineage import Lineage
+from .outcomes import Outcome, Waits
 from .retention import Retention
-from .saver import Save, Settings
+from .rollcall import AbsentError, RollCall
+from .saver import Settings
+from .series import History, Series, Staged
 from .staging import Stager
 from .storage import Storage, Url
-from .writer import Writer
+from .threads import TaskThread
+from .weights import Weights
 
 BUFFERS = 2
 
 logger = logging.getLogger("paft.checkpoint")
-
-
-class _Outcome(Future[None]):
-    """Notes whether its result was asked for, so that an error is raised once and never lost."""
-
-    seen = False
-
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        super().result()
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
-        self.seen = True
-        return error
 
 
 class Checkpointer:
@@ -79,20 +69,23 @@ class Checkpointer:
         self._compress = compress
         self._gradients = gradients
         self._process_group = group
-        self._stager = Stager()
-        self._uploads = ThreadPoolExecutor(1, "paft-upload")
-        self._writer: Writer | None = None
+        self._stager = Stager(linger=True)
+        self._weights = Weights()
+        self._waits = Waits(self._stager.expect_wait)
+        self._uploads = TaskThread("paft-upload")
+        self._history = History(self._storage)
+        self._series: Series | None = None
         self._buffers = [Buffer() for _ in range(BUFFERS)]
         # Last in, first out: the second buffer gets no pages unless storage falls behind.
         self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
         for buffer in self._buffers:
             self._free.put(buffer)
-        self._branch: Branch | None = None
-        self._last: Name | None = None
-        self._failed: list[_Outcome] = []
+        self._failed: list[Outcome] = []
         self._superseded = False
         self._overtaken: OvertakenError | None = None
+        self._absent: AbsentError | None = None
         self._closed = False
+        self._pid = os.getpid()
 
     def save(
         self, step: int, state: Mapping[str, object], *, overlap: bool | None = None
@@ -106,30 +99,23 @@ class Checkpointer:
         step = _checked(step)
         if self._overtaken is not None:
             raise self._overtaken
-        outcome = _Outcome()
-        outcome.set_running_or_notify_cancel()
-        group = self._group()
-        try:
-            branch = self._branch_for(step, group)
-        except CheckpointError as error:
-            self._fail(outcome, step, error)
-            return outcome
-        if self._writer is None:
-            settings = Settings(group.rank, group.size, self._compress, self._retention)
-            self._writer = Writer(self._storage, settings)
-            self._uploads.submit(self._writer.start)
-
+        series = self._series = self._series or self._start_series()
         overlap = self._overlap if overlap is None else overlap
-        buffer = self._free.get()  # Every upload ends, as each of its own waits is bounded.
+        self._absent = None
+        with self._waits.waiting() if self._free.empty() else contextlib.nullcontext():
+            buffer = self._free.get()  # Every upload ends, as each of its own waits is bounded.
         try:
+            if self._absent is not None:  # It has just held up this call, and would every other.
+                raise self._absent
             captured = flatten(state, gradients=self._gradients)
+            roles = self._weights.roles(state, captured)
             copied = self._stager.start(captured, buffer, [Changes.AT_STEP] if overlap else [])
         except BaseException:
             self._free.put(buffer)
-            self._uploads.submit(_pass_over, self._writer, branch, step, group)
+            self._uploads.submit(partial(series.pass_over, step))
             raise
-        request = Save(branch, step, {}, captured.layout)
-        self._uploads.submit(self._upload, self._writer, request, buffer, copied, outcome, group)
+        staged, outcome = Staged(step, captured.layout, roles, buffer), Outcome(self._waits)
+        self._uploads.submit(partial(self._upload, series, staged, copied, outcome))
         if not overlap and not all(tensor.is_cpu for tensor in captured.tensors):
             self._stager.drain()
         return outcome
@@ -144,24 +130,31 @@ class Checkpointer:
         objects.check_state(state)
         step = step if step is None else _checked(step)
         self._drain()
-        group = self._group()
+        group, seen = self._meet(), Lineage()
 
         def listed() -> list[Name]:
-            return group.from_first(partial(catalog.names, self._storage), list[Name])
+            nonlocal seen
+            survey = partial(lineage.survey, self._storage)
+            names, seen = group.from_first(survey, tuple[list[Name], Lineage])
+            return names
 
         def read(name: Name) -> reader.Ready:
             arguments = (self._storage, name, state, group.rank, group.size, self._gradients)
             return group.together(partial(reader.prepare, *arguments))
 
-        if step is None and not listed():
-            return None
-        name, ready = newest_whole(self._storage, listed, step, read)
-        if ready.borrowed:
-            warnings.warn(borrowed_text(ready.borrowed), stacklevel=2)
-        group.together(ready.apply)
-        if name != self._last:
-            self._branch, self._last = None, name
-        return name.step
+        name, first = None, [listed()]
+        if first[0] or step is not None:
+            name, ready = newest_whole(
+                self._storage, lambda: first.pop() if first else listed(), step, read
+            )
+            if ready.borrowed:
+                warnings.warn(borrowed_text(ready.borrowed), stacklevel=2)
+            if ready.non_finite:
+                logger.warning("%s", finite.describe(name.step, ready.non_finite))
+            group.together(ready.apply)
+        self._history.restored(name, seen)
+        self._waits.reset()
+        return None if name is None else name.step
 
     def wait(self) -> None:
         """Wait until every save has ended, and raise the first error that nobody has seen."""
@@ -173,16 +166,16 @@ class Checkpointer:
 
     def close(self) -> None:
         """Finish the saves and free the memory. Raises if the last failed and nobody saw it."""
-        if self._closed:
+        if self._closed or os.getpid() != self._pid:  # A forked child must not end the writer.
             return
         try:
             self._drain()
         finally:
             self._closed = True
-            if self._writer is not None:
-                self._writer.interrupt()
-                self._uploads.submit(self._writer.stop)
-            self._uploads.shutdown()
+            if self._series is not None:
+                self._series.interrupt()
+                self._uploads.submit(self._series.stop)
+            self._uploads.close()
             self._stager.close()
             for buffer in self._buffers:
                 buffer.close()
@@ -200,69 +193,71 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise CheckpointError("this Checkpointer is closed; make a new one")
+        if os.getpid() != self._pid and self._uploads.started:
+            raise CheckpointError("a Checkpointer does not survive a fork; make one in the child")
+        self._pid = os.getpid()
 
     def _drain(self) -> None:
-        if not self._closed:
-            self._uploads.submit(lambda: None).result()
+        if self._uploads.started and not self._closed and os.getpid() == self._pid:
+            with self._waits.waiting():
+                self._uploads.submit(lambda: None).result()
 
-    def _group(self) -> Group:
+    def _ranks(self) -> "dist.ProcessGroup | None":
+        """The process group, if several ranks save together."""
         if not dist.is_available() or not dist.is_initialized():
+            return None
+        if dist.get_rank(self._process_group) < 0:
+            raise CheckpointError("this rank is not in the Checkpointer's group; do not call it")
+        group = dist.group.WORLD if self._process_group is None else self._process_group
+        return group if dist.get_world_size(group) > 1 else None
+
+    def _meet(self) -> Group:
+        """Collectives are safe once every rank is known to be here, and in none of its own."""
+        if (ranks := self._ranks()) is None:
             return Group(0, 1)
-        group = self._process_group
-        return Group(dist.get_rank(group), dist.get_world_size(group), group)
+        RollCall(ranks, "restore").hold(lambda: True, bool)
+        return Group(ranks.rank(), ranks.size(), ranks)
 
-    def _branch_for(self, step: int, group: Group) -> Branch:
-        """Begin a branch at the first save, after going back, and when a step is repeated."""
-        parent = (self._last.branch, self._last.step) if self._last else (None, 0)
-
-        def next_branch() -> tuple[str, int]:
-            serial = catalog.latest_serial(self._storage, catalog.names(self._storage))
-            return secrets.token_hex(4), serial + 1
-
-        if self._branch is None:
-            self._branch = Branch(*group.from_first(next_branch, tuple[str, int]), *parent)
-        elif step <= parent[1]:
-            # The name rises and the serial stays, so that a later run remains ahead of this one.
-            stem, _, count = self._branch.name.partition("-")
-            name = f"{stem}-{int(count or 0) + 1:09d}"
-            self._branch = Branch(name, self._branch.serial, *parent)
-        self._last = Name.of(self._branch, step)
-        return self._branch
+    def _start_series(self) -> Series:
+        self._uploads.start()
+        ranks = self._ranks()
+        rank, size = (0, 1) if ranks is None else (ranks.rank(), ranks.size())
+        settings = Settings(rank, size, self._compress, self._retention)
+        roll = None if ranks is None else RollCall.for_saves(ranks)
+        series = Series(self._storage, settings, self._history, roll, self._waits)
+        self._uploads.submit(series.start)
+        return series
 
     def _upload(
-        self,
-        writer: Writer,
-        request: Save,
-        buffer: Buffer,
-        copied: Future[float],
-        outcome: _Outcome,
-        group: Group,
+        self, series: Series, staged: Staged, copied: Future[float], outcome: Outcome
     ) -> None:
+        failure = copied.exception()
         try:
-            try:
-                copied.result()
-                writer.save(request, buffer.fileno())
-            finally:
-                self._free.put(buffer)
-        except Exception as error:
-            _pass_over(writer, request.branch, request.step, group)
-            self._fail(outcome, request.step, error)
+            if failure is None:
+                series.save(staged)
+            else:
+                series.pass_over(staged.step)
+        except BaseException as error:  # Of any type, or the future would never be done.
+            failure = failure or error
+        self._absent = failure if isinstance(failure, AbsentError) else None
+        self._free.put(staged.buffer)
+        if failure is not None:
+            self._fail(outcome, staged.step, failure)
             return
         self._superseded = True
         outcome.set_result(None)
-        try:
-            writer.prune()
-        except CheckpointError as error:
-            logger.warning("old checkpoints were not removed: %s", error)
+        series.prune()
 
-    def _fail(self, outcome: _Outcome, step: int, cause: Exception) -> None:
-        error = CheckpointError(f"step {step} was not saved: {cause}")
+    def _fail(self, outcome: Outcome, step: int, cause: BaseException) -> None:
+        error = CheckpointError(f"step {step} was not saved: {cause_of(cause)}")
         if isinstance(cause, OvertakenError):
             error = self._overtaken = OvertakenError(str(error))
-        logger.warning("%s", error)
         self._superseded = False
         self._failed.append(outcome)
-        outcome.set_exception(error)
+        try:
+            logger.warning("%s", error)
+        finally:
+            outcome.set_exception(error)
 
 
 def load(
@@ -290,10 +285,3 @@ def _checked(step: object) -> int:
     if not 0 <= int(step) <= MAX_STEP:
         raise CheckpointError(f"step must be between 0 and {MAX_STEP}; got {step}")
     return int(step)
-
-
-def _pass_over(writer: Writer, branch: Branch, step: int, group: Group) -> None:
-    """Tell the other ranks not to wait for this one's share."""
-    if group.size > 1:
-        with contextlib.suppress(CheckpointError):
-            writer.announce(Name.of(branch, step + 1))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import catalog
+from . import catalog, finite
 from .codec import Bytes, Codec
 from .errors import DamagedError
 from .format import Chunk, Extent, Manifest, Name, digest
@@ -30,20 +30,34 @@ class Wanted(NamedTuple):
 def verify(storage: Storage, name: Name, progress: Progress | None = None) -> Manifest:
     """Check every byte that a checkpoint needs, in little memory. Raises `DamagedError`."""
     manifest = catalog.read_manifest(storage, name)
-    wanted = [
-        Wanted(stored.tensor, chunk, size, None)
-        for stored in manifest.tensors
-        for piece in stored.pieces
-        for chunk, size in stored.sizes(piece)
-    ]
-    read(storage, manifest, wanted, progress)
+    read(storage, manifest, _everything(manifest), progress)
     return manifest
 
 
+def non_finite(storage: Storage, manifest: Manifest) -> list[str]:
+    """The weights that are not finite. If its writer did not look, they are read."""
+    if manifest.non_finite is not None:
+        return manifest.non_finite
+    roles = finite.guess_roles([stored.tensor for stored in manifest.tensors])
+    found = set()
+
+    def inspect(tensor: TensorInfo, raw: Bytes) -> None:
+        if finite.is_spoiled(raw, tensor.dtype, roles[tensor.name]):
+            found.add(tensor.name)
+
+    wanted = [item for item in _everything(manifest) if item.tensor.name in roles]
+    read(storage, manifest, wanted, inspect=inspect)
+    return sorted(found)
+
+
 def read(
-    storage: Storage, manifest: Manifest, wanted: list[Wanted], progress: Progress | None = None
+    storage: Storage,
+    manifest: Manifest,
+    wanted: list[Wanted],
+    progress: Progress | None = None,
+    inspect: Callable[[TensorInfo, Bytes], None] = lambda tensor, raw: None,
 ) -> None:
-    catalog.check_files(storage, manifest)
+    catalog.check_files(storage, manifest.files)
     local = threading.local()
 
     def read_batch(batch: list[Wanted]) -> int:
@@ -64,6 +78,7 @@ def read(
                 files = (e.file for e in item.chunk.extents())
                 paths = " or ".join(catalog.data_path(f, manifest.files[f]) for f in files)
                 raise DamagedError(f"{error} ({item.tensor.name!r}, in {paths})") from None
+            inspect(item.tensor, out)
         return sum(item.size for item in batch)
 
     # Small reads stay in the processor's cache; large ones spread the cost of a request.
@@ -74,6 +89,15 @@ def read(
             done += count
             if progress is not None:
                 progress(done, total)
+
+
+def _everything(manifest: Manifest) -> list[Wanted]:
+    return [
+        Wanted(stored.tensor, chunk, size, None)
+        for stored in manifest.tensors
+        for piece in stored.pieces
+        for chunk, size in stored.sizes(piece)
+    ]
 
 
 def _batches(wanted: list[Wanted], nbytes: int) -> Iterator[list[Wanted]]:

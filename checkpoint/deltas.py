@@ -4,7 +4,7 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, as_completed, wait
+from concurrent.futures import Executor, Future, as_completed, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -46,33 +46,43 @@ class Deltas:
         self._files: dict[str, File] = {}
         self._delta_sizes: list[int] = []
         self._paying = True
+        self._uncommitted: tuple[Name, Written] | None = None
 
     def write(self, name: Name, sources: list[Source], progress: Callable[[], None]) -> Written:
         """Store what is new. Call `adopt` once the checkpoint is committed."""
+        if (written := self._written_before(name, sources)) is not None:
+            return written
+        self._uncommitted = None
         unchanged, moved, changed = self._sort(sources)
         if self._compress:
             self._make_room(sources)
         written = Written(unchanged, {})
         # What has stopped changing gets files of its own, which stay wholly in use.
-        batches = [*_batches(changed), *_batches(moved)]
-        tasks = [self._pool.submit(self._write_file, name, batch) for batch in batches]
+        batches = {secrets.token_hex(6): each for each in (*_batches(changed), *_batches(moved))}
+        tasks: list[Future[tuple[str, File, dict[int, Chunk]]]] = []
         try:
+            for file_id, batch in batches.items():
+                tasks.append(self._pool.submit(self._write_file, name, file_id, batch))
             for task in as_completed(tasks):
                 file_id, file, chunks = task.result()
                 written.files[file_id] = file
                 written.chunks.update(chunks)
                 progress()
-        finally:
-            for task in tasks:
-                task.cancel()
-            wait(tasks)  # The buffer is handed back next, so nothing may still be reading it.
+        except BaseException:
+            # The buffer is handed back next, so nothing may still be reading it.
+            wait([task for task in tasks if not task.cancel()])
+            # On a full disk, these would take the room that the next try needs.
+            self._storage.discard(f"{catalog.DATA}/{name}/{file_id}" for file_id in batches)
+            raise
         for chunk in written.chunks.values():
             for extent in chunk.extents():
                 if extent.file not in written.files:
                     written.files[extent.file] = self._files[extent.file]
+        self._uncommitted = name, written
         return written
 
     def adopt(self, written: Written) -> None:
+        self._uncommitted = None
         deltas = [chunk for chunk in written.chunks.values() if chunk.base is not None]
         self._bases = {
             key: chunk if chunk.base is None else self._bases[key]
@@ -84,6 +94,17 @@ class Deltas:
         base = sum(chunk.extents()[-1].length for chunk in deltas)
         self._delta_sizes = [*self._delta_sizes, size] if deltas else []
         self._paying = size * (len(self._delta_sizes) + 1) <= base + sum(self._delta_sizes)
+
+    def _written_before(self, name: Name, sources: list[Source]) -> Written | None:
+        """The files of a try that failed after writing them. A manifest may yet name them."""
+        if self._uncommitted is None or self._uncommitted[0] != name:
+            return None
+        written = self._uncommitted[1]
+        digests = {key: chunk.digest for key, chunk in written.chunks.items()}
+        same = digests == {source.key: source.digest for source in sources}
+        return (
+            written if same and not catalog.absent(self._storage, written.files.items()) else None
+        )
 
     def _sort(self, sources: list[Source]) -> tuple[dict[int, Chunk], list[Source], list[Source]]:
         """Forget the bases that will not serve, and say which chunks need writing."""
@@ -127,8 +148,9 @@ class Deltas:
             self._copies[source.key] = room[: len(source.raw)]
             room = room[len(source.raw) + 63 & ~63 :]
 
-    def _write_file(self, name: Name, batch: list[Source]) -> tuple[str, File, dict[int, Chunk]]:
-        file_id = secrets.token_hex(6)
+    def _write_file(
+        self, name: Name, file_id: str, batch: list[Source]
+    ) -> tuple[str, File, dict[int, Chunk]]:
         chunks: dict[int, Chunk] = {}
         size = 0
 

@@ -11,12 +11,20 @@ class StorageError(CheckpointError):
     """Storage is away, does not answer or contradicts itself. Waiting may mend it."""
 
 
+class VanishedError(StorageError):
+    """The directory held this run's checkpoints, and now holds nothing."""
+
+
 class DamagedError(CheckpointError):
     """Stored bytes are missing or are not what was written."""
 
 
+class MissingError(DamagedError):
+    """A file is not there, while the rest of the directory is."""
+
+
 class OvertakenError(CheckpointError):
-    """A later run has claimed the directory, so this one must stop writing to it."""
+    """The directory is not this run's any more, or never was, so the run must stop."""
 
 
 class BehindError(CheckpointError):
@@ -25,6 +33,11 @@ class BehindError(CheckpointError):
     def __init__(self, text: str, step: int) -> None:
         super().__init__(text)
         self.step = step
+
+
+def cause_of(error: BaseException) -> str:
+    """The text of an error, with its type if it is not one of this package's."""
+    return str(error) if isinstance(error, CheckpointError) else repr(error)
 
 
 def listing(items: Sequence[object], separator: str = ", ", most: int = 20) -> str:

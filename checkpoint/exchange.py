@@ -10,15 +10,16 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from . import catalog
-from .catalog import UPLOADS
+from . import catalog, lineage
+from .catalog import DATA, UPLOADS
 from .deltas import Source
 from .errors import BehindError, CheckpointError, listing
 from .format import Chunk, Entry, File, Name, Piece, Stored, digest, seal, unseal
 from .layout import Layout, TensorInfo
 from .storage import Storage, intended
 
-PEER_SECONDS = 1800.0
+PEER_SECONDS = 1800.0  # For which no rank has stored anything of the checkpoint.
+_QUICK_SECONDS = 0.5
 _OFFER = np.dtype([("key", "<u8"), ("high", "<u8"), ("low", "<u8")])
 
 
@@ -28,14 +29,15 @@ class Part(msgspec.Struct):
     layout: Layout
     chunks: list[list[Chunk | str]]
     files: dict[str, File]
+    non_finite: list[str]
 
 
 class AlreadyStoredError(Exception):
     """This state, or a later one of its branch, has been committed."""
 
 
-def is_stored(storage: Storage, name: Name) -> bool:
-    return any(other[:2] == name[:2] and other >= name for other in catalog.names(storage))
+def is_stored(names: list[Name], name: Name) -> bool:
+    return any(other[:2] == name[:2] and other >= name for other in names)
 
 
 def announce(storage: Storage, name: Name, rank: int) -> None:
@@ -54,6 +56,7 @@ class Exchange:
         size: int,
         final: bool,
         progress: Callable[[], None],
+        waiting: Callable[[], None],
     ) -> None:
         self._storage = storage
         self._name = name
@@ -61,6 +64,7 @@ class Exchange:
         self._size = size
         self._final = final
         self._progress = progress
+        self._waiting = waiting
         self._part_kind = ""
 
     def share(self, sources: list[Source]) -> list[Source]:
@@ -99,25 +103,31 @@ class Exchange:
         ]
 
     def _wait(self, kind: str, ranks: list[int]) -> None:
-        started = time.monotonic()
+        started = changed = time.monotonic()
+        seen: object = None
         while True:
             files = self._storage.list(UPLOADS)
             missing = [rank for rank in ranks if f"{self._name}+{rank}+{kind}" not in files]
             if not missing:
                 return
-            if is_stored(self._storage, self._name):
+            if is_stored(catalog.listed(self._storage), self._name):
                 raise AlreadyStoredError
             if not self._final:
                 self._check_ahead(files, missing)
             waited = time.monotonic() - started
-            if waited > PEER_SECONDS:
+            if waited > _QUICK_SECONDS:
+                # A writer that was overtaken leaves without a word.
+                lineage.check_latest(self._storage, self._name, catalog.claims(self._storage))
+                # A rank that is slow, and not stuck, shows in the files that it writes.
+                if (now := (missing, self._storage.list(f"{DATA}/{self._name}"))) != seen:
+                    seen, changed = now, time.monotonic()
+                    self._progress()
+            if (idle := time.monotonic() - changed) > PEER_SECONDS:
                 raise CheckpointError(
-                    f"waited {waited:.0f} s for rank {listing(missing)} to store its share; "
+                    f"waited {idle:.0f} s for rank {listing(missing)} to store its share; "
                     "every rank must save the same steps, to storage that all of them see"
                 )
-            if waited > 1:  # A writer that was overtaken leaves without a word.
-                catalog.check_claim(self._storage, self._name)
-            self._progress()
+            self._waiting()
             time.sleep(min(0.001 * self._size + waited / 10, 1.0))  # All the ranks are polling.
 
     def _check_ahead(self, files: dict[str, int], missing: list[int]) -> None:

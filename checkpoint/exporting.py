@@ -12,10 +12,10 @@ import msgspec
 import safetensors.torch
 import torch
 
-from . import catalog, reader
+from . import catalog, finite, reader
 from .chunks import Progress
 from .errors import CheckpointError, listing
-from .fallback import borrowed_text, first_whole
+from .fallback import borrowed_text, newest_whole
 from .format import Name
 from .storage import Storage
 
@@ -44,6 +44,8 @@ def export(
 
     def read(name: Name) -> tuple[Any, list[str]]:
         manifest = catalog.read_manifest(storage, name)
+        if manifest.non_finite:
+            tell(finite.describe(name.step, manifest.non_finite))
         names = list(dict.fromkeys(stored.name for stored in manifest.entries))
         path = entry or ("model" if format == "safetensors" and "model" in names else "")
         keys = [path] if path in names else path.split("/") if path else []
@@ -56,9 +58,8 @@ def export(
             value = _child(value, key)
         return value if isinstance(value, Mapping) else {keys[-1]: value}, borrowed
 
-    names = catalog.candidates(storage, catalog.names(storage), step)
-    candidates = [(name, str(storage), partial(read, name)) for name in names]
-    index, (state, borrowed) = first_whole(candidates, lambda _, text: tell(text))
+    listed = partial(catalog.names, storage)
+    name, (state, borrowed) = newest_whole(storage, listed, step, read, tell)
     if borrowed:
         tell(borrowed_text(borrowed))
     with _publishing(destination) as scratch:
@@ -66,7 +67,7 @@ def export(
             _write_dcp(state, scratch)
         else:
             _write_safetensors(state, scratch, tell)
-    return names[index].step, destination
+    return name.step, destination
 
 
 def _child(value: object, key: str) -> Any:

@@ -1,12 +1,13 @@
 """Take the newest state that is whole, and pass over damaged ones aloud."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from . import catalog
-from .errors import DamagedError, listing
+from .errors import DamagedError, MissingError, listing
 from .format import Name
 from .storage import Storage
 
@@ -15,46 +16,71 @@ T = TypeVar("T")
 MOST_TRIES = 10
 
 
+Candidate = tuple[Name, str, Callable[[], T]]
+"""A state's name, its place, and how to read it."""
+
+
 def first_whole(
-    candidates: Sequence[tuple[Name, str, Callable[[], T]]], warn: Callable[[int, str], None]
-) -> tuple[int, T]:
-    """Try each candidate (its name, its place and how to read it). Gives the index that read."""
-    problems: list[tuple[int, str]] = []
-    for index, (name, place, read) in enumerate(candidates):
-        try:
-            result = read()
-        except DamagedError as error:
-            about = f"the checkpoint of step {name.step} in {place} ({name})"
-            problems.append((name.step, f"{about} is damaged: {error}"))
-            continue
-        for step, problem in problems:
-            warn(step, f"{problem}; using step {name.step} from {place} instead")
-        return index, result
-    if len(problems) == 1:
-        raise DamagedError(problems[0][1])
-    details = listing([problem for _, problem in problems], "\n  ")
-    raise DamagedError(f"every checkpoint is damaged; to start anew, move them away:\n  {details}")
+    candidates: Callable[[], Sequence[Candidate[T]]], warn: Callable[[int, str], None]
+) -> tuple[Name, T]:
+    """Read the first candidate that is whole.
+
+    A live run may prune them during the read, and then it has stored a newer one. So `candidates`
+    is asked again before anything is called damaged.
+    """
+    order, tries = candidates(), 1
+    while True:
+        problems: list[tuple[Candidate[T], DamagedError]] = []
+        found = None
+        for candidate in order:
+            try:
+                found = candidate, candidate[2]()
+                break
+            except DamagedError as error:
+                problems.append((candidate, error))
+        if found is not None:
+            break
+        before, order, tries = order, candidates(), tries + 1
+        if [each[:2] for each in order] == [each[:2] for each in before] or tries > MOST_TRIES:
+            raise _all_damaged([_about(*problem) for problem in problems])
+    # Storage has just shown that it works, so what is still not found is really gone.
+    for index, (candidate, failure) in enumerate(problems):
+        with contextlib.suppress(DamagedError):
+            if isinstance(failure, MissingError):
+                found, problems = (candidate, candidate[2]()), problems[:index]
+                break
+    (name, place, _), result = found
+    for problem in problems:
+        warn(problem[0][0].step, f"{_about(*problem)}; using step {name.step} from {place} instead")
+    return name, result
 
 
 def newest_whole(
-    storage: Storage, listed: Callable[[], list[Name]], step: int | None, read: Callable[[Name], T]
+    storage: Storage,
+    listed: Callable[[], list[Name]],
+    step: int | None,
+    read: Callable[[Name], T],
+    warn: Callable[[str], None] = lambda text: warnings.warn(text, stacklevel=6),
 ) -> tuple[Name, T]:
     """Read the newest whole checkpoint of one directory, or that of `step`."""
-    names, tries = listed(), 1
-    while True:
-        order = catalog.candidates(storage, names, step)
-        try:
-            index, result = first_whole(
-                [(name, str(storage), partial(read, name)) for name in order],
-                lambda _, text: warnings.warn(text, stacklevel=5),
-            )
-        except DamagedError:
-            # A live run may have pruned them while we read, and then it has stored a newer one.
-            before, names, tries = names, listed(), tries + 1
-            if names == before or tries > MOST_TRIES:
-                raise
-        else:
-            return order[index], result
+
+    def candidates() -> list[Candidate[T]]:
+        order = catalog.candidates(storage, listed(), step)
+        return [(name, str(storage), partial(read, name)) for name in order]
+
+    return first_whole(candidates, lambda _, text: warn(text))
+
+
+def _about(candidate: Candidate[T], error: DamagedError) -> str:
+    name, place, _ = candidate
+    return f"the checkpoint of step {name.step} in {place} ({name}) is damaged: {error}"
+
+
+def _all_damaged(problems: list[str]) -> DamagedError:
+    if len(problems) == 1:
+        return DamagedError(problems[0])
+    details = listing(problems, "\n  ")
+    return DamagedError(f"every checkpoint is damaged; to start anew, move them away:\n  {details}")
 
 
 def borrowed_text(names: list[str]) -> str:

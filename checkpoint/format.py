@@ -113,6 +113,7 @@ class Manifest(msgspec.Struct):
     files: dict[FileId, File]
     entries: list[Entry]
     tensors: list[Stored]
+    non_finite: list[str] | None = None  # The weights that are not finite. None: nobody looked.
 
     @property
     def name(self) -> Name:

@@ -7,12 +7,12 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from .errors import CheckpointError, DamagedError, StorageError
+from .errors import CheckpointError, DamagedError, MissingError, StorageError
 
 T = TypeVar("T")
 
 # The first that any rank has wins: what lasts, then what is waited for, then what is passed over.
-_KINDS = (CheckpointError, StorageError, DamagedError)
+_KINDS = (CheckpointError, StorageError, DamagedError, MissingError)
 
 
 class Group:

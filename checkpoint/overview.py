@@ -21,6 +21,7 @@ class Listed(msgspec.Struct):
     raw_bytes: int | None = None
     stored_bytes: int | None = None  # What it added to storage.
     needs: list[int] = []  # The steps of the other checkpoints whose data it uses.
+    non_finite: list[str] | None = None  # The weights that are not finite, if its writer looked.
 
 
 class Tensor(msgspec.Struct):
@@ -87,11 +88,12 @@ def _listed(storage: Storage, manifest: Manifest) -> Listed:
         raw_bytes=summary.raw_bytes,
         stored_bytes=summary.stored_bytes,
         needs=[base.step for base in summary.bases],
+        non_finite=manifest.non_finite,
     )
     if 0 <= manifest.created < 2**37:  # A manifest may hold any number.
         row.created = datetime.fromtimestamp(int(manifest.created), UTC)
     try:
-        catalog.check_files(storage, manifest)
+        catalog.check_files(storage, manifest.files)
     except DamagedError as error:
         row.damage = str(error)
     return row

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from . import catalog, chunks, pages, selection, values
+from . import aliases, catalog, chunks, pages, selection, values
 from .capture import GRADIENTS
 from .chunks import Progress, Wanted
 from .errors import CheckpointError, DamagedError
@@ -23,6 +23,7 @@ class Ready(NamedTuple):
     meta: dict[str, Any]
     apply: Callable[[], None]
     borrowed: list[str]
+    non_finite: list[str]
 
 
 def prepare(
@@ -36,7 +37,10 @@ def prepare(
     manifest = catalog.read_manifest(storage, name)
     chosen = selection.select(manifest, [*state, GRADIENTS] if gradients else state, rank, size)
     infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
-    restoration = Restoration(chosen.entries, infos, state, gradients=gradients)
+    entries = chosen.entries
+    if not manifest.meta and not any(info.parameter or info.buffer for info in infos.values()):
+        entries = aliases.rekeyed(entries, state)  # Nothing shows that it came from live modules.
+    restoration = Restoration(entries, infos, state, gradients=gradients)
     plan = _Plan()
     for key, target in restoration.targets.items():
         plan.add(chosen.tensors[key], target)
@@ -46,7 +50,7 @@ def prepare(
         pages.copy_all(plan.copies)
         restoration.apply()
 
-    return Ready(manifest.branch, manifest.meta, apply, chosen.borrowed)
+    return Ready(manifest.branch, manifest.meta, apply, chosen.borrowed, manifest.non_finite or [])
 
 
 def read_whole(

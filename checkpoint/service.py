@@ -7,17 +7,21 @@ import os
 import signal
 import socket
 import sys
-from typing import Any, Literal
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import fsspec
 import msgspec
 import numpy as np
 
 from .codec import Bytes
-from .errors import BehindError, CheckpointError, OvertakenError
+from .errors import BehindError, OvertakenError, VanishedError, cause_of
 from .format import Name
 from .saver import Save, Saver, Settings
 from .storage import Storage
+
+T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 
@@ -38,42 +42,60 @@ class Announce(msgspec.Struct, frozen=True, tag=True):
 
 
 class Reply(msgspec.Struct, frozen=True):
-    kind: Literal["working", "done", "failed", "overtaken", "behind"]
+    kind: Literal["working", "waiting", "done", "failed", "overtaken", "vanished", "behind"]
     text: str = ""
     number: int = 0  # The bytes written, or the step that another rank has reached.
+    non_finite: list[str] = []
 
 
-def send(channel: socket.socket, message: object, descriptor: int | None = None) -> None:
-    data = msgspec.json.encode(message)
-    descriptors = [] if descriptor is None else [descriptor]
-    socket.send_fds(channel, [len(data).to_bytes(8, "little")], descriptors, socket.MSG_NOSIGNAL)
-    channel.sendall(data, socket.MSG_NOSIGNAL)
+class Channel:
+    """Messages on a socket. Each time the socket's timeout passes, `idle` may raise to give up."""
 
+    def __init__(self, end: socket.socket, idle: Callable[[], None] = lambda: None) -> None:
+        self.socket = end
+        self._idle = idle
+        self._sending = threading.Lock()
 
-def receive(channel: socket.socket, kind: Any) -> tuple[Any, list[int]]:
-    header, descriptors, _, _ = socket.recv_fds(channel, 8, 1)
-    if len(header) < 8:
-        raise ConnectionResetError
-    data = bytearray(int.from_bytes(header, "little"))
-    rest = memoryview(data)
-    while rest:
-        if not (count := channel.recv_into(rest)):
+    def send(self, message: object, descriptor: int | None = None) -> None:
+        rest = memoryview(msgspec.json.encode(message))
+        header = [len(rest).to_bytes(8, "little")]
+        descriptors = [] if descriptor is None else [descriptor]
+        with self._sending:
+            self._patiently(socket.send_fds, self.socket, header, descriptors, socket.MSG_NOSIGNAL)
+            while rest:
+                rest = rest[self._patiently(self.socket.send, rest, socket.MSG_NOSIGNAL) :]
+
+    def receive(self, kind: Any) -> tuple[Any, list[int]]:
+        header, descriptors, _, _ = self._patiently(socket.recv_fds, self.socket, 8, 1)
+        if len(header) < 8:
             raise ConnectionResetError
-        rest = rest[count:]
-    return msgspec.json.decode(data, type=kind), descriptors
+        data = bytearray(int.from_bytes(header, "little"))
+        rest = memoryview(data)
+        while rest:
+            if not (count := self._patiently(self.socket.recv_into, rest)):
+                raise ConnectionResetError
+            rest = rest[count:]
+        return msgspec.json.decode(data, type=kind), descriptors
 
-
-def serve(channel: socket.socket, storage: Storage, settings: Settings) -> None:
-    """Answer requests until the worker hangs up."""
-    saver = Saver(storage, settings, lambda: send(channel, Reply("working")))
-    mapped: dict[int, Bytes] = {}
-    with channel, contextlib.closing(saver), contextlib.suppress(ConnectionError):
+    def _patiently(self, call: Callable[..., T], *arguments: object) -> T:
         while True:
-            request, descriptors = receive(channel, Save | Prune | Announce)
+            with contextlib.suppress(TimeoutError):
+                return call(*arguments)
+            self._idle()
+
+
+def serve(channel: Channel, storage: Storage, settings: Settings) -> None:
+    """Answer requests until the worker hangs up."""
+    working, waiting = Reply("working"), Reply("waiting")
+    saver = Saver(storage, settings, lambda: channel.send(working), lambda: channel.send(waiting))
+    mapped: dict[tuple[int, int], Bytes] = {}
+    with channel.socket, contextlib.closing(saver), contextlib.suppress(ConnectionError):
+        while True:
+            request, descriptors = channel.receive(Save | Prune | Announce)
             reply = Reply("done")
             try:
                 if isinstance(request, Save):
-                    reply = Reply("done", number=saver.save(request, _map(descriptors[0], mapped)))
+                    reply = Reply("done", "", *saver.save(request, _map(descriptors[0], mapped)))
                 elif isinstance(request, Announce):
                     saver.announce(request.name)
                 else:
@@ -82,20 +104,23 @@ def serve(channel: socket.socket, storage: Storage, settings: Settings) -> None:
                 reply = Reply("behind", str(error), error.step)
             except OvertakenError as error:
                 reply = Reply("overtaken", str(error))
-            except CheckpointError as error:
-                reply = Reply("failed", str(error))
-            send(channel, reply)
+            except VanishedError as error:
+                reply = Reply("vanished", str(error))
+            except Exception as error:
+                reply = Reply("failed", cause_of(error))
+            channel.send(reply)
 
 
-def _map(descriptor: int, mapped: dict[int, Bytes]) -> Bytes:
+def _map(descriptor: int, mapped: dict[tuple[int, int], Bytes]) -> Bytes:
     """Map a staging buffer, or reuse its mapping if it has not grown."""
     with open(descriptor, "rb") as file:
         status = os.fstat(file.fileno())
-        if len(mapped.get(status.st_ino, ())) != status.st_size:
+        key = status.st_dev, status.st_ino
+        if len(mapped.get(key, ())) != status.st_size:
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
             memory = mmap.mmap(file.fileno(), status.st_size, flags, mmap.PROT_READ)
-            mapped[status.st_ino] = np.frombuffer(memory, np.uint8)
-    return mapped[status.st_ino]
+            mapped[key] = np.frombuffer(memory, np.uint8)
+    return mapped[key]
 
 
 def main() -> None:
@@ -106,8 +131,9 @@ def main() -> None:
     # A preempted worker still needs its writer, for the last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
-    channel = socket.socket(fileno=descriptor)
-    start, _ = receive(channel, Start)
+    os.set_inheritable(descriptor, False)
+    channel = Channel(socket.socket(fileno=descriptor))
+    start, _ = channel.receive(Start)
     for protocol, path in start.filesystems.items():
         fsspec.register_implementation(protocol, path, clobber=True)
     serve(channel, Storage(start.url, start.options), start.settings)

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import torch
@@ -22,6 +22,7 @@ from .buffers import Buffer, views
 from .errors import CheckpointError, DamagedError
 from .format import Branch, Name, digest, seal, unseal
 from .layout import Layout
+from .lineage import Lineage
 from .reader import Ready
 from .restoration import Restoration
 
@@ -33,6 +34,7 @@ class Header(msgspec.Struct):
     meta: dict[str, Any]
     layout: Layout
     digests: list[str]
+    lineage: Lineage
 
 
 class Slot:
@@ -40,8 +42,7 @@ class Slot:
         self.index = index
         self.buffer = Buffer(folder and folder / str(index))
         self.in_use = False
-        self._lock = folder and (folder / f"{index}.lock").open("ab")
-        _slots.add(self)
+        self._lock = folder and _open_lock(folder, index)
 
     def acquire(self, mode: int) -> bool:
         try:
@@ -62,16 +63,33 @@ class Slot:
             self._lock.close()
 
 
-_slots: "weakref.WeakSet[Slot]" = weakref.WeakSet()
+_locks: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
+_forks = 0
+
+
+def _open_lock(folder: Path, index: int) -> BinaryIO:
+    """A lock file that no forked child holds open."""
+    while True:
+        before = _forks
+        lock = (folder / f"{index}.lock").open("ab", buffering=0)
+        _locks.add(lock)
+        if _forks == before:
+            return lock
+        lock.close()
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
 
 
 def _drop_locks() -> None:
-    """A data loader's process would otherwise keep the locks of a worker that was killed."""
-    for slot in _slots:
-        slot.drop_lock()
+    """A data loader's process would otherwise keep the locks of its worker, even a killed one."""
+    for lock in _locks:
+        lock.close()
 
 
-os.register_at_fork(after_in_child=_drop_locks)
+os.register_at_fork(before=_count_fork, after_in_child=_drop_locks)
 
 
 class Shelf:
@@ -114,6 +132,7 @@ class Shelf:
             self._anonymous.pop(index, None)
             for path in self.folder.glob(f"{index}+*") if self.folder else ():
                 path.unlink()
+            slot.buffer.return_to_path()
             return slot
         return None
 
@@ -126,16 +145,19 @@ class Shelf:
         return slot.in_use
 
     def publish(self, slot: Slot, name: Name, header: Header) -> None:
-        if self.folder is None or slot.buffer.shortage:
-            self._anonymous[slot.index] = name
-            return
-        partial = self.folder / f"{slot.index}.partial"
-        partial.write_bytes(seal(header))
-        partial.replace(self.folder / f"{slot.index}+{name}")
+        if self.folder is not None and not slot.buffer.shortage:
+            partial = self.folder / f"{slot.index}.partial"
+            try:
+                partial.write_bytes(seal(header))
+                partial.replace(self.folder / f"{slot.index}+{name}")
+                return
+            except OSError as error:
+                slot.buffer.make_private(f"cannot write to {self.folder}: {error.strerror}")
+        self._anonymous[slot.index] = name
 
     def prepare(
         self, name: Name, state: Mapping[str, object], gradients: bool, stack: contextlib.ExitStack
-    ) -> Ready:
+    ) -> tuple[Ready, Lineage]:
         """Verify a snapshot. It stays locked until `stack` is closed."""
         header, memory = self._open(name, stack)
         with ThreadPoolExecutor(4, "paft-verify") as pool:
@@ -159,7 +181,7 @@ class Shelf:
             pages.copy_all(copies)
             restoration.apply()
 
-        return Ready(header.branch, header.meta, apply, [])
+        return Ready(header.branch, header.meta, apply, [], []), header.lineage
 
     def close(self) -> None:
         for slot in self._slots.values():
@@ -172,7 +194,7 @@ class Shelf:
             if found != name or self.folder is None:
                 continue
             with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.
-                lock = stack.enter_context((self.folder / f"{index}.lock").open("ab"))
+                lock = stack.enter_context(_open_lock(self.folder, index))
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 header = unseal((self.folder / f"{index}+{name}").read_bytes(), Header)
                 with (self.folder / str(index)).open("r+b") as file:

@@ -1,8 +1,11 @@
 """The copy of a rank's state into a staging buffer, overlapped with the next forward pass."""
 
+import logging
+import os
+import threading
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -10,27 +13,39 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from . import sharding
 from .buffers import Buffer
 from .capture import Captured, Changes
 from .cuda import CopyStreams
-from .errors import CheckpointError
+from .errors import CheckpointError, listing
+from .threads import TaskThread
 
 T = TypeVar("T")
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
-COPY_SECONDS = 600.0
+REMINDER_SECONDS = 60.0
 # Up to this much is cloned, to spare the caller the wait for a new buffer's pages.
 MOST_CLONED_BYTES = 64 << 20
 
+logger = logging.getLogger("paft.checkpoint")
+
 
 class Stager:
-    """Owns the copy thread, and holds `optimizer.step()` while that thread reads its tensors."""
+    """Owns the copy thread, and holds `optimizer.step()` while that thread reads its tensors.
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "paft-copy")
+    torch counts a write when it has ended, so one that is under way as the copy ends shows only
+    later. With `linger`, the thread gives it as long as the copy took, unless the caller waits.
+    """
+
+    def __init__(self, *, linger: bool) -> None:
+        self._thread = TaskThread("paft-copy")
         self._streams = CopyStreams()
         self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
         self._copy: Future[float] | None = None
+        self._linger = linger
+        self._caller_waits = threading.Event()
+        self._defers = True
+        self._pid = os.getpid()
 
     def start(
         self, captured: Captured, buffer: Buffer, deferred: Collection[Changes]
@@ -38,8 +53,11 @@ class Stager:
         """Secure what may change at once, and copy the `deferred` kinds in the background.
 
         The future gives the CPU seconds of the background copy, without the making of the buffer.
+        It fails if a deferred tensor was written meanwhile.
         """
-        if not captured.optimizers:
+        self._thread.start()
+        self._pid = os.getpid()
+        if not captured.optimizers or not self._defers:
             deferred = ()  # Nothing could be held back.
         layout, tensors = captured.layout, list(captured.tensors)
         nbytes = layout.addresses()[-1]
@@ -47,6 +65,11 @@ class Stager:
         device = next(iter(devices), None)
         now = [index for index, kind in enumerate(captured.changes) if kind not in deferred]
         later = [index for index, kind in enumerate(captured.changes) if kind in deferred]
+        versions = _Versions(captured, later)
+        if self._caller_waits.is_set():
+            self._caller_waits = threading.Event()
+        caller_waits = self._caller_waits
+        lingers = self._linger and any(tensors[index].is_cpu for index in later)
         if not later or sum(tensors[index].nbytes for index in now) > MOST_CLONED_BYTES:
             buffer.reserve(nbytes, device)
 
@@ -65,12 +88,22 @@ class Stager:
             pairs = [(views[index], tensors[index]) for index in later]
             try:
                 self._streams.copy([], devices)  # The device's backlog is no cost of the copy.
-                started = time.thread_time()
+                started, began = time.thread_time(), time.monotonic()
                 _copy([pair for pair in pairs if not pair[1].is_cuda])
                 self._streams.copy(pairs, devices)
             except RuntimeError as error:
                 raise CheckpointError(f"the state could not be copied: {error}") from error
-            return time.thread_time() - started
+            seconds = time.thread_time() - started
+            if lingers:
+                caller_waits.wait(time.monotonic() - began)
+            if written := versions.written():
+                self._defers = False
+                raise CheckpointError(
+                    f"{listing(written, most=3)} changed outside optimizer.step() while the state "
+                    "was being copied in the background; later states are copied at once. To keep "
+                    "the overlap, make that change after optimizer.step() and before the save"
+                )
+            return seconds
 
         for optimizer in captured.optimizers if later else ():
             if optimizer not in self._hooks:
@@ -82,23 +115,59 @@ class Stager:
         """Run `task` on the copy thread, after all that was started before."""
         return self._thread.submit(task)
 
+    def expect_wait(self) -> None:
+        """The caller is about to wait, so no write of its own is under way."""
+        self._caller_waits.set()
+
     def drain(self) -> None:
-        _wait_for(self.then(lambda: None))
+        if self._thread.started:
+            self.expect_wait()
+            _wait_for(self.then(lambda: None))
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self.expect_wait()
+        self._thread.close()
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()
 
     def _hold(self, *_: Any) -> None:
-        if self._copy is not None:
+        if self._copy is not None and not self._copy.done() and os.getpid() == self._pid:
+            self.expect_wait()
             _wait_for(self._copy)
 
 
+class _Versions:
+    """torch's counts of in-place writes. They miss those through `.data`, numpy or a raw kernel."""
+
+    def __init__(self, captured: Captured, indices: list[int]) -> None:
+        self._shards = captured.layout.shards
+        counted = [(index, captured.tensors[index]) for index in indices]
+        if any(self._shards[index].tensor.split is not None for index in indices):
+            # A DTensor counts its writes itself, and its local part does not.
+            index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
+            for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
+                if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
+                    counted.append((index, tensor))
+        self._before = [(i, t, t._version) for i, t in counted if not t.is_inference()]
+
+    def written(self) -> list[str]:
+        indices = {index for index, tensor, before in self._before if tensor._version != before}
+        return [self._shards[index].tensor.name for index in sorted(indices)]
+
+
+def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+        for moments in optimizer.state.values():
+            yield from moments.values() if isinstance(moments, dict) else ()
+
+
 def _wait_for(task: "Future[Any]") -> None:
-    if not task.done() and wait([task], COPY_SECONDS).not_done:
-        raise CheckpointError(f"waited {COPY_SECONDS:.0f} s for the copy of the last checkpoint")
+    """It has no limit: only swapping or a busy device slows a copy, and training waits on both."""
+    while not task.done() and wait([task], REMINDER_SECONDS).not_done:
+        logger.warning("still waiting for the copy of the last checkpoint")
 
 
 def _copy(pairs: Pairs) -> None:

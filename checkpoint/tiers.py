@@ -9,22 +9,24 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import msgspec
 
-from . import catalog, objects, reader, snapshots
-from .capture import Changes, flatten
-from .errors import CheckpointError
-from .fallback import borrowed_text, first_whole
+from . import objects, snapshots
+from .capture import Captured, Changes, flatten
+from .errors import CheckpointError, cause_of
 from .format import Branch, Name
 from .group import Group
+from .lineage import Lineage
+from .recovery import Recovery, Restored
 from .retention import Retention
 from .saver import Save, Settings
 from .snapshots import Header, Shelf, Slot
 from .staging import Stager
 from .storage import Storage
 from .uploads import Notice, Staged, Uploads
+from .weights import Weights
 from .writer import Writer
 
 __all__ = ["Branch", "Notice", "Restored", "Tiers"]
@@ -32,16 +34,6 @@ __all__ = ["Branch", "Notice", "Restored", "Tiers"]
 # One slot holds the snapshot, one is being filled and one is being uploaded. Small states get
 # more, so that they queue through a short delay and are not skipped.
 SLOTS, SMALL_SLOTS, SMALL_BYTES = 3, 8, 4 << 20
-LISTING_SECONDS = 10.0
-
-Source = Literal["memory", "storage", "resume_from"]
-
-
-class Restored(NamedTuple):
-    step: int
-    branch: Branch
-    source: Source
-    meta: dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -78,7 +70,9 @@ class Tiers:
         self._resume_from = resume_from
         self._notify = notify
         self._shelf = Shelf(memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}")
-        self._stager = Stager()
+        self._stager = Stager(linger=False)  # A job looks for writes to parameters itself too.
+        self._weights = Weights()
+        self._lineage = Lineage()
         self._changed = threading.Condition()
         self._uploads: Uploads | None = None
         self._pending: dict[int, _Pending] = {}
@@ -97,52 +91,25 @@ class Tiers:
         if self._storage is not None:
             self._storage.probe()
 
-    def restore(self, state: Mapping[str, object]) -> Restored | None:
-        """Load the newest state that is complete anywhere. All ranks call it together."""
+    def restore(self, state: Mapping[str, object], *, rollback: bool = False) -> Restored | None:
+        """Load the newest state that is complete anywhere. All ranks call it together.
+
+        `rollback` says that `probe` has made the folder before, so that it must be there.
+        """
         objects.check_state(state)
         self.wait_copied()
-        group, storage = self._group, self._storage
-        held = group.gather(list(self._shelf.snapshots().values()), list[Name])
-        in_memory = set(held[0]).intersection(*held)
-        stored, serial = self._stored(max(in_memory, default=None))
-        self._serial = max([serial, *(name.serial for names in held for name in names)])
-
-        found: list[tuple[Name, Source]] = [(name, "memory") for name in in_memory]
-        found += [(name, "storage") for name in stored]
-        found.sort(key=lambda item: (item[0], item[1] == "memory"), reverse=True)
-        if not found and self._resume_from is not None:
-            storage = Storage(self._resume_from, self._options)
-            names = group.from_first(partial(catalog.names, storage), list[Name])
-            found = [(name, "resume_from") for name in catalog.candidates(storage, names, None)]
-        if not found:
-            if partial_steps := [name.step for names in held for name in names]:
-                text = "no snapshot is complete on all ranks and none is stored; starting anew"
-                self._notify(Notice("damaged", max(partial_steps), text))
-            return None
-
-        with contextlib.ExitStack() as locks:
-
-            def read(name: Name, source: Source) -> reader.Ready:
-                if source == "memory" or storage is None:
-                    return self._shelf.prepare(name, state, self._gradients, locks)
-                return reader.prepare(storage, name, state, group.rank, group.size, self._gradients)
-
-            candidates = [
-                (
-                    name,
-                    "host memory" if source == "memory" else str(storage),
-                    partial(group.together, partial(read, name, source)),
-                )
-                for name, source in found
-            ]
-            index, ready = first_whole(
-                candidates, lambda step, text: self._notify(Notice("damaged", step, text))
-            )
-            group.together(ready.apply)
-        name, source = found[index]
-        if ready.borrowed:
-            self._notify(Notice("skipped", name.step, borrowed_text(ready.borrowed)))
-        return Restored(name.step, ready.branch, source, ready.meta)
+        other = self._resume_from
+        recovery = Recovery(
+            self._group.together(lambda: self._storage),
+            None if other is None else partial(Storage, other, self._options),
+            self._shelf,
+            self._group,
+            self._gradients,
+            self._notify,
+        )
+        restored = recovery.restore(state, rollback)
+        self._serial, self._lineage = recovery.serial, recovery.lineage
+        return restored
 
     def latest_serial(self) -> int:
         """The highest branch serial that `restore` saw in memory or at the URL."""
@@ -156,15 +123,23 @@ class Tiers:
 
     def prepare(self, state: Mapping[str, object]) -> None:
         """Start the writer and fault in two buffers, in the background."""
-        self._start_uploads()
         captured = flatten(state, gradients=self._gradients)
         nbytes = captured.layout.addresses()[-1]
         device = next((tensor.device for tensor in captured.tensors if tensor.is_cuda), None)
-        with contextlib.suppress(OSError), self._changed:  # `stage` reports what fails here.
+        with contextlib.suppress(Exception), self._changed:  # `stage` reports what fails here.
+            self._start_uploads()
             for index in range(2 if self._shelf.folder or self._uploads else 0):
                 buffer = self._shelf.slot(index).buffer
                 if not buffer.ready(0, None):  # One that has been used may be uploading.
                     self._stager.then(partial(buffer.reserve, nbytes, device))
+
+    def check(self) -> None:
+        """Raise if no more checkpoints will be stored. It costs nothing.
+
+        The error is an `OvertakenError` if the directory is not this run's.
+        """
+        if self._uploads is not None and self._uploads.stopped is not None:
+            raise self._uploads.stopped
 
     def stage(
         self, step: int, state: Mapping[str, object], *, durable: bool, meta: dict[str, Any]
@@ -172,7 +147,9 @@ class Tiers:
         """Begin to copy `state`. False if it had nowhere to go, or no room; the latter is notified.
 
         The copy holds the next `optimizer.step()`, and counts for nothing until `confirm`.
+        It raises what `check` does.
         """
+        self.check()
         if self._branch is None:
             raise CheckpointError("stage() needs a branch; call begin() first")
         durable = durable and self._url is not None
@@ -180,27 +157,23 @@ class Tiers:
             return False
         captured = flatten(state, gradients=self._gradients)
         meta = msgspec.json.decode(msgspec.json.encode(meta))  # A copy, and known to be storable.
-        if durable:
-            self._start_uploads()
+        roles = self._weights.roles(state, captured) if self._url is not None else {}
+        if self._uploads is not None and self._uploads.has_stored:
+            self._lineage = msgspec.structs.replace(self._lineage, stored=True)
+        request = Save(self._branch, step, meta, captured.layout, roles, self._lineage)
         self.discard(step)
         slot = None
         try:
+            if durable:
+                self._start_uploads()
             small = captured.layout.addresses()[-1] <= SMALL_BYTES
             slot = self._take(SMALL_SLOTS if small else SLOTS, self._branch, durable)
-            copied = self._stager.start(captured, slot.buffer, [Changes.AT_STEP, Changes.FROZEN])
-        except (CheckpointError, OSError) as error:
+            digests = self._copy(captured, slot)
+        except (CheckpointError, OSError, MemoryError, RuntimeError) as error:
+            self.wait_copied()
             self._lose(step, slot, durable, error)
             return False
-
-        def checksum() -> list[str]:
-            seconds, started = copied.result(), time.thread_time()
-            kept = self._shelf.folder is not None
-            digests = snapshots.digests(slot.buffer.memory, captured.layout) if kept else []
-            self.copy_seconds = seconds + time.thread_time() - started
-            return digests
-
-        staged = Staged(Save(self._branch, step, meta, captured.layout), slot)
-        self._pending[step] = _Pending(staged, durable, self._stager.then(checksum))
+        self._pending[step] = _Pending(Staged(request, slot), durable, digests)
         return True
 
     def confirm(self, step: int) -> None:
@@ -217,8 +190,12 @@ class Tiers:
         self._stager.drain()
 
     def flush(self, timeout: float) -> None:
-        """Wait until the newest confirmed durable state, or a later one, is durable."""
+        """Wait until the newest confirmed durable state, or a later one, is durable.
+
+        It fails after `timeout` without progress, or of tries that all fail.
+        """
         self.wait_copied()
+        self.check()
         if self._unstaged is not None:
             raise self._unstaged
         if self._uploads is not None:
@@ -231,29 +208,23 @@ class Tiers:
             self._uploads.close()
         self._shelf.close()
 
-    def _stored(self, snapshot: Name | None) -> tuple[list[Name], int]:
-        """The checkpoints at the URL, and its latest serial. A snapshot can do without them."""
-        storage = self._storage
-        if storage is None:
-            return [], 0
-
-        def look() -> tuple[list[Name], int]:
-            names = catalog.names(storage)
-            return names, catalog.latest_serial(storage, names)
-
-        try:
-            action = look if snapshot is None else partial(storage.within, LISTING_SECONDS, look)
-            return self._group.from_first(action, tuple[list[Name], int])
-        except CheckpointError as error:
-            if snapshot is None:
-                raise
-            self._notify(Notice("failed", snapshot.step, f"{error}; using host memory alone"))
-            return [], 0
-
     def _start_uploads(self) -> None:
         if self._uploads is None and self._storage is not None:
-            writer = Writer(self._storage, self._settings)
+            writer = partial(Writer, self._storage, self._settings)
             self._uploads = Uploads(writer, self._shelf, self._changed, self._notify)
+
+    def _copy(self, captured: Captured, slot: Slot) -> "Future[list[str]]":
+        """Start the copy. The future gives the snapshot's digests."""
+        copied = self._stager.start(captured, slot.buffer, [Changes.AT_STEP, Changes.FROZEN])
+
+        def checksum() -> list[str]:
+            seconds, started = copied.result(), time.thread_time()
+            kept = self._shelf.folder is not None
+            digests = snapshots.digests(slot.buffer.memory, captured.layout) if kept else []
+            self.copy_seconds = seconds + time.thread_time() - started
+            return digests
+
+        return self._stager.then(checksum)
 
     def _take(self, count: int, branch: Branch, durable: bool) -> Slot:
         self.wait_copied()  # The last copy has all but ended, and its slot's fate must be known.
@@ -270,29 +241,31 @@ class Tiers:
     def _publish(self, pending: _Pending) -> None:
         request, slot = pending.staged
         try:
-            header = Header(request.branch, request.meta, request.layout, pending.digests.result())
+            digests = pending.digests.result()
+            header = Header(request.branch, request.meta, request.layout, digests, request.lineage)
             with self._changed:
                 self._shelf.publish(slot, pending.staged.name, header)
                 slot.release()
                 if self._uploads is not None:
                     self._uploads.add(pending.staged, pending.durable)
-        except (CheckpointError, OSError) as error:
+        except BaseException as error:  # Nobody reads this task's future.
             self._lose(request.step, slot, pending.durable, error)
             return
+        self._last_failure = ""
+        if pending.durable:
+            self._unstaged = None
         if slot.buffer.shortage and not self._told_shortage:
             self._told_shortage = True
             text = f"rollbacks may have to use storage: {slot.buffer.shortage}"
             self._notify(Notice("failed", request.step, text))
-        self._last_failure = ""
-        if pending.durable:
-            self._unstaged = None
 
-    def _lose(self, step: int, slot: Slot | None, durable: bool, cause: Exception) -> None:
-        if slot is not None:
-            slot.release()
+    def _lose(self, step: int, slot: Slot | None, durable: bool, failure: BaseException) -> None:
+        cause = cause_of(failure)
         error = CheckpointError(f"step {step} was not saved: {cause}")
         if durable:
             self._unstaged = error
-        if durable or str(cause) != self._last_failure:  # Snapshots may be tried at every step.
+        if slot is not None:
+            slot.release()
+        if durable or cause != self._last_failure:  # Snapshots may be tried at every step.
             self._notify(Notice("failed", step, str(error)))
-        self._last_failure = str(cause)
+        self._last_failure = cause

@@ -118,7 +118,7 @@ def test_a_killed_writer_and_a_full_disk_fail_one_save_each(tmp_path):
             saver.save(2, state).result()
         writer.suspend()
         saved = saver.save(3, state)
-        sending = saver._writer._channel
+        sending = saver._series._writer._channel.socket
         while not unread_by_peer(sending):
             os.sched_yield()
         writer.kill()
