@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from paft.checkpoint.errors import CheckpointError, DamagedError
+from paft.checkpoint.errors import CheckpointError, DamagedError, listing
 from paft.cli.numbers import count, positive_count
 from paft.cli.options import AsJson
 from paft.cli.terminal import byte_bar, print_columns, print_json, refuse, size, tell
@@ -132,6 +132,8 @@ def prune(
                     "restore, so nothing was removed; see `paft checkpoint verify`, and keep more"
                 )
         pruned = retention.prune(storage, rule, dry_run=dry_run, idle=idle)
+        for name in {*names} & {*catalog.names(storage)} - rule.kept(names) - {*pruned.checkpoints}:
+            tell(f"step {name.step} stays, as the last that is whole and has finite weights")
     steps = [name.step for name in pruned.checkpoints]
     if as_json:
         print_json({"steps": steps, "data_bytes": pruned.data_bytes, "dry_run": dry_run})
@@ -176,11 +178,15 @@ def import_(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="Safetensors, a torch.save file or a torch.distributed folder."
+            metavar="SOURCE",
+            help="Safetensors, a torch.save file, or a Trainer, accelerate or DCP folder.",
         ),
     ],
     url: Url,
-    step: Annotated[int, typer.Option(parser=count, metavar="N", help="Its step.")] = 0,
+    step: Annotated[
+        int | None,
+        typer.Option(parser=count, metavar="N", help="Its step.", show_default="a Trainer's, or 0"),
+    ] = None,
     entry: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Store all of it under this name."),
@@ -201,15 +207,20 @@ def import_(
         refuse(f"--tie {wrong[0]}: write MISSING=KEY, such as lm_head.weight=embed.weight.")
     ties = dict(text.split("=", 1) for text in tie or ())
     with _opened(url, may_be_new=True) as storage:
+        taken = f"{storage} has checkpoints, which an import would supersede; give a new URL."
         if catalog.names(storage):
-            refuse(f"{storage} has checkpoints, which an import would supersede; give a new URL.")
-        from paft.checkpoint import Checkpointer, importing
+            refuse(taken)
+        from paft.checkpoint import Checkpointer, folders, importing
 
         with byte_bar("Reading") as bar:
             state = importing.read_source(
                 path, entry=entry, skip=skip or (), ties=ties, progress=bar, tell=tell
             )
+        step = (folders.step_of(path) or 0) if step is None else step
         with byte_bar("Storing"), Checkpointer(url) as saver:
+            # A restore proves that there is none, and then the save supersedes none that appears.
+            if saver.restore({}) is not None:
+                refuse(taken)
             saver.save(step, state).result()
     typer.echo(printable(f"Imported {', '.join(state)} as step {step} of {storage}."))
 
@@ -249,6 +260,8 @@ def _print_checkpoints(rows: "list[Listed]") -> None:
     def note(row: "Listed") -> str:
         if row.damage:
             return f"damaged: {row.damage}"
+        if row.non_finite:
+            return f"not finite: {listing(row.non_finite, most=2)}"
         return f"delta on step {', '.join(map(str, row.needs))}" if row.needs else "base"
 
     print_columns(
