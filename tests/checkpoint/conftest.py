@@ -17,6 +17,25 @@ def url():
 
 
 @pytest.fixture
+def no_pauses(monkeypatch):
+    """Ask storage again as often as ever, but at once."""
+    monkeypatch.setattr("paft.checkpoint.storage.DOUBT_SECONDS", (0, 0))
+    monkeypatch.setattr("paft.checkpoint.uploads.FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("paft.checkpoint.uploads.LONGEST_RETRY_SECONDS", 0.001)
+
+
+@pytest.fixture
+def new():
+    """Makes a job's tiers, and closes them."""
+    from tests.checkpoint.test_tiers import make
+
+    made = []
+    yield lambda *args, **options: made.append(make(*args, **options)) or made[-1]
+    for one in made:
+        one.close()
+
+
+@pytest.fixture
 def disk():
     fsspec.register_implementation("faulty", Faulty, clobber=True)
     Faulty.disk = Disk()

@@ -1,5 +1,6 @@
 """Storage that the tests can slow down, take away or damage."""
 
+import errno
 import threading
 from typing import ClassVar
 
@@ -20,6 +21,9 @@ class Disk:
         self.away = False
         self.refused = None
         self.bytes_read = 0
+        self.capacity = None
+        # Called with the name and path of each request and a way to make it, and gives the answer.
+        self.answer = lambda call, path, real: real()
 
 
 class Faulty(MemoryFileSystem):
@@ -46,12 +50,35 @@ class Faulty(MemoryFileSystem):
         self.disk.bytes_read += len(data)
         return data
 
-    def pipe_file(self, path, *args, **options):
+    def pipe_file(self, path, value, **options):
         assert self.disk.open.wait(120)
         self._reach()
         if self.disk.refused and self.disk.refused in path:
             raise PermissionError(path)
-        super().pipe_file(path, *args, **options)
+        room = (self.disk.capacity or 1 << 60) - sum(f.size for f in list(self.store.values()))
+        super().pipe_file(path, value[:room], **options)
+        if len(value) > room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+
+_inside = threading.local()
+
+
+def _intercepted(call, method):
+    def request(self, path, *args, **options):
+        if getattr(_inside, "request", False):
+            return method(self, path, *args, **options)
+        _inside.request = True
+        try:
+            return self.disk.answer(call, path, lambda: method(self, path, *args, **options))
+        finally:
+            _inside.request = False
+
+    return request
+
+
+for _call in ("ls", "size", "cat_file", "pipe_file", "makedirs", "mv", "rm_file", "rmdir"):
+    setattr(Faulty, _call, _intercepted(_call, getattr(Faulty, _call)))
 
 
 def steps_in(url, options=None):

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +15,20 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, PerRank, catalog, chunks, reader
+from paft.checkpoint import (
+    Checkpointer,
+    CheckpointError,
+    PerRank,
+    catalog,
+    chunks,
+    exchange,
+    reader,
+    rollcall,
+    series,
+    staging,
+)
 from paft.checkpoint.errors import DamagedError, StorageError
-from paft.checkpoint.format import CHUNK_BYTES, Branch
+from paft.checkpoint.format import CHUNK_BYTES, Branch, Name
 from paft.checkpoint.group import Group
 from paft.checkpoint.layout import Layout, Shard, TensorInfo
 from paft.checkpoint.restoration import Target
@@ -158,6 +171,61 @@ def test_state_that_differs_by_rank_comes_back_at_its_own_size_only(tmp_path):
     assert loaded["marked"] == {0: {"count": 0}, 1: {"count": 0}}
 
 
+def save_on_one_rank_and_then_on_all(rank, folder):
+    series.ALONE_SECONDS = 0.1
+    state, total = {"w": torch.full((2,), float(rank))}, torch.ones(1)
+    stale = dist.PrefixStore("paft/save/1", dist.group.WORLD.get_group_store())
+    stale.set("question/1", "of an earlier attempt")
+    with Checkpointer(folder / "alone") as saver:
+        assert saver.restore(state) is None
+        if rank == 0:
+            with pytest.raises(CheckpointError, match=r"rank 1 to call save.*rank-0-alone"):
+                saver.save(1, state).result()
+        dist.all_reduce(total)
+        series.ALONE_SECONDS = 120
+        saver.save(2, state)
+
+    with Checkpointer(folder / "late") as saver:
+        for turn in range(2):
+            if rank == turn:
+                saver.save(1, state)
+            dist.all_reduce(total)
+
+    if rank == 0:
+        rollcall.PEER_SECONDS = 0.1
+        with pytest.raises(CheckpointError, match="rank 1 to call restore"):
+            Checkpointer(folder / "late").restore(state)
+    dist.all_reduce(total)
+    assert total.item() == 16
+
+
+def test_a_call_that_only_some_ranks_make_meets_none_of_the_scripts_collectives(tmp_path):
+    on_ranks(2, save_on_one_rank_and_then_on_all, tmp_path)
+    assert (steps_in(tmp_path / "alone"), steps_in(tmp_path / "late")) == ([2], [1])
+    assert checkpoint.load(tmp_path / "alone" / "rank-0-alone", 1)["w"].tolist() == [0, 0]
+
+
+def spoil_a_shard_and_tear_a_copy(rank, url):
+    state, written = sharded(0, "fsdp"), threading.Event()
+    weight = state["model"][0].weight
+    with Checkpointer(url, keep=1) as saver, torch.no_grad():
+        for step in (1, 2, 3):
+            saver.save(step, state)
+            weight.to_local()[0] = math.nan if rank else 0
+        saver.wait()
+        copy = staging._copy
+        staging._copy = lambda pairs: (not pairs or written.wait(60), copy(pairs))
+        saved = saver.save(4, state, overlap=True)
+        weight.mul_(2)
+        written.set()
+        assert "model/0.weight changed outside" in str(saved.exception())
+
+
+def test_sharded_weights_are_watched_on_every_rank(tmp_path):
+    on_ranks(2, spoil_a_shard_and_tear_a_copy, tmp_path)
+    assert steps_in(tmp_path) == [1, 3]
+
+
 def fail_together(rank):
     def fail(kind):
         if kind:
@@ -194,6 +262,24 @@ def save_boxes(storage, whole, boxes):
     with ThreadPoolExecutor(len(boxes)) as ranks:
         list(ranks.map(save, range(len(boxes))))
     return catalog.read_manifest(storage, catalog.find(storage))
+
+
+def test_a_rank_waits_for_as_long_as_another_keeps_storing_its_share(disk, monkeypatch):
+    """By a clock that each poll moves on by a second."""
+    clock = [0]
+
+    def sleep(_):
+        clock[0] += 1
+        if clock[0] < 50:
+            storage.write(f"data/{name}/{clock[0]}", [])
+
+    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=sleep))
+    monkeypatch.setattr(exchange, "PEER_SECONDS", 5)
+    storage, name, progress = Storage(disk.url), Name(1, "run", 1), []
+    peers = exchange.Exchange(storage, name, 0, 2, True, lambda: progress.append(1), lambda: None)
+    with pytest.raises(CheckpointError, match="waited 6 s for rank 1"):
+        peers.share([])
+    assert len(progress) == 49
 
 
 def read_box(storage, manifest, box):

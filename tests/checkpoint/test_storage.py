@@ -83,6 +83,17 @@ def test_files_are_written_listed_read_and_removed(place):
         storage.read("a/b/one")
 
 
+def test_a_path_is_never_a_pattern(place):
+    name = "l?=[0.1]*"
+    matched, odd = (place._replace(url=f"{place.url}/{each}") for each in ("lr=1", name))
+    with odd.saver(keep=1) as saver:
+        Storage(*matched).publish("manifests/other", b"")
+        for step in (1, 2):
+            saver.save(step, {"w": torch.tensor([step])})
+    assert steps_in(*odd) == [2] and odd.load()["w"].item() == 2
+    assert Storage(*matched).list("manifests") == {"other": 0}
+
+
 def test_a_run_is_saved_as_deltas_pruned_and_resumed_past_damage(place):
     state, history = training(width=64) | {"table": torch.randn(300_000)}, {}
     with place.saver(keep=2, overlap=True) as saver, place.saver() as watcher:

@@ -38,14 +38,6 @@ def make(url=None, memory_dir=None, notices=None, branch=FIRST, **options):
     return made
 
 
-@pytest.fixture
-def new():
-    made = []
-    yield lambda *args, **options: made.append(make(*args, **options)) or made[-1]
-    for one in made:
-        one.close()
-
-
 def keep(store, step, state=None, durable=True):
     state = state or {"w": torch.full((4,), float(step))}
     assert store.stage(step, state, durable=durable, meta={"position": 10 * step})
