@@ -154,6 +154,8 @@ class Checkpointer:
             group.together(ready.apply)
         self._history.restored(name, seen)
         self._waits.reset()
+        if self._series is not None and (ranks := self._ranks()) is not None:
+            self._series.meet_in(ranks)
         return None if name is None else name.step
 
     def wait(self) -> None:
@@ -175,6 +177,7 @@ class Checkpointer:
             if self._series is not None:
                 self._series.interrupt()
                 self._uploads.submit(self._series.stop)
+                self._series = None  # It holds the process group's store, and with that its port.
             self._uploads.close()
             self._stager.close()
             for buffer in self._buffers:

@@ -8,7 +8,6 @@ from typing import Any
 from . import dcp
 from .errors import CheckpointError, listing
 
-INDEX = ".index.json"
 TRAINER_STATE = "trainer_state.json"
 
 _MODELS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
@@ -17,6 +16,7 @@ _PART = re.compile(
     r"(?:(?P<kind>optimizer|scheduler|scaler)|(?:pytorch_)?model(?:_fsdp)?)"
     r"(?:_(?P<number>\d+))?(?:\.pt|\.bin|\.safetensors)?"
 )
+_INDEX = re.compile(r"\.index(\.\w+)?\.json\Z")  # A variant, such as fp16, goes inside it.
 _CUSTOM = re.compile(r"(custom_checkpoint_\d+)\.pkl")
 
 
@@ -49,6 +49,10 @@ def entry_of(path: Path) -> str | None:
     return None
 
 
+def is_index(path: Path) -> bool:
+    return _INDEX.search(path.name) is not None
+
+
 def step_of(folder: Path) -> int | None:
     """The step at which a transformers `Trainer` wrote the folder."""
     if not (folder / TRAINER_STATE).is_file():
@@ -70,9 +74,13 @@ def adapter_note(model: Path) -> str | None:
 
 
 def _model(folder: Path, taken: set[Path]) -> Path | None:
-    files = [path for path in folder.iterdir() if path.is_file() and path not in taken]
-    for suffix in (f".safetensors{INDEX}", ".safetensors", f".bin{INDEX}", ".bin"):
-        found = {p.name.removesuffix(suffix): p for p in files if p.name.endswith(suffix)}
+    files = {
+        _INDEX.sub(".index", path.name): path
+        for path in sorted(folder.iterdir(), key=lambda path: -len(path.name))  # No variant wins.
+        if path.is_file() and path not in taken
+    }
+    for suffix in (".safetensors.index", ".safetensors", ".bin.index", ".bin"):
+        found = {name.removesuffix(suffix): p for name, p in files.items() if name.endswith(suffix)}
         if known := [found[stem] for stem in _MODELS if stem in found]:
             return known[0]
         if len(found) == 1 and suffix != ".bin":  # `training_args.bin` is no model.

@@ -88,7 +88,7 @@ def _read_folder(
             if note := folders.adapter_note(path):
                 tell(note)
         state[name] = value
-        used.update([path, *(_indexed(path) if path.name.endswith(folders.INDEX) else ())])
+        used.update([path, *(_indexed(path) if folders.is_index(path) else ())])
     if not state:
         raise CheckpointError(f"{folder} holds nothing to import")
     left = [p.name + "/" * p.is_dir() for p in sorted(folder.iterdir()) if p not in used]
@@ -127,7 +127,7 @@ def _read(
 ) -> Any:
     if source.is_dir():
         return dcp.read(source, skip, progress)
-    if source.name.endswith(folders.INDEX):
+    if folders.is_index(source):
         return _read_shards(source, progress, tell)
     if _SHARD.fullmatch(source.name):
         tell(

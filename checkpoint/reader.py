@@ -37,10 +37,13 @@ def prepare(
     manifest = catalog.read_manifest(storage, name)
     chosen = selection.select(manifest, [*state, GRADIENTS] if gradients else state, rank, size)
     infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
-    entries = chosen.entries
-    if not manifest.meta and not any(info.parameter or info.buffer for info in infos.values()):
-        entries = aliases.rekeyed(entries, state)  # Nothing shows that it came from live modules.
-    restoration = Restoration(entries, infos, state, gradients=gradients)
+    try:
+        restoration = Restoration(chosen.entries, infos, state, gradients=gradients)
+    except CheckpointError:
+        from_live = manifest.meta or any(info.parameter or info.buffer for info in infos.values())
+        if from_live or (entries := aliases.rekeyed(chosen.entries, state)) == chosen.entries:
+            raise
+        restoration = Restoration(entries, infos, state, gradients=gradients)
     plan = _Plan()
     for key, target in restoration.targets.items():
         plan.add(chosen.tensors[key], target)

@@ -10,7 +10,7 @@ import secrets
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import torch.distributed as dist
@@ -32,12 +32,13 @@ class AbsentError(CheckpointError):
 
 
 class RollCall:
-    def __init__(self, group: dist.ProcessGroup, call: str, number: int = 0) -> None:
+    def __init__(self, group: "dist.ProcessGroup", call: str, number: int = 0) -> None:
         self._store = PrefixStore(f"paft/{call}/{number}", group.get_group_store())
+        self.group = ref(group)
         self._rank, self._size, self._call = group.rank(), group.size(), call
 
     @classmethod
-    def for_saves(cls, group: dist.ProcessGroup) -> "RollCall":
+    def for_saves(cls, group: "dist.ProcessGroup") -> "RollCall":
         """Saves meet in the background, so checkpointers are paired by their first saves' order."""
         _savers[group] = _savers.get(group, 0) + 1
         return cls(group, "save", _savers[group])

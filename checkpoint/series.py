@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch.distributed as dist
 from msgspec.structs import replace
 
 from . import finite, lineage
@@ -73,7 +74,7 @@ class History:
 
 
 class Series:
-    """One thread makes all calls but `interrupt`. `roll` is None for a single rank."""
+    """The upload thread makes its saves. `roll` is None for a single rank."""
 
     def __init__(
         self,
@@ -93,6 +94,11 @@ class Series:
 
     def start(self) -> None:
         self._writer.start()
+
+    def meet_in(self, group: "dist.ProcessGroup") -> None:
+        """While no save is under way: follow a script that has made its process group anew."""
+        if self._roll is not None and self._roll.group() is not group:
+            self._roll = RollCall.for_saves(group)
 
     def interrupt(self) -> None:
         self._interrupted = True

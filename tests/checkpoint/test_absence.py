@@ -13,7 +13,10 @@ from paft.checkpoint.errors import StorageError
 from paft.checkpoint.storage import Storage
 from tests.checkpoint.disks import Faulty, steps_in, summary
 
-pytestmark = [pytest.mark.usefixtures("no_pauses"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.usefixtures("no_pauses"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
 
 FROZEN = torch.randn(2000, generator=torch.Generator().manual_seed(0))
 

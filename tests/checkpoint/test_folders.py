@@ -93,12 +93,13 @@ def test_accelerates_folder_gives_every_model_optimizer_and_registered_object(ur
     assert checkpoint.load(url)["scaler"]["scale"] == 65536
 
 
-def test_shards_of_either_format_are_joined_and_must_be_complete(tmp_path):
+@pytest.mark.parametrize("index", ["index.json", "index.fp16.json"])
+def test_pickled_shards_are_joined_and_must_be_complete(tmp_path, index):
     weights, told = {"a": torch.ones(2), "b": torch.zeros(3)}, []
     files = {key: f"pytorch_model-0000{at}-of-00002.bin" for at, key in enumerate(weights, 1)}
     for key, name in files.items():
         torch.save({key: weights[key]}, tmp_path / name)
-    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    (tmp_path / f"pytorch_model.bin.{index}").write_text(json.dumps({"weight_map": files}))
     assert_same(read_source(tmp_path, tell=told.append), {"model": weights})
     assert not told
     read_source(tmp_path / files["a"], tell=told.append)
