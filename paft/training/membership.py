@@ -57,7 +57,7 @@ class Membership:
         self._link.send(wire.Tell(event, self._place.size))
 
     def work(self, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
-        if self._failure:
+        if self._failure and microbatch is not None:
             raise self._failure
         progress = self._link.report.activity.progress + 1
         self.note(activity=Activity(progress, False, self._allowance, microbatch, samples))
@@ -101,6 +101,8 @@ class Membership:
         self.wait()
         with self._changed:
             self._changed.wait_for(lambda: self._dismissal or self._failure or done())
+        if self._failure:
+            raise self._failure
         if self._dismissal:
             raise Ended(f"this replica is out of the job: {self._dismissal.reason}")
         self.work()

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from paft.collectives import gloo
 from paft.collectives.group import Group, GroupError
+from paft.system.threads import ThreadError
 from tests.collectives.members import FileBoard, run, until
 
 
@@ -192,6 +193,71 @@ def test_groups_aborted_at_any_moment_leak_no_thread_or_descriptor():
         until(lambda: holdings() == before)
 
     run(3, body)
+
+
+def test_bytes_that_arrive_within_one_exchange_are_traffic_and_a_silent_peer_is_none():
+    parts = [torch.zeros(1000) for _ in range(3)]
+
+    def body(member):
+        group = member.group()
+        link = group.submit(lambda link: link).wait()
+        if member.index == 1:
+            for number, part in enumerate(parts):
+                member.hear(f"send-{number}")
+                link._gloo.send([part.add_(1)], 0, 0).wait()
+            member.hear("seen")
+            return group.submit(lambda link: link.exchange([0])).wait()
+        task = group.submit(lambda link: link.exchange([1], receives=[(1, p) for p in parts]))
+        until(lambda: len(link._receiving) > len(parts))
+        seen = [group.traffic(), group.traffic()]
+        for number, part in enumerate(parts):
+            member.tell(f"send-{number}")
+            until(part.all)
+            seen.append(group.traffic())
+        seen.append(group.traffic())
+        member.tell("seen")
+        task.wait()
+        return [*seen, group.traffic(), group.traffic()]
+
+    waiting, slow, ended = ["still"] * 2, ["moving", "crawling", "crawling"], ["moving", "still"]
+    assert run(2, body)[0] == [*waiting, *slow, "still", *ended]
+
+
+@pytest.mark.parametrize("error", [MemoryError, SystemExit, RuntimeError])
+def test_a_jobs_own_exception_is_not_blamed_on_a_peer(error):
+    def fail(link):
+        raise error("here")
+
+    def body(member):
+        group = member.group()
+        if member.index:
+            return swap_until_it_fails(group, torch.zeros(1))
+        with pytest.raises(ThreadError, match=f"{error.__name__}: here"):
+            group.submit(fail).wait()
+        return until(is_closed)
+
+    run(2, body)
+
+
+@pytest.mark.parametrize("name", ["paft-group", "paft-group-closer", "paft-group-visitor"])
+def test_a_thread_that_cannot_start_fails_the_group_and_leaves_no_other(name, monkeypatch):
+    start = threading.Thread.start
+
+    def refusing(thread):
+        if thread.name == name:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    def body(member):
+        if member.index == 0:
+            monkeypatch.setattr(threading.Thread, "start", refusing)
+            board = member.board(0)
+            with pytest.raises(ThreadError, match=f"{name} failed"):
+                swap(member.group(board=board), torch.zeros(1)).wait()
+            board.over.set()
+            until(is_closed)
+
+    run(2, body)
 
 
 def test_an_unknown_backend_is_refused(monkeypatch, tmp_path):

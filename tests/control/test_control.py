@@ -70,3 +70,9 @@ def test_the_ranks_news_of_a_checkpoint_makes_one_event():
     assert news.hear(part, ranks=2) == [events.Saving("durable", 8, seconds=1.0, nbytes=20)]
     damaged = events.Saving("damaged", 8)
     assert [news.hear(damaged, ranks=2) for _ in range(3)] == [[damaged], [], []]
+
+
+def test_notices_of_one_step_that_say_different_things_are_each_told_once():
+    news = News()
+    notices = [events.Saving("failed", 8, text) for text in ("no shared memory", "no storage")]
+    assert [told for each in notices * 2 for told in news.hear(each, ranks=2)] == notices

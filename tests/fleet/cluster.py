@@ -25,6 +25,7 @@ class Host:
         self.mute = self.leaving = False
         self.arrive = True
         self.flaw = ""
+        self.sources = {}
         self.unreachable = set()
         self.exited, self.states, self.done = [], {}, {}
 
@@ -36,6 +37,8 @@ class Host:
             self.number,
             f"node{self.number}",
             settings,
+            command=("train.py",),
+            sources=self.sources if self.orders.vouched < len(self.sources) else {},
             run_dir="run" if self.number == 0 else None,
             address=f"node{self.number}:1",
             running=tuple(

@@ -101,3 +101,29 @@ def test_a_host_behind_a_cut_link_gets_no_replica_until_its_probes_pass():
     cluster.hosts[2].unreachable = set()
     cluster.wait(1.5)
     assert cluster.slots()[2] == ["0/2"]
+
+
+def crawl(cluster, seconds):
+    for _ in range(seconds):
+        cluster.supervisor.congested(cluster.now)
+        cluster.wait(1)
+
+
+def test_a_host_whose_reports_wait_behind_a_slow_transfer_is_silent_only_once_that_stops():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    cluster.hosts[1].mute = True
+    crawl(cluster, 20)
+    assert not cluster.of(Silent)
+    cluster.wait(5)
+    assert cluster.of(Silent)
+
+
+def test_a_probe_that_is_lost_behind_a_slow_transfer_is_no_cut():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    cluster.hosts[0].unreachable = {1}
+    crawl(cluster, 1)
+    cluster.signal(Overdue(tuple(cluster.lives())))
+    assert not cluster.of(Severed)
+    cluster.wait(5)
+    cluster.signal(Overdue(tuple(cluster.lives())))
+    assert cluster.of(Severed)

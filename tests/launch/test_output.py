@@ -1,0 +1,56 @@
+"""A launcher whose streams are closed, or are not read."""
+
+import os
+import signal
+import subprocess
+import threading
+
+import pytest
+
+from paft import events
+from paft.launch import spool
+from tests.launch.launches import PAFT, PATIENCE, scratch_of, until
+
+RUN = [*PAFT, "run", "--run-dir", "run"]
+
+
+def test_a_launch_with_every_stream_closed_runs_and_keeps_its_logs(folder):
+    folder.write("loud.py", "print('preloaded')")
+    folder.write("train.py", "import sys; print('out', sys.stdin.read())")
+    words = [*RUN, "--preload", "loud", "train.py"]
+    assert subprocess.call(words, cwd=folder.path, preexec_fn=lambda: os.closerange(0, 3)) == 0
+    assert (folder.run_dir / "workers/replica0-life1-rank0.log").read_text() == "out \n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_ends_the_wait_for_a_reader(folder, number):
+    folder.write("loud.py", "print('x' * 1_000_000)")
+    folder.write("train.py", "")
+    words = [*RUN, "--grace", "0.1", "--preload", "loud", "train.py"]
+    with subprocess.Popen(words, cwd=folder.path, stdout=subprocess.PIPE) as launcher:
+        until(lambda: folder.logged(events.RunEnded, exit_code=0))
+        until(lambda: not scratch_of(launcher))  # all else is over
+        assert launcher.poll() is None
+        launcher.send_signal(number)
+        assert launcher.wait(PATIENCE) == 0
+
+
+def test_output_that_nobody_takes_is_bounded_and_a_failed_write_stops_no_other(monkeypatch):
+    monkeypatch.setattr(spool, "MOST_WAITING", 2500)
+    reading, written = threading.Event(), []
+
+    def write(where, data):
+        reading.wait()
+        if where == "broken":
+            raise MemoryError
+        written.append(data)
+
+    output = spool.Spool("test", write)
+    for where in "broken", *["out"] * 5:
+        output.put(where, b"x" * 1000)
+    reading.set()
+    until(lambda: len(written) == 2)
+    output.put("out", b"next")
+    output.close(lambda: True)
+    assert written[2].startswith(b"\npaft: 3000 bytes were dropped")
+    assert written[2].endswith(b"next")
