@@ -40,6 +40,7 @@ from paft.launch.forking import (
     Request,
     Signal,
 )
+from paft.system import spawning
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources
@@ -204,6 +205,7 @@ def _warm_up(preload: list[str], argv: list[str], imports: Imports) -> Complaint
         finalizer.atexit = False
     sys.argv = argv
     imports.install()
+    spawning.hand_down(imports.sources)
     if complaint := _import(preload, "preload"):
         return complaint
     # A collection in a worker would write to, and so copy, every page that holds an object.

@@ -59,7 +59,7 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
         with contextlib.ExitStack() as stack:
             launcher = _Launcher(options, describe, stack)
             if companion and launcher.run_dir:
-                stack.enter_context(companion(launcher.run_dir.path))
+                stack.enter_context(companion(launcher.run_dir.name))
             return launcher.run()
     except LeaveError as leave:
         return leave.code

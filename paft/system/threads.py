@@ -32,7 +32,7 @@ def start(
             except BaseException as error:
                 if on_failure is None:
                     raise
-                on_failure(ThreadError(name, error))
+                on_failure(error if isinstance(error, ThreadError) else ThreadError(name, error))
         except BaseException:
             _exit_with_traceback()
 

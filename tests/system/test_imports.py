@@ -15,10 +15,12 @@ from tests import jobs
 WORKER = """
 import sys, traceback
 sys.stdout.reconfigure(errors="replace")
+from paft.system import spawning
 from paft.system.imports import Imports
 from paft.system.sources import Sources
 imports = Imports(Sources(int(sys.argv[1])))
 imports.install()
+spawning.hand_down(imports.sources)
 try:
     exec(sys.argv[2])
 except Exception:
@@ -150,3 +152,20 @@ def test_an_entry_that_a_kill_cut_short_spoils_no_other(project):
     os.write(project.sources.descriptor, b'\n["text","%s/flat.py","VkFM' % bytes(project.root))
     assert project.values() == project.values() == "1 1 1 1"
     assert "flat.py" in project.sources.used()
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_processes_that_multiprocessing_starts_afresh_run_the_same_text(project, method):
+    script = f"""
+        import multiprocessing, flat
+        def show():
+            print("launched", flat.VALUE)
+        if __name__ == "__main__":
+            multiprocessing.get_context({method!r}).Process(target=show).start()
+    """
+    path = project.write("train.py", script)
+    code = f"__file__ = {str(path)!r}; {SCRIPT}"
+    assert project.life(code) == "launched 1"
+    project.write("train.py", script.replace("launched", "edited"))
+    project.write_modules(22)
+    assert project.life(code) == "launched 1"
