@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from . import objects, sharding, values
 from .errors import CheckpointError
-from .layout import DTYPES, Layout, Node, Shard, TensorInfo
+from .layout import DTYPES, OWN, Layout, Node, Shard, TensorInfo
 
 GRADIENTS = "gradients"
 _DTYPE_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
@@ -51,6 +51,8 @@ def _no_collections() -> Iterator[None]:
 def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured:
     """Describe `state`. The tensors alias the live ones, and tied ones appear once."""
     objects.check_state(state)
+    described = state if isinstance(state, objects.Described) else None
+    walk = _Walk(described is not None)
     if gradients:
         if GRADIENTS in state:
             raise CheckpointError(f"gradients=True uses the key {GRADIENTS!r}; rename that entry")
@@ -59,17 +61,22 @@ def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured
             for path, parameters in objects.parameters_by_path(state).items()
         }
         state = {**state, GRADIENTS: grads}
-    walk = _Walk()
     try:
         entries = {name: values.encode(value, name, walk.other) for name, value in state.items()}
     except RecursionError:
         raise CheckpointError("cannot store a state that contains itself") from None
+    if described is not None:
+        walk.written.update(described.written())
+        walk.frozen.update(described.steady())
+        if entries[OWN] == values.mapping_node({}):
+            del entries[OWN]
     changes = [walk.changes(source) for source in walk.sources]
     return Captured(Layout(entries, walk.labelled_shards()), walk.tensors, changes, walk.optimizers)
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, described: bool) -> None:
+        self._described = described
         self.shards: list[Shard] = []
         self.tensors: list[torch.Tensor] = []
         self.sources: list[torch.Tensor] = []
@@ -79,9 +86,9 @@ class _Walk:
         self._offsets = sharding.Offsets()
         # These hold the ids of tensors, which the modules and optimizers keep alive.
         self._stepped: set[int] = set()
-        self._renormed: set[int] = set()
+        self.written: set[int] = set()
         self._buffers: set[int] = set()
-        self._frozen: set[int] = set()
+        self.frozen: set[int] = set()
         self._parameter_of: dict[int, int] = {}
         self._paths: dict[int, str] = {}
 
@@ -95,11 +102,11 @@ class _Walk:
         return shards
 
     def changes(self, source: torch.Tensor) -> Changes:
-        if id(source) in self._renormed:
+        if id(source) in self.written:
             return Changes.ANY_TIME
         if id(source) in self._stepped:
             return Changes.AT_STEP
-        return Changes.FROZEN if id(source) in self._frozen else Changes.ANY_TIME
+        return Changes.FROZEN if id(source) in self.frozen else Changes.ANY_TIME
 
     def other(self, value: Any, path: str) -> Node:
         if isinstance(value, torch.Tensor):
@@ -111,7 +118,7 @@ class _Walk:
         if isinstance(value, Optimizer):
             return self._optimizer(value, path)
         if objects.is_stateful(value):
-            return values.encode(value.state_dict(), path, self.other)
+            return values.encode(objects.state_of(value), path, self.other)
         if type(value) is np.ndarray and value.dtype.name in DTYPES and value.dtype.isnative:
             return {"ndarray": self._tensor(torch.from_numpy(value.copy()), path)}
         return values.refuse(value, path)
@@ -121,7 +128,7 @@ class _Walk:
             self._buffers.update(map(id, part._buffers.values()))
             # Its forward pass rescales rows of the weight in place.
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
-                self._renormed.add(id(part.weight))
+                self.written.add(id(part.weight))
         state = objects.module_state(module)
         keys = objects.plain_keys(module, state)
         # Other modules without gradients, such as an average or a target network, are not at rest.
@@ -130,22 +137,29 @@ class _Walk:
             if isinstance(value, nn.Parameter):
                 self._paths.setdefault(id(value), f"{path}/{keys[key]}")
                 if trained and not value.requires_grad:
-                    self._frozen.add(id(value))
-        items = ((keys[key], value) for key, value in state.items())
+                    self.frozen.add(id(value))
+        items = (
+            (keys[key], value)
+            for key, value in state.items()
+            if not (self._described and objects.is_left_to_owner(value))
+        )
         return {"dict": values.encode_items(items, path, self.other)}
 
     def _optimizer(self, optimizer: Optimizer, path: str) -> Node:
-        self.optimizers.append(optimizer)
+        steppers = objects.optimizers_in(optimizer)
+        self.optimizers += steppers
+        # A schedule-free optimizer also moves the weights when its mode changes.
+        moves = any(hasattr(each, "eval") for each in steppers) or not steppers
         for group in optimizer.param_groups:
-            self._stepped.update(map(id, group["params"]))
+            (self.written if moves else self._stepped).update(map(id, group["params"]))
         for parameter, moments in optimizer.state.items():
             if isinstance(moments, dict):
-                self._stepped.update(map(id, moments.values()))
+                self._stepped.update(map(id, () if moves else moments.values()))
                 self._parameter_of.update(dict.fromkeys(map(id, moments.values()), id(parameter)))
         state = optimizer.state_dict()
         if isinstance(state.get("state"), dict):
             # Moments are listed in the order of first use, which may differ between replicas.
-            ordered = sorted(state["state"].items(), key=lambda item: (len(str(item[0])), item[0]))
+            ordered = sorted(state["state"].items(), key=lambda item: _in_order(str(item[0])))
             state = {**state, "state": dict(ordered)}
         return values.encode(state, path, self.other)
 
@@ -175,6 +189,10 @@ class _Walk:
         self.tensors.append(tensor)
         self.sources.append(source)
         return name
+
+
+def _in_order(key: str) -> tuple[int, str]:
+    return len(key), key
 
 
 def _storable(source: torch.Tensor, path: str) -> torch.Tensor:

@@ -1,15 +1,18 @@
 """One rank's state as a header and a list of tensors, to hand to a rank with the same layout."""
 
+import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import torch
 
-from . import pages
+from . import pages, values
+from .buffers import views
 from .capture import Changes, flatten
 from .errors import CheckpointError, listing
-from .layout import Layout
+from .layout import OWN, Layout
 from .restoration import Restoration
 
 
@@ -30,6 +33,41 @@ def capture(state: Mapping[str, object], *, copy: bool = True) -> Image:
         for tensor, changes in zip(captured.tensors, captured.changes, strict=True)
     ]
     return Image(msgspec.json.encode(captured.layout), tensors)
+
+
+def to_bytes(value: object) -> bytes:
+    """A small value with its tensors, in one piece."""
+    captured = flatten({"": value})
+    layout = captured.layout
+    memory = torch.zeros(layout.addresses()[-1], dtype=torch.uint8, device="cpu")
+    for view, tensor in zip(views(memory, layout), captured.tensors, strict=True):
+        view.copy_(tensor)
+    header = msgspec.json.encode(layout)
+    return struct.pack("<Q", len(header)) + header + memory.numpy().tobytes()
+
+
+def from_bytes(data: bytes) -> Any:
+    end = 8 + struct.unpack_from("<Q", data)[0]
+    layout = msgspec.json.decode(data[8:end], type=Layout)
+    memory = torch.from_numpy(np.frombuffer(data, np.uint8, offset=end).copy())
+    device = torch.accelerator.current_accelerator() or "cpu"
+    tensors = {
+        shard.tensor.name: view.to(device if shard.tensor.accelerator else "cpu", copy=True)
+        for shard, view in zip(layout.shards, views(memory, layout), strict=True)
+    }
+    return values.decode(layout.entries[""], tensors.__getitem__)
+
+
+def sink(header: bytes, own: Image) -> list[torch.Tensor]:
+    """Room for an image of the state that `own` was taken of, which is not needed twice."""
+    shards = msgspec.json.decode(header, type=Layout).shards
+    held = dict(zip(msgspec.json.decode(own.header, type=Layout).shards, own.tensors, strict=True))
+    return [
+        held[shard]
+        if shard in held and not shard.tensor.name.startswith(OWN)
+        else torch.empty(shard.shape, dtype=getattr(torch, shard.tensor.dtype), device="cpu")
+        for shard in shards
+    ]
 
 
 class Incoming:

@@ -8,6 +8,9 @@ import msgspec
 Node: TypeAlias = Any
 """A value in its stored form, which is JSON. See `values`."""
 
+OWN = "__paft__"
+"""The entry in which a job keeps what the objects of its state leave out."""
+
 # Bytes in an element, and in each of the numbers that make it up.
 DTYPES: dict[str, tuple[int, int]] = {
     **dict.fromkeys(["bool", "uint8", "int8", "float4_e2m1fn_x2", "float8_e8m0fnu"], (1, 1)),

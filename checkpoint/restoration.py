@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from . import moments, objects, pages, sharding, values
 from .capture import GRADIENTS
 from .errors import CheckpointError, DamagedError, listing
-from .layout import Node, TensorInfo
+from .layout import OWN, Node, TensorInfo
 
 Finish = Callable[[], Any]
 """Gives a restored value, and loads it into its live object, once the tensors are filled."""
@@ -42,8 +42,11 @@ class Restoration:
         self.targets: dict[str, Target] = {}
         self._state = state
         self._infos = tensors
+        if isinstance(state, objects.Described):
+            entries = {OWN: values.mapping_node({}), **entries}
+            state.fit(values.decode(entries[OWN], self._placeholder))
         self._placed: dict[str, torch.Tensor] = {}
-        self._used: set[int] = set()
+        self._same_type: dict[int, bool] = {}  # as it was stored, by a live tensor's id
         self._offsets = sharding.Offsets()
         self._claims = pages.Claims()
         self._budget = pages.Budget()
@@ -89,7 +92,7 @@ class Restoration:
         if isinstance(live, Optimizer):
             return self._bind_optimizer(node, live, path)
         if objects.is_stateful(live):
-            return _then(self._bind(node, live.state_dict(), path, False), live)
+            return _then(self._bind(node, objects.state_of(live), path, False), live)
         if tag == "tensor":
             return self._bind_tensor(body, live, path, in_place)
         nodes = values.children(node)
@@ -103,6 +106,8 @@ class Restoration:
 
     def _bind_tensor(self, name: str, live: Any, path: str, in_place: bool) -> Finish:
         tensor = self._place(name, live, in_place)
+        if in_place and isinstance(live, torch.Tensor):
+            self._same_type[id(live)] = live.dtype == tensor.dtype
         # Others refer to a parameter, and the state's own dict may be thrown away after the call.
         lasting = isinstance(live, nn.Parameter) or (torch.is_tensor(live) and path in self._state)
         if tensor is live or not in_place or not lasting or not self._claims.take(live):
@@ -156,11 +161,12 @@ class Restoration:
         state = objects.module_state(module)
         keys = objects.plain_keys(module, state)
         nodes = values.children(node) or {}
-        finishes = {}
+        finishes, described = {}, isinstance(self._state, objects.Described)
         for key, live in state.items():
             at = f"{path}/{keys[key]}"
             if keys[key] not in nodes:
-                self._problems.append(f"{at}: not stored, {_shape(live)} here")
+                if not (described and objects.is_left_to_owner(live)):
+                    self._problems.append(f"{at}: not stored, {_shape(live)} here")
                 continue
             child = nodes.pop(keys[key])
             if nn.parameter.is_lazy(live):
@@ -169,7 +175,7 @@ class Restoration:
                 if live.is_meta:
                     self._problems.append(f"{at}: on the meta device; call to_empty() first")
                     continue
-                if self._stored_shape(child) != _shape(live):
+                if self._stored_shape(child) != _shape(live) and not _resizes(module, key):
                     self._problems.append(
                         f"{at}: {self._stored_shape(child)} stored, {_shape(live)} here"
                     )
@@ -181,9 +187,9 @@ class Restoration:
         def finish() -> object:
             loaded = {key: item() for key, item in finishes.items()}
             # load_state_dict takes time quadratic in a module's children, so skip it if it is idle.
-            if _loads_specially(module) or any(loaded[key] is not state[key] for key in state):
+            if _loads_specially(module) or any(loaded[key] is not state[key] for key in loaded):
                 state.update(loaded)  # This keeps the versions that `state` carries.
-                module.load_state_dict(state)
+                _load_module(module, state)
             return module
 
         return finish
@@ -209,16 +215,7 @@ class Restoration:
         state = self._bind(reordered, live, path, False)
 
         def finish() -> object:
-            loaded = state()
-            optimizer.load_state_dict(loaded)
-            # torch casts moments to their parameter's type, which would round fp32 ones.
-            for index, parameter in parameters.items():
-                if id(parameter) not in self._used:  # It was stored with another type, or not.
-                    continue
-                for key, moment in loaded["state"].get(index, {}).items():
-                    cast = optimizer.state[parameter].get(key)
-                    if torch.is_tensor(moment) and cast is not None and cast.dtype != moment.dtype:
-                        optimizer.state[parameter][key] = moment.to(cast.device)
+            moments.load(optimizer, state(), self._same_type)
             return optimizer
 
         return finish
@@ -237,13 +234,12 @@ class Restoration:
         if name in self._placed:
             return self._placed[name]
         dtype = getattr(torch, info.dtype)
-        if not isinstance(live, torch.Tensor) or live.is_meta:
+        if not isinstance(live, torch.Tensor) or live.is_meta or nn.parameter.is_lazy(live):
             tensor = self._fresh(info, None)
         elif live.shape != info.shape:
             tensor = self._fresh(info, live)
         elif in_place and live.dtype == dtype and _writable(live) and self._claims.take(live):
             tensor = live
-            self._used.add(id(live))
         else:
             tensor = torch.empty_like(live, dtype=dtype)
         self._placed[name] = tensor
@@ -267,6 +263,11 @@ class Restoration:
             device = torch.accelerator.current_accelerator(check_available=True)
         return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device=device or "cpu")
 
+    def _placeholder(self, name: str) -> torch.Tensor:
+        info = self._info(name)
+        pages.Budget().spend(info.bytes_in(info.shape))
+        return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+
     def _info(self, name: object) -> TensorInfo:
         if not isinstance(name, str) or name not in self._infos:
             raise DamagedError(f"the tensor {name!r} is named but not stored")
@@ -279,16 +280,45 @@ class Restoration:
 
 def _objects_first(keys: Iterable[Any], live: Mapping[Any, object]) -> list[Any]:
     """A module has the first claim on its memory, which a plain dict may alias."""
-    return sorted(keys, key=lambda key: not any(objects.stateful_objects(live.get(key))))
+    return sorted(
+        keys,
+        key=lambda key: (key == OWN, not any(objects.stateful_objects(live.get(key)))),
+    )
 
 
 def _shape(value: object) -> str:
-    return str(list(value.shape)) if isinstance(value, torch.Tensor) else "a value"
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+        return "a value"
+    return str(list(value.shape))
+
+
+def _resizes(module: nn.Module, key: str) -> bool:
+    """Whether a buffer's own module decides what shapes it loads, as an observer does."""
+    path, _, name = key.rpartition(".")
+    owner = dict(module.named_modules(remove_duplicate=False)).get(path)
+    if owner is None or name not in owner._buffers:
+        return False
+    return not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
+
+
+def _load_module(module: nn.Module, state: dict[str, Any]) -> None:
+    # torch copies into every buffer, and refuses that for an expanded one, even its own values.
+    expanded = [
+        (buffer, buffer.data)
+        for buffer in module.buffers()
+        if not objects.is_left_to_owner(buffer) and 0 in buffer.stride() and not _writable(buffer)
+    ]
+    for buffer, view in expanded:
+        buffer.data = view.contiguous()
+    module.load_state_dict(state)
+    for buffer, view in expanded:
+        if torch.equal(buffer, view):
+            buffer.data = view
 
 
 def _then(state: Finish, live: Any) -> Finish:
     def finish() -> object:
-        live.load_state_dict(state())
+        objects.load(live, state())
         return live
 
     return finish

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from . import values
 from .errors import CheckpointError, DamagedError, listing
 from .format import Entry, Manifest, Piece, Stored
-from .layout import Node
+from .layout import OWN, Node
 
 
 class Selection(NamedTuple):
@@ -78,6 +78,9 @@ def select(manifest: Manifest, wanted: Iterable[str], rank: int, size: int) -> S
     for entry in manifest.entries:
         if entry.name not in wanted:
             continue
+        if entry.name == OWN:
+            _borrow(entry, tensors, selection)
+            continue
         if entry.ranks is not None or list(values.tagged(entry.value, "per_rank")):
             differing[entry.name] = None
             continue
@@ -96,3 +99,14 @@ def select(manifest: Manifest, wanted: Iterable[str], rank: int, size: int) -> S
             f"Run on {manifest.size} ranks, or leave it out of the state to restore."
         )
     return selection
+
+
+def _borrow(entry: Entry, tensors: Tensors, selection: Selection) -> None:
+    """What a job keeps beside its modules' `state_dict` is treated as their buffers are."""
+    if holds(entry, 0):
+        selection.entries[entry.name] = entry.value
+        for name in values.tagged(entry.value, "tensor", "ndarray"):
+            if stored := tensors.shared(name) or tensors.own(name, 0):
+                selection.tensors[name] = stored
+            if not tensors.shared(name):
+                selection.borrowed.append(name)

@@ -133,6 +133,11 @@ class Tiers:
                 if not buffer.ready(0, None):  # One that has been used may be uploading.
                     self._stager.then(partial(buffer.reserve, nbytes, device))
 
+    @property
+    def unstaged(self) -> bool:
+        """Whether the last state that was to be stored could not even be copied."""
+        return self._unstaged is not None
+
     def check(self) -> None:
         """Raise if no more checkpoints will be stored. It costs nothing.
 

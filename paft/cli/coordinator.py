@@ -20,9 +20,7 @@ def coordinator(
     from paft.control.sockets import AddressError
     from paft.launch.options import LaunchError
     from paft.launch.run_dir import create
-    from paft.system import streams
 
-    streams.occupy()
     try:
         code = serve(address, RunFolder(create(run_dir)), typer.echo)
     except (AddressError, LaunchError) as error:

@@ -3,6 +3,7 @@
 import typer
 
 from paft.cli import checkpoint
+from paft.cli.chaos import chaos
 from paft.cli.coordinator import coordinator
 from paft.cli.drain import drain
 from paft.cli.plan import plan
@@ -18,6 +19,7 @@ _EXAMPLES = """Examples:
   paft run --replicas 3 --inject kill:replica=1,step=20 train.py
   paft run --platform clemente --racks 2 train.py
   torchrun --nproc-per-node 3 -m paft run train.py
+  paft chaos train.py --steps 50
   paft report paft-runs/20260101-120000
   paft plan --gpus 32768 --platform clemente
 """
@@ -31,7 +33,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 # Whatever follows the script is the script's.
-app.command(context_settings={"allow_interspersed_args": False})(run)
+for launches in (run, chaos):
+    app.command(context_settings={"allow_interspersed_args": False})(launches)
 for command in (status, report, drain, coordinator, plan, simulate):
     app.command()(command)
 app.add_typer(checkpoint.app, name="checkpoint")

@@ -1,7 +1,7 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,3 +24,7 @@ ReserveRacks = Annotated[
 ]
 PlatformName = Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(PLATFORMS)}.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def at_least(least: int, text: str) -> Any:
+    return typer.Option(help=text, min=least, metavar="N")

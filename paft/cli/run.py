@@ -8,11 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from paft.cli.options import at_least
 from paft.cli.terminal import refuse
-
-
-def _count(text: str, least: int = 1) -> Any:
-    return typer.Option(help=text, min=least, metavar="N")
 
 
 def _text(metavar: str, text: str) -> Any:
@@ -31,16 +28,16 @@ def _seconds(text: str) -> Any:
 def run(
     script: Annotated[str, typer.Argument(help="The training script.", metavar="SCRIPT")],
     args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
-    replicas: Annotated[int | None, _count("Replicas: 1, or all that fit.")] = None,
-    replica_size: Annotated[int | None, _count("Ranks in each: 1, or a slice.")] = None,
-    spares: Annotated[int | None, _count("Spare slots a rack: 0, or 8.", 0)] = None,
-    min_replicas: Annotated[int, _count("With fewer, the job waits.")] = 1,
+    replicas: Annotated[int | None, at_least(1, "Replicas: 1, or all that fit.")] = None,
+    replica_size: Annotated[int | None, at_least(1, "Ranks in each: 1, or a slice.")] = None,
+    spares: Annotated[int | None, at_least(0, "Spare slots a rack: 0, or 8.")] = None,
+    min_replicas: Annotated[int, at_least(1, "With fewer, the job waits.")] = 1,
     platform: Annotated[
         str | None, _text("NAME", "Use the racks of catalina, clemente or san-miguel.")
     ] = None,
-    racks: Annotated[int | None, _count("Racks in service.")] = None,
-    reserve_racks: Annotated[int | None, _count("Racks that stand by.", 0)] = None,
-    slice: Annotated[int | None, _count("Slots of a rack that run ranks: 64.")] = None,
+    racks: Annotated[int | None, at_least(1, "Racks in service.")] = None,
+    reserve_racks: Annotated[int | None, at_least(0, "Racks that stand by.")] = None,
+    slice: Annotated[int | None, at_least(1, "Slots of a rack that run ranks: 64.")] = None,
     run_dir: Annotated[Path | None, _text("DIR", "For the logs: paft-runs/<time>.")] = None,
     preload: Annotated[
         list[str] | None, _text("MODULE", "Import it once, before workers are forked.")
@@ -59,8 +56,8 @@ def run(
     inject: Annotated[
         list[str] | None, _text("FAULT", "Cause a fault, such as kill:replica=1,step=20.")
     ] = None,
-    hosts: Annotated[int | None, _count("Launchers, which share the slots evenly.")] = None,
-    host: Annotated[int | None, _count("This launcher's number, from 0.", 0)] = None,
+    hosts: Annotated[int | None, at_least(1, "Launchers, which share the slots evenly.")] = None,
+    host: Annotated[int | None, at_least(0, "This launcher's number, from 0.")] = None,
     address: Annotated[str | None, _text("HOST:PORT", "Where host 0 runs the coordinator.")] = None,
     coordinator: Annotated[
         str | None, _text("HOST:PORT", "Join a `paft coordinator` instead.")

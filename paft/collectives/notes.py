@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -61,6 +62,13 @@ def gather(
         for peer, received in rests:
             notes[peer] += received.numpy().tobytes()
     return Gathered(notes, heads[:, 1:].max(axis=0), extras)
+
+
+def exchange(group: Group, note: bytes) -> list[bytes]:
+    """Every member's note, apart from any reduction. All members call it."""
+    if group.size == 1:
+        return [note]
+    return group.submit(partial(gather, group, note, (), packing.empty(0), 0)).wait().notes
 
 
 def compare_layouts(group: Group, layout: int, link: Link) -> None:

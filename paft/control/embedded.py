@@ -7,6 +7,8 @@ import logging
 import math
 import threading
 
+import zmq
+
 from paft import events
 from paft.control import sockets, wire
 from paft.control.switchboard import TICK, Switchboard
@@ -22,7 +24,7 @@ log = logging.getLogger("paft")
 
 class Embedded:
     def __init__(self, host: str, replicas: int) -> None:
-        self._context = sockets.new_context()
+        self._context = zmq.Context()
         self._router, self.address = sockets.listen(self._context, f"{host}:0")
         self._switchboard, self._replicas = Switchboard(self._router, 1, Ledger()), replicas
         # One replica has nobody to hold up, and may well sit in a debugger.

@@ -60,7 +60,7 @@ class Link:
         self.report = report  # replace it at will: it goes out with the next beat, or a push
         self._listener = listener
         self._moves = 0  # beats in which data moved
-        self._context = sockets.new_context()
+        self._context = zmq.Context()
         self._outbox: deque[wire.Relayed | Literal["report", "close"]] = deque(["report"])
         self._bell = os.eventfd(1, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._end: _Relay | _Rank

@@ -11,11 +11,16 @@ class News:
     def __init__(self) -> None:
         self._told: deque[tuple[str, int, str]] = deque(maxlen=_REMEMBERED)
         self._parts: list[events.Saving] = []
+        self._warned: set[str] = set()
 
     def hear(
-        self, event: events.Saving | events.Note, ranks: int
+        self, event: events.Saving | events.Note, ranks: int, *, once: bool = False
     ) -> list[events.Saving | events.Note]:
         """A checkpoint is durable once all ``ranks`` say so; anything else is told by the first."""
+        if once:
+            if event.text in self._warned:
+                return []
+            self._warned.add(event.text)
         if isinstance(event, events.Note):
             return [event]
         if event.kind != "durable":

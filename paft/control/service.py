@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 import msgspec
+import zmq
 
 from paft import events
 from paft.control import sockets
@@ -33,7 +34,7 @@ def serve(
     ``after`` is the last epoch that the caller has heard from.
     """
     with ExitStack() as stack:
-        context = sockets.new_context()
+        context = zmq.Context()
         stack.callback(context.destroy, LINGER_MS)
         router, address = sockets.listen(context, address)
         stand_in = stack.enter_context(closing(StandIn(router)))

@@ -9,8 +9,6 @@ from contextlib import suppress
 import zmq
 from zmq.utils import z85
 
-from paft.system import streams
-
 SECRET_VARIABLE = "PAFT_SECRET"
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -20,11 +18,6 @@ Context = zmq.Context[Socket]
 
 class AddressError(ValueError):
     """An address cannot be used as it is."""
-
-
-def new_context() -> Context:
-    streams.occupy()
-    return zmq.Context()
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -56,7 +56,7 @@ class Switchboard:
         self.send(f"{wire.MEMBER_PREFIX}{send.life}", send.order)
 
     def tell(self, message: wire.Tell) -> None:
-        self.told += self._news.hear(message.event, message.ranks)
+        self.told += self._news.hear(message.event, message.ranks, once=message.once)
 
     def _take(self, sender: bytes, data: bytes) -> None:
         try:

@@ -39,6 +39,7 @@ class Tell(Struct, frozen=True, tag=True):
 
     event: events.Saving | events.Note
     ranks: int  # of the sender's replica
+    once: bool = False  # every rank and every life may say the same
 
 
 class Crawling(Struct, frozen=True, tag=True):

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+import zmq
 
 from paft.control import sockets
 from paft.control.run_folder import RunFolder
@@ -37,7 +38,6 @@ from paft.launch.probes import Prober
 from paft.launch.processes import Processes
 from paft.launch.sabotage import Saboteur
 from paft.launch.terminal import Terminal
-from paft.system import streams
 from paft.system.sources import Sources
 
 _MISSED_AFTER = 10.0  # seconds without the coordinator, before the terminal says so
@@ -53,7 +53,6 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
 
     ``companion`` is entered with the run directory, and lasts as long as the run.
     """
-    streams.occupy()
     options.check()
     try:
         with contextlib.ExitStack() as stack:
@@ -90,7 +89,7 @@ class _Launcher:
         if options.coordinates:
             self._coordinator = CoordinatorProcess(options.address, self._terminal, patience)
             self._address = self._coordinator.address
-        context = sockets.new_context()
+        context = zmq.Context()
         stack.callback(context.destroy)
         self._identity = f"{HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
         self._socket = sockets.connect(context, self._address, self._identity)

@@ -9,11 +9,14 @@ import msgspec
 from paft.protocol.messages import Found, Settings, Vote
 
 
-def difference(ours: Settings, theirs: Settings) -> str:
-    """Name the first setting that differs, with both values."""
+def difference(ours: Settings, theirs: Settings) -> str | None:
+    """Name the first setting that differs, with both values. One may be unknown to either."""
     left, right = _flatten(ours), _flatten(theirs)
-    name = next(name for name in left | right if left.get(name) != right.get(name))
-    return f"{name} is {right.get(name)}, not {left.get(name)}"
+    name = next((name for name in left if left[name] != right.get(name, left[name])), None)
+    if name is None:
+        return None
+    remedy = "; seed or sort whatever splits, shuffles or lists it" * ("of the data" in name)
+    return f"{name} is {right[name]}, not {left[name]}{remedy}"
 
 
 def _flatten(settings: Settings) -> dict[str, object]:

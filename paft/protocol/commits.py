@@ -39,7 +39,9 @@ class Commits:
             return True
         verdict = agreement.judge(round_.votes, self._unverified)
         if verdict.odd:
-            cause = Cause("corrupt", "its state differs from its peers'", step=round_.step)
+            keys = max(vote.differs for vote in round_.votes.values())
+            text = "its state differs from its peers'" + (f" in {keys}" if keys else "")
+            cause = Cause("corrupt", text, step=round_.step)
             for life in self._roster.in_order(set(verdict.odd)):
                 self._roster.dismiss(life, cause, now)
             if verdict.spread:

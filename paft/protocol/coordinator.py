@@ -116,13 +116,11 @@ class Coordinator:
             return None
         settings = status.introduction.settings
         course.settings = course.settings or settings
-        if settings != course.settings:
-            what = agreement.difference(course.settings, settings)
-            step = roster.round.step if roster.round else 0
-            course.end(Ending(step, "failed", f"replica {status.replica} differs: {what}"))
-            if course.began:
-                roster.dismiss(life, Cause("error", what), now, status.replica)
+        if what := agreement.difference(course.settings, settings):
+            if course.began:  # the job is as it was launched, so it goes on without this one
+                roster.dismiss(life, Cause("error", f"it differs: {what}"), now, status.replica)
                 return None
+            course.end(Ending(0, "failed", f"replica {status.replica} differs: {what}"))
         roster.peers[life] = Peer(status, status.introduction.hosts, now, now, now)
         return roster.peers[life]
 

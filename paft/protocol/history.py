@@ -70,7 +70,7 @@ class History:
         self._commits.take_over(round_)
         if resumed.parked:
             self._course.end(Ending(round_.step))
-        if round_.voted:
+        if round_.voted and not self._is_short(round_, resumed.planned):
             self._commits.commit(round_, now)
         else:
             round_.void(now)
@@ -160,9 +160,9 @@ class History:
             roster.round = Round(0, "restore", None, now, {}, rollback=course.began)
             roster.round.shares = dict.fromkeys(ready[: settings.microbatches], ())
 
-    def _is_short(self, round_: Round) -> bool:
+    def _is_short(self, round_: Round, members: int = 0) -> bool:
         """Below --min-replicas a step is computed, but not committed."""
-        few = len(round_.shares) < self._course.config.min_replicas
+        few = (members or len(round_.shares)) < self._course.config.min_replicas
         return few and round_.kind == "train" and not self._course.ending
 
     def _reinforce(self, round_: Round, now: float) -> None:

@@ -26,6 +26,7 @@ class Tally(Struct, frozen=True):
     weight: float = 0.0
     weighted: bool = False  # the script gave weights
     metrics: dict[str, tuple[float, float]] = {}  # weighted sum, sum of weights
+    disputed: bool = False  # some batches must run again, to show how their writes add up
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -166,13 +167,15 @@ class Member:
         votes = [report.vote for report in self._in_order() if report.vote]
         if len(votes) == 1:
             return votes[0]
-        digests = tuple(vote.digest for vote in votes)
+        digests = tuple(vote.digest or 0 for vote in votes)  # ints hash alike everywhere
         return Vote(
             plan.id,
-            digest=None if None in digests else hash(digests),  # ints hash alike everywhere
+            digest=None if all(vote.digest is None for vote in votes) else hash(digests),
+            differs=next((vote.differs for vote in votes if vote.differs), ""),
             found=votes[0].found,
             stop=any(vote.stop for vote in votes),
             uploading=any(vote.uploading for vote in votes),
+            unstaged=any(vote.unstaged for vote in votes),
             pace=max(vote.pace for vote in votes),
             stall=max(vote.stall for vote in votes),
             snapshot_cost=max(vote.snapshot_cost for vote in votes),
@@ -208,4 +211,5 @@ def _pool(tallies: Sequence[Tally]) -> Tally:
         for name, (total, weight) in tally.metrics.items():
             before = metrics.get(name, (0.0, 0.0))
             metrics[name] = before[0] + total, before[1] + weight
-    return Tally(math.fsum(weights) / len(weights), metrics=metrics)
+    disputed = any(tally.disputed for tally in tallies)
+    return Tally(math.fsum(weights) / len(weights), metrics=metrics, disputed=disputed)

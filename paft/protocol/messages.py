@@ -134,8 +134,10 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     plan: PlanId
     digest: int | None = None
     found: Found | None = None
+    differs: str = ""  # keys of the state that are not alike on all members
     stop: bool = False
     uploading: bool = False
+    unstaged: bool = False  # it could not copy the last state that it was to store
     pace: float = 0.0  # seconds for a microbatch
     stall: float = 0.0  # seconds held by staging and digests
     snapshot_cost: float = 0.0

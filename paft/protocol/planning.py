@@ -15,11 +15,15 @@ class Planner:
     def __init__(self, epoch: int, course: Course, roster: Roster) -> None:
         self._epoch, self._course, self._roster = epoch, course, roster
         self._cadence, self._pace = cadence.Cadence(), Pace()
+        self._unable: set[int] = set()  # to stage a state
         self._group: tuple[int, ...] = ()
 
     def record(self, votes: Mapping[int, Vote]) -> dict[int, float]:
         """Learn from a committed step. Return the members that are newly slow, with ratios."""
         self._cadence.record(votes.values())
+        unable = {life for life, vote in votes.items() if vote.unstaged}
+        self._roster.unstored |= bool(unable - self._unable) and len(unable) < len(votes)
+        self._unable = unable
         return self._pace.record({life: vote.pace for life, vote in votes.items()})
 
     def open(
@@ -82,6 +86,7 @@ class Planner:
             self._share(round_, fill=not (settings.shrink and retry))
         elif round_.kind == "save":
             round_.keepers = self._keepers(round_, settings.last_keep)
+            round_.outcome = course.ending.outcome if course.ending else "done"
         round_.issue(self._epoch, course.generation, course.leader, exact=settings.exact)
         donors = round_.plans[self._group[0]].donors
         round_.donors = [self._roster.peers[self._group[index]].replica for index in donors]
@@ -109,5 +114,6 @@ class Planner:
     def _keepers(self, round_: Round, keep: Keep) -> dict[int, Keep]:
         if not keep:
             return {}
-        hosts = {life: self._roster.peers[life].hosts for life in round_.intact}
+        able = [life for life in round_.intact if life not in self._unable] or round_.intact
+        hosts = {life: self._roster.peers[life].hosts for life in able}
         return cadence.keepers(keep, self._course.leader, hosts)

@@ -39,8 +39,9 @@ class Ledger(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Resumed:
-    round: Round  # if all its members have voted, it must commit
+    round: Round  # if all its members have voted, the last coordinator may have committed it
     parked: set[int]  # stopped at the round's state
+    planned: int  # members of its last plan, some of whom may be gone
 
 
 def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
@@ -81,4 +82,4 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
     for life in here:
         if (vote := statuses[life].vote) and vote.plan == newest.id:
             round_.votes[life] = vote
-    return Resumed(round_, quitters & current)
+    return Resumed(round_, quitters & current, newest.size)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from paft.events import Outcome
 from paft.protocol.messages import Keep, Kind, Plan, State, Vote
 from paft.protocol.shares import Shares
 
@@ -23,6 +24,7 @@ class Round:
     capture: bool = False
     agreed: bool = False
     rollback: bool = False
+    outcome: Outcome = "done"  # of a job that is closing
     votes: dict[int, Vote] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # empty: a new generation is due
     # For the log:
@@ -88,6 +90,7 @@ class Round:
                 agreed=self.agreed,
                 leads=life == leader,
                 rollback=self.rollback,
+                outcome=self.outcome,
             )
             for index, life in enumerate(self.shares)
         }

@@ -28,10 +28,11 @@ class Strikes:
         if tries < TRIES[cause.kind]:
             return None
         if cause.kind == "corrupt":
+            keys = "".join(cause.text.partition(" in ")[1:])
             return (
-                f"replicas disagreed at step {cause.step} on {tries} tries: something outside the "
-                "inner loop changes the model, the optimizer or `state` differently on each "
-                "replica, or depends on an object that is missing from `state`"
+                f"replicas disagreed at step {cause.step} on {tries} tries{keys}: something "
+                "outside the inner loop changes the model, the optimizer or `state` differently on "
+                "each replica, or depends on an object that is missing from `state`"
             )
         place = "outside its batches"
         if cause.microbatch is not None:

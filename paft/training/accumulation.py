@@ -1,33 +1,43 @@
-"""A member's local work in one step: its gradients, buffers, weights and metrics."""
+"""A member's local work in one step: its gradients, writes, weights and metrics."""
 
 import traceback
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from paft.collectives.reduction import Reduced, Reducer, Round
+from paft.protocol.member import Tally
+from paft.training import tally
 from paft.training.errors import JobError
+from paft.training.state.train_state import TrainState
+from paft.training.state.writes import Note, Run, Writes
 from paft.training.tally import Entry, Notes
-from paft.training.trainee import Trainee
 from paft.training.weighting import Scaling
+
+_NOTE = msgspec.msgpack.Decoder(tuple[list[Entry], Note])
 
 
 class Accumulation:
-    def __init__(self, trainee: Trainee, *, exact: bool, ranks: int) -> None:
-        self._trainee, self._exact, self._sharded = trainee, exact, ranks > 1
+    def __init__(self, state: TrainState, *, exact: bool, ranks: int) -> None:
+        self._state, self._exact, self._sharded = state, exact, ranks > 1
         self._hooks = ExitStack()
         self._unsynced = False
-        for module in (part for model in trainee.models for part in model.modules()):
+        for module in (part for model in state.inventory.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
                 self._watch(module)
-        summed, self._frozen = trainee.freezing.split()
-        self._reducer = self._make_reducer(summed)
-        self._committed: list[Tensor] | None = None
+        self._frozen: list[Tensor] | None = None
+        self._reducer = Reducer([], exact=exact, sharded=self._sharded)
+        self._committed: list[Tensor] | None = None  # the statistics, while a step is open
         self._first: list[Tensor] = []
+        self._runs: list[Run] = []
+        self._run: list[int] = []
         self._scaling: Scaling | None = None
+        self.survey = False  # look for parameters that batches write, in the next step
         self.entry: Entry | None = None  # of the batch that is running
         self.notes = Notes()
         self.done: set[int] = set()
@@ -35,22 +45,26 @@ class Accumulation:
     @property
     def trains(self) -> bool:
         """A pipeline stage may be frozen as a whole."""
-        return len(self._frozen) < len(self._trainee.parameters)
+        return len(self._frozen or ()) < len(self._state.parameters)
 
     def begin_step(self, count: int) -> None:
         """Also called in the middle of a step, to forget the work done in it."""
         self.rewind()
-        summed, frozen = self._trainee.freezing.split()
-        if len(frozen) != len(self._frozen):
+        state = self._state
+        if (frozen := state.freezing.frozen()) is not self._frozen:
             self._reducer.close()
-            self._reducer, self._frozen = self._make_reducer(summed), frozen
+            self._reducer, self._frozen = self._make_reducer(set(frozen)), frozen
         self._reducer.begin_step(count)
-        self._committed = self._trainee.buffers.copy()
-        self.notes, self.done = Notes(), set()
+        if self.survey:
+            state.secure()
+        state.parameter_writes.begin_step(state.rules, survey=self.survey)
+        self._committed = state.statistics.copy()
+        self.writes = Writes(state, exact=self._exact)
+        self.notes, self.done, self._runs, self._run = Notes(), set(), [], []
 
     def begin_batch(self, last_in: Round | None) -> None:
         if self._exact and self.done and self._committed:
-            self._trainee.buffers.load(self._committed)
+            self._state.statistics.load(self._committed)
         if last_in:
             self._reducer.overlap(last_in)
         self.entry = self.notes.begin()
@@ -60,7 +74,7 @@ class Accumulation:
         assert entry
         if not self._sharded:
             self._reducer.set_weight(weight)
-        elif any(p.grad is not None for p in self._trainee.parameters):
+        elif any(p.grad is not None for p in self._state.parameters):
             raise JobError("call step.weight() before backward: the ranks have already averaged")
         else:
             self._scaling = self._scaling or Scaling()
@@ -85,14 +99,42 @@ class Accumulation:
                 "backward in every batch, and drop no_sync or set_requires_gradient_sync(False), "
                 "as paft must be able to sum any batches on any replica"
             )
-        if any(p.grad is not None for p in self._frozen):
+        if any(p.grad is not None for p in self._frozen or ()):
             raise JobError(
                 "a parameter that was frozen when the inner loop began has a gradient; set "
                 "requires_grad before the inner loop"
             )
         if self._exact and position == 0:
-            self._first = self._trainee.buffers.copy()
+            self._first = self._state.statistics.copy()
         self.done.add(position)
+        self._run.append(position)
+        if self._exact:
+            self._end_run()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """For batches that are run only to see what they write. They count for nothing."""
+        statistics, notes = self._state.statistics, self.notes
+        if self._committed is not None:
+            statistics.load(self._committed)
+        kept = [(tensor, tensor.clone()) for tensor in statistics.live()]
+        self.notes = Notes()
+        try:
+            yield
+        finally:
+            self.notes = notes
+            for tensor, value in kept:
+                tensor.copy_(value)
+
+    @contextmanager
+    def rehearsed_batch(self) -> Iterator[None]:
+        self._drop_gradients()
+        self.entry = self.notes.begin()
+        try:
+            yield
+        finally:
+            self.interrupt()
+            self._drop_gradients()
 
     def interrupt(self) -> None:
         """No batch is running any more."""
@@ -100,27 +142,56 @@ class Accumulation:
             self._scaling.close()
         self.entry = self._scaling = None
 
-    def reduce(self, round_: Round, first: int) -> Reduced:
-        buffers = self._first if self._exact and 0 in self.done else self._trainee.buffers.live()
-        return self._reducer.reduce(round_, self.notes.encode(), buffers, first)
+    def reduce(self, round_: Round, first: int, *, leads: bool) -> tuple[Reduced, Tally]:
+        self._end_run()
+        live = self._state.statistics.live
+        statistics = self._first if self._exact and 0 in self.done else live()
+        own = min(self._runs) if round_.group.index == first else None
+        note = self.notes.entries(), self.writes.note(leads=leads, first=own)
+        reduced = self._reducer.reduce(round_, msgspec.msgpack.encode(note), statistics, first)
+        notes = list(map(_NOTE.decode, reduced.notes))
+        self.writes.gather(round_.group, [note for _, note in notes])
+        entries = [entry for each, _ in notes for entry in each]
+        sums = tally.add_up(entries)
+        if sums.weight and self.trains and not any(entry.backward for entry in entries):
+            raise JobError(
+                "no batch of this step gave a gradient: call loss.backward() inside the inner "
+                "loop, and do not call zero_grad() after it there"
+            )
+        return reduced, sums
 
     def commit(self, reduced: Reduced, weight: float) -> None:
         reduced.apply(weight or 1.0)
-        self._trainee.buffers.load(reduced.extras)
-        self._committed = None
+        self._state.statistics.load(reduced.extras)
+        self.writes.commit()
+        self._state.parameter_writes.end_step()
+        self._committed, self.survey = None, False
 
     def rewind(self) -> None:
-        """Undo what an uncommitted step wrote into buffers."""
-        if self._committed is not None:
-            self._trainee.buffers.load(self._committed)
-        self._committed = None
+        """Undo what an uncommitted step has written."""
+        committed, self._committed = self._committed, None
+        if committed is not None:
+            self._state.statistics.load(committed)
+            self._state.take()
+            self._state.parameter_writes.end_step()
 
     def close(self) -> None:
         self.interrupt()
         self._reducer.close()
         self._hooks.close()
 
-    def _make_reducer(self, summed: list[Tensor]) -> Reducer:
+    def _end_run(self) -> None:
+        if self._run:
+            self._runs.append(tuple(self._run))
+            self.writes.collect(self._runs[-1])
+            self._run = []
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._state.parameters:
+            parameter.grad = None
+
+    def _make_reducer(self, frozen: set[Tensor]) -> Reducer:
+        summed = [parameter for parameter in self._state.parameters if parameter not in frozen]
         # Only a parameter that requires a gradient takes a hook.
         paused = [p.requires_grad_() for p in summed if not p.requires_grad]
         reducer = Reducer(summed, exact=self._exact, sharded=self._sharded)

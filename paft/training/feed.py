@@ -1,13 +1,14 @@
 """Turns a microbatch's index into the batch that the inner loop yields."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
 from paft.protocol.messages import Cursor, Plan
-from paft.training import seeding
+from paft.training import fingerprints, seeding
 from paft.training.batches import Batches
 from paft.training.coordinates import Coordinates
 from paft.training.errors import JobError
@@ -20,6 +21,7 @@ class Feed:
         self.microbatches, self.seed, self.coordinates = microbatches, seed, coordinates
         self.unit = 1  # samples in a microbatch, over the replica's ranks
         self.order: dict[str, Any] = {}  # all that decides which sample stands at an offset
+        self.contents: dict[str, str] = {}  # fingerprints of the samples
 
     def samples(self, microbatch: int) -> tuple[int, ...]:
         return ()
@@ -28,6 +30,10 @@ class Feed:
         """The batch at ``positions[0]``. The other positions come next."""
         assert plan.state
         return plan.state.cursor.microbatch(positions[0])
+
+    def load_apart(self, microbatch: int) -> Any:
+        """A batch out of turn."""
+        return microbatch
 
     def close(self) -> None:
         pass
@@ -72,6 +78,9 @@ class SampleFeed(Feed, Dataset[Any]):
         self._batches = batches
         self.unit = batches._microbatch_size * coordinates.data_ranks
         self.order = {"length": batches._length, "shuffle": batches._shuffle, "seed": batches._seed}
+        self.contents = {"tables": fingerprints.of_tables(batches._dataset)}
+        if samples := fingerprints.of_samples(batches._dataset, in_worker=batches._workers > 0):
+            self.contents["samples"] = samples
         self._latest: tuple[int, tuple[int, ...]] = (-1, ())
         self._prefetch = _Prefetch(self, batches._workers) if batches._workers else None
 
@@ -100,6 +109,9 @@ class SampleFeed(Feed, Dataset[Any]):
             return self._prefetch.load(plan, positions)
         return self[super().load(plan, positions)]
 
+    def load_apart(self, microbatch: int) -> Any:
+        return self._prefetch.load_apart(microbatch) if self._prefetch else self[microbatch]
+
     def close(self) -> None:
         self._prefetch = None
 
@@ -113,13 +125,13 @@ class _Prefetch:
     """Bets that a member's share stays the same, and starts over when it has not."""
 
     def __init__(self, feed: SampleFeed, workers: int) -> None:
-        self._forecast = _Forecast()
+        self._sampler = _Sampler()
         self._expected: Iterator[int] = iter(())
         self._loaded: Iterator[Any] = iter(())
         self._loader = DataLoader(
             feed,
             batch_size=None,
-            sampler=self._forecast,
+            sampler=self._sampler,
             num_workers=workers,
             collate_fn=_unchanged,
             persistent_workers=True,
@@ -128,24 +140,34 @@ class _Prefetch:
     def load(self, plan: Plan, positions: Sequence[int]) -> Any:
         assert plan.state
         if next(self._expected, None) != plan.state.cursor.microbatch(positions[0]):
-            self._forecast.start = plan, tuple(positions)
-            self._expected = itertools.islice(self._forecast, 1, None)
-            self._loaded = iter(self._loader)
+            self._start(partial(_forecast, plan, tuple(positions)))
         return next(self._loaded)
 
+    def load_apart(self, microbatch: int) -> Any:
+        self._start(lambda: iter([microbatch]))
+        return next(self._loaded)
 
-class _Forecast:
-    start: tuple[Plan, tuple[int, ...]]
+    def _start(self, microbatches: Callable[[], Iterator[int]]) -> None:
+        self._sampler.microbatches = microbatches
+        self._expected = itertools.islice(microbatches(), 1, None)
+        self._loaded = iter(self._loader)
+
+
+class _Sampler:
+    microbatches: Callable[[], Iterator[int]]
 
     def __iter__(self) -> Iterator[int]:
-        plan, positions = self.start
-        assert plan.state
-        cursor = plan.state.cursor
-        yield from map(cursor.microbatch, positions)
-        cursor = cursor.after(plan.count, plan.missing)
-        while True:
-            yield from map(cursor.microbatch, plan.share)
-            cursor = cursor.after(plan.count)
+        return self.microbatches()
+
+
+def _forecast(plan: Plan, positions: tuple[int, ...]) -> Iterator[int]:
+    assert plan.state
+    cursor = plan.state.cursor
+    yield from map(cursor.microbatch, positions)
+    cursor = cursor.after(plan.count, plan.missing)
+    while True:
+        yield from map(cursor.microbatch, plan.share)
+        cursor = cursor.after(plan.count)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -1,6 +1,5 @@
 """Both ends of a heal."""
 
-import json
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -8,20 +7,22 @@ from torch import Tensor
 from paft.checkpoint import image
 from paft.collectives import transfer
 from paft.training.membership import Turn
-from paft.training.trainee import Trainee
+from paft.training.state.train_state import TrainState
 
 
 class Healing:
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee = trainee
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
         self._image: image.Image | None = None
         self._donation: transfer.Donation | None = None
 
+    @property
+    def donating(self) -> bool:
+        return self._donation is not None
+
     def capture(self) -> None:
         """At a step boundary. The image serves every generation of the step."""
-        header, tensors = image.capture(self._trainee.state)
-        freezing = json.dumps(self._trainee.freezing.changes()).encode()
-        self._image = image.Image(freezing + b"\n" + header, tensors)
+        self._image = image.capture(self._state.entries())
 
     def release(self) -> None:
         self._image = self._donation = None
@@ -40,16 +41,21 @@ class Healing:
         if donation:
             donation.wait()
 
-    def receive(self, turn: Turn, midway: Callable[[], None], *, apply: bool) -> None:
-        incoming: list[tuple[image.Incoming, bytes]] = []
+    def receive(self, turn: Turn, midway: Callable[[], None]) -> None:
+        incoming: list[image.Incoming] = []
 
         def allocate(header: bytes) -> Sequence[Tensor]:
-            freezing, _, layout = header.partition(b"\n")
-            incoming.append((image.Incoming(layout, self._trainee.state), freezing))
-            return incoming[0][0].tensors
+            incoming.append(image.Incoming(header, self._state.entries()))
+            return incoming[0].tensors
 
         transfer.receive(turn.group, allocate, donors=turn.plan.donors, midway=midway)
-        if apply:
-            state, freezing = incoming[0]
-            state.apply()
-            self._trainee.freezing.adopt(json.loads(freezing))
+        incoming[0].apply()
+
+    def receive_again(self, turn: Turn, midway: Callable[[], None]) -> None:
+        """Listen to donors who send what this member has, and leave its step's work alone."""
+        own = self._image or image.capture(self._state.entries())
+
+        def allocate(header: bytes) -> Sequence[Tensor]:
+            return image.sink(header, own)
+
+        transfer.receive(turn.group, allocate, donors=turn.plan.donors, midway=midway)

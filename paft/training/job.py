@@ -10,25 +10,29 @@ from typing import Any, Literal, Self, SupportsIndex
 import msgspec
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paft.checkpoint.errors import CheckpointError
+from paft.checkpoint.format import MAX_STEP
+from paft.checkpoint.group import Group
 from paft.checkpoint.tiers import Tiers
 from paft.protocol.member import Report
 from paft.protocol.messages import Settings
-from paft.training import coordinates, seeding
+from paft.training import coordinates, fingerprints, seeding
 from paft.training.accumulation import Accumulation
 from paft.training.arguments import whole
 from paft.training.batches import Batches
 from paft.training.channel import Channel
 from paft.training.errors import Ended, JobError
 from paft.training.feed import Feed, SampleFeed
-from paft.training.leaving import Watched
+from paft.training.leaving import Bodies, Watched
 from paft.training.membership import Membership
 from paft.training.participant import Participant
 from paft.training.saving import Saving
 from paft.training.site import Site
+from paft.training.state import data_access, settings
+from paft.training.state.train_state import TrainState
 from paft.training.step import Step
-from paft.training.trainee import Trainee
 
 UPLOAD_PATIENCE = 60.0  # seconds that a failing script without a launcher gives its last upload
 
@@ -88,9 +92,9 @@ class Job:
                 "exact=True cannot go with on_failure='shrink', under which a fault changes the "
                 "samples of a step; leave one of them out"
             )
-        trainee = self._trainee = Trainee(model, optimizer, state or {})
-        site = self._site = Site(trainee.device)
-        self._feed = _make_feed(data, seed, trainee, site)
+        self._state = TrainState(model, optimizer, state or {})
+        site = self._site = Site(self._state.device)
+        self._feed = _make_feed(data, seed, self._state, site)
         every = whole("checkpoint_every", checkpoint_every)
         snapshots = None if snapshot_every is None else whole("snapshot_every", snapshot_every, 0)
         keep = None if keep is None else whole("keep", keep)
@@ -103,14 +107,15 @@ class Job:
             checkpoint_every=0 if checkpoint_dir is None else every,
             snapshot_every=snapshots if site.memory_dir else 0,
             verify_every=whole("verify_every", verify_every, 0),
-            described=(
-                ("the microbatch size", str(self._feed.unit)),
-                ("the seed", str(self._feed.seed)),
-                *((f"the data's {name}", str(value)) for name, value in self._feed.order.items()),
-                ("state", ", ".join(trainee.state)),
-                *trainee.options(),
-            ),
         )
+        self._storing = {
+            "checkpoint_dir": fingerprints.of_url(checkpoint_dir, storage_options),
+            "resume_from": fingerprints.of_url(resume_from, storage_options),
+            "keep": str(keep),
+            "keep_every": str(keep_every),
+            "compress": str(bool(compress)),
+            "gradients": str(bool(gradients)),
+        }
         self._saving = Saving(
             lambda notify: Tiers(
                 None if checkpoint_dir is None else os.fspath(checkpoint_dir),
@@ -125,17 +130,18 @@ class Job:
                 resume_from=None if resume_from is None else os.fspath(resume_from),
                 notify=notify,
             ),
-            trainee,
+            self._state,
             self._feed,
             gradients=gradients,
         )
-        self._work = Accumulation(trainee, exact=exact, ranks=site.size)
+        self._work = Accumulation(self._state, exact=exact, ranks=site.size)
         self._leads = site.first_leader
         self._resources: ExitStack | None = None
         self._participant: Participant | None = None
         self._step: Step | None = None  # the one that the script is in, or has broken out of
         self._left: Literal["whole", "torn"] | None = None
         self._finished = False
+        self._bodies = Bodies(self._state)
 
     @property
     def is_leader(self) -> bool:
@@ -153,7 +159,8 @@ class Job:
             raise JobError("use the job as a context manager: `with paft.Job(...) as job:`")
         if self._participant:
             raise JobError("job.steps() can be called once; give it the steps of all epochs")
-        participant = self._join(whole("the number of steps", n, 0), self._resources)
+        steps = min(whole("the number of steps", n, 0), MAX_STEP)  # more is as good as endless
+        participant = self._join(steps, self._resources)
         return Watched(self._steps(participant), self._leave)
 
     def stop(self) -> None:
@@ -181,8 +188,9 @@ class Job:
         resources.callback(self._feed.close)
         resources.callback(self._work.close)
         resources.callback(self._saving.close)
-        for optimizer in self._trainee.optimizers:
+        for optimizer in self._state.inventory.optimizers:
             resources.callback(optimizer.register_step_pre_hook(self._before_update).remove)
+            resources.callback(optimizer.register_step_post_hook(self._bodies.updated).remove)
         return self
 
     def __exit__(
@@ -210,26 +218,55 @@ class Job:
                 raise self._participant.failure or JobError(str(error)) from None
 
     def _join(self, steps: int, resources: ExitStack) -> Participant:
-        site, trainee = self._site, self._trainee
-        self._channel = Channel(site.ticket, trainee.parameters)
+        site, state = self._site, self._state
+        state.start()
+        resources.enter_context(data_access.listening(state.before_access))
+        resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
+        self._channel = Channel(site.ticket, state.parameters)
         resources.callback(self._channel.close)
         self._channel.mark(0)
-        settings = msgspec.structs.replace(self._settings, steps=steps)
-        report = Report(site.rank, site.host, settings, trainee.fingerprint)
-        membership = Membership(site.connect(), report, trainee.device, site.broadcast)
+        own = msgspec.structs.replace(self._settings, steps=steps, described=self._describe())
+        report = Report(site.rank, site.host, own, state.fingerprint)
+        membership = Membership(site.connect(), report, state.device, site.broadcast)
         resources.callback(membership.close)
         self._saving.tell, self._saving.steps = membership.tell, steps
+        ranks = Group(site.rank, site.size)
         self._participant = Participant(
-            membership, self._channel, trainee, self._saving, self._lead
+            membership,
+            self._channel,
+            state,
+            self._saving,
+            ranks,
+            self._lead,
+            exact=own.exact,
+            launched=site.ticket is not None,
         )
         return self._participant
+
+    def _describe(self) -> tuple[tuple[str, str], ...]:
+        """All else that decides the result, or where it is stored."""
+        feed, inventory = self._feed, self._state.inventory
+        described = {
+            "the microbatch size": str(feed.unit),
+            "the seed": str(feed.seed),
+            **{f"the data's {name}": str(value) for name, value in feed.order.items()},
+            **{f"the checksum of the data's {name}": code for name, code in feed.contents.items()},
+            "state": ", ".join(inventory.entries),
+            **settings.of_optimizers(inventory),
+            **self._storing,
+            **(fingerprints.of_arithmetic(self._state.device) if self._settings.exact else {}),
+            "the model on rank 0": self._state.fingerprint,
+            **fingerprints.of_modules(inventory.modules),
+        }
+        return tuple(described.items())
 
     def _steps(self, participant: Participant) -> Iterator[Step]:
         turn = participant.until_step(participant.membership.next_turn())
         if turn:
             self._lead(turn.plan.leads)
         while turn:
-            step = self._step = Step(turn, participant, self._work, self._feed, self._trainee)
+            step = self._step = Step(turn, participant, self._work, self._feed, self._state)
+            self._bodies.begin()
             self._channel.mark(step.number)
             seeding.seed_all(seeding.derive(self._feed.seed, "step", step.number))
             participant.membership.note(entered=step.number)
@@ -261,6 +298,8 @@ class Job:
     def _close_after_break(self, participant: Participant) -> None:
         if (step := self._step) is None:
             raise JobError("job.steps() was called, but the loop over it never ran")
+        if self._left is None:
+            self._leave_late(step)
         if self._left == "torn":
             text = f"an exception cut the body of step {step.number} short, so it is not stored"
             if self._site.ticket:
@@ -271,6 +310,19 @@ class Job:
         self._work.rewind()
         participant.until_step(participant.try_to_stop(step._turn, left=True))
         self._finish(participant)
+
+    def _leave_late(self, step: Step) -> None:
+        """A wrapper that the script still holds has hidden the moment of its break."""
+        if step._committed and not self._bodies.is_as_usual():
+            self._finish_upload()
+            raise JobError(
+                f"the model may have been changed after the loop was left in step {step.number}, "
+                "so that step is not stored. The loop's iterator is still held, as by `bar = "
+                "tqdm(enumerate(...))`, so paft could not see the break. End the loop with "
+                "job.stop(), or change the model after the `with` block"
+            )
+        with self._bodies.modes_of_batches():
+            self._leave(raised=False)
 
     def _finish_upload(self) -> None:
         with suppress(CheckpointError):
@@ -293,15 +345,15 @@ class Job:
             )
 
 
-def _make_feed(data: Batches | int, seed: int | None, trainee: Trainee, site: Site) -> Feed:
+def _make_feed(data: Batches | int, seed: int | None, state: TrainState, site: Site) -> Feed:
     seed = None if seed is None else whole("seed", seed, None)
     if isinstance(data, Batches):
-        place = coordinates.of_batches(data._mesh, trainee.parameters, site.rank, site.size)
+        place = coordinates.of_batches(data._mesh, state.parameters, site.rank, site.size)
         return SampleFeed(data, data._seed if seed is None else seed, place)
     if not isinstance(data, SupportsIndex):
         raise TypeError(
             f"data must be paft.Batches or a number of microbatches, not a {type(data).__name__}; "
             "give Batches the dataset itself"
         )
-    place = coordinates.of_model(trainee.parameters, site.rank, site.size)
+    place = coordinates.of_model(state.parameters, site.rank, site.size)
     return Feed(whole("data", data), seed or 0, place)

@@ -2,15 +2,19 @@
 
 import dis
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Generic, TypeVar
+
+from paft.training.state.train_state import TrainState
 
 T = TypeVar("T")
 
-# The instructions with which a loop drops its iterator at a `break`, a `return` or its end.
-_ORDERLY = {"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"}
+# The instructions with which a loop drops its iterator at a `break` or a `return`.
+_ORDERLY = {"POP_TOP", "POP_ITER", "END_FOR"}
 
 
 class Watched(Generic[T]):
@@ -28,18 +32,68 @@ class Watched(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         for item in self._items:
+            loops = [(frame.f_code, frame.f_lasti) for frame in _callers()]
             try:
                 yield item
             except GeneratorExit:
-                self._left(_is_unwinding())
+                self._left(_is_unwinding(loops))
                 raise
 
 
-def _is_unwinding() -> bool:
+class Bodies:
+    """Remembers what steps write after their update, for a break whose moment is not known."""
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self._updated: list[int] = []
+        self._usual: tuple[list[int], list[int]] = [], []
+
+    def begin(self) -> None:
+        marks = self._state.marks()
+        self._usual, self._updated = (self._updated, marks), marks
+
+    def updated(self, *_: object) -> None:
+        if self._updated:
+            self._updated = self._state.marks()
+
+    def is_as_usual(self) -> bool:
+        """Whether this step has written nothing since its update, or just what the last did."""
+        marks = self._state.marks()
+        if len(marks) != len(self._updated):
+            return False
+        rises = list(map(operator.sub, marks, self._updated))
+        return not any(rises) or rises == list(map(operator.sub, *reversed(self._usual)))
+
+    @contextmanager
+    def modes_of_batches(self) -> Iterator[None]:
+        """A script that evaluates after its loop has left the model in eval mode."""
+        owners = [owner for owner in self._state.tracker.owners.values() if owner.is_module]
+        modes = [owner.holder.training for owner in owners]
+        for owner in owners:
+            owner.holder.training = owner.held["training"][1]
+        yield
+        for owner, mode in zip(owners, modes, strict=True):
+            owner.holder.training = mode
+
+
+def _callers() -> Iterator[FrameType]:
+    """Of the watched generator: any generators that wrap it, and the frame that drives those."""
+    frame = sys._getframe(1)
+    while frame.f_code is not Watched.__iter__.__code__ and frame.f_back:
+        frame = frame.f_back
+    caller = frame.f_back
+    while caller:
+        yield caller
+        caller = caller.f_back if caller.f_code.co_flags & inspect.CO_GENERATOR else None
+
+
+def _is_unwinding(loops: list[tuple[CodeType, int]]) -> bool:
     """A closing generator is not told why, so look at what the loop's frame is executing."""
-    frame: FrameType | None = sys._getframe(1).f_back
-    while frame and dis.opname[frame.f_code.co_code[frame.f_lasti]] not in _ORDERLY:
+    for frame in _callers():
+        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        # At the head of any other loop, it is that loop's iterator that has raised.
+        if instruction in _ORDERLY or (frame.f_code, frame.f_lasti) in loops:
+            return False
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:
             return True
-        frame = frame.f_back  # a wrapper, which is being closed too
     return False

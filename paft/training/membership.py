@@ -53,8 +53,8 @@ class Membership:
         """As ``report``, for what can wait for the next heartbeat."""
         self._link.report = msgspec.structs.replace(self._link.report, **changes)
 
-    def tell(self, event: events.Saving | events.Note) -> None:
-        self._link.send(wire.Tell(event, self._place.size))
+    def tell(self, event: events.Saving | events.Note, *, once: bool = False) -> None:
+        self._link.send(wire.Tell(event, self._place.size, once))
 
     def work(self, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
         if self._failure and microbatch is not None:

@@ -1,12 +1,15 @@
 """One rank's part in the protocol, between steps: restoring, healing, staging and closing."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from paft.checkpoint.errors import CheckpointError
+from paft import events
+from paft.checkpoint.errors import CheckpointError, listing
+from paft.checkpoint.group import Group
 from paft.collectives.group import GroupError
 from paft.fleet.messages import PREEMPTED
 from paft.protocol.member import Tally
@@ -16,9 +19,11 @@ from paft.training.errors import Ended, JobError
 from paft.training.healing import Healing
 from paft.training.membership import Membership, Turn
 from paft.training.saving import Saving
-from paft.training.trainee import Trainee
+from paft.training.state import digests
+from paft.training.state.digests import Digests
+from paft.training.state.train_state import TrainState
 
-LONG_WAIT = 3600.0  # seconds allowed for a restore, the last save, or the code after a break
+LONG_WAIT = 3600.0  # seconds allowed for a restore, or the code after a break
 
 
 class Participant:
@@ -26,15 +31,24 @@ class Participant:
         self,
         membership: Membership,
         channel: Channel,
-        trainee: Trainee,
+        state: TrainState,
         saving: Saving,
+        ranks: Group,
         lead: Callable[[bool], None],
+        *,
+        exact: bool,
+        launched: bool,
     ) -> None:
-        self.membership, self.channel = membership, channel
-        self._trainee, self._saving, self._lead = trainee, saving, lead
-        self._healing = Healing(trainee)
+        self.membership, self.channel, self.ranks = membership, channel, ranks
+        self._state, self._saving, self._lead, self._exact = state, saving, lead, exact
+        self._launched = launched
+        self._healing = Healing(state)
         self._holds: StateId | None = None
-        self._digest: tuple[StateId, int] | None = None  # taken when the script broke out
+        self._digests: Digests | None = None
+        self._left_at: StateId | None = None  # the digests are from when the script broke out
+        self._reading = False  # a snapshot or a donation reads the parameters in the background
+        self.restored = False  # and no step has been committed since
+        state.secure = self._finish_reading
         self._stall = 0.0
         self.stopping = False
         self.failure: Exception | None = None  # with which this rank ended the job
@@ -54,6 +68,7 @@ class Participant:
                     return turn
                 self._close_round(turn, plan.state)
             turn = self._follow(plan)
+        self._tell_warnings()
         if plan.outcome == "done":
             self._lead(plan.leads)
             return None
@@ -67,6 +82,12 @@ class Participant:
             self._saving.settle(agreed=True)
         if plan.keep == "storage":
             self.channel.trip(plan.state.step, "checkpoint")
+
+    def take_digests(self, plan: Plan) -> None:
+        """Before batches write anything."""
+        if plan.verify and (plan.size > 1 or plan.capture):
+            with self._stalled():
+                self._digests = Digests(self._state, exact=self._exact)
 
     def abandon_step(self, turn: Turn) -> NoReturn:
         """The job has failed in the middle of a step. Help to store the state before it."""
@@ -91,14 +112,15 @@ class Participant:
         needs now."""
         if state := turn.plan.state:
             self.membership.allow(LONG_WAIT)
-            self._digest = state.id, self._trainee.digest(whole=False)
+            self._left_at, self._digests = state.id, Digests(self._state, exact=self._exact)
+            self._digests.finish()
             if turn.plan.leads and keep_last:
-                self._saving.stage(state, keep_last)
+                self._saving.stage(state, keep_last, stopped=True)
                 self._saving.wait_copied()
 
     def come_back(self) -> None:
         """Another loop goes on with the steps."""
-        self._digest = None
+        self._left_at = self._digests = None
         self._saving.settle(agreed=False)
         self.membership.allow(0.0)
 
@@ -107,9 +129,10 @@ class Participant:
         if turn.plan.heals:
             # It healed before the coordinator knew. The donors send again, so it must listen.
             with self.group_errors(turn.plan):
-                self._receive(turn, apply=False)
+                self._receive(turn, self._healing.receive_again)
         else:
             self._donate(turn)
+            self._reading |= self._healing.donating
 
     @contextmanager
     def group_errors(self, plan: Plan) -> Iterator[None]:
@@ -120,19 +143,37 @@ class Participant:
             self.membership.wait()
             self.membership.report(trouble=(plan.id, str(error)))
 
-    def vote(self, plan: Plan, tally: Tally | None = None, **fields: Any) -> None:
-        assert plan.state
+    def vote(
+        self,
+        turn: Turn,
+        tally: Tally | None = None,
+        corrupt: Mapping[str, int] | None = None,
+        **fields: Any,
+    ) -> None:
+        """``corrupt`` has this member's digests of values that are known to differ."""
+        plan = turn.plan
         self._healing.finish_donating()
         self.membership.work()
         with self._stalled():
             if plan.keep:
                 self._saving.wait_copied()
-            digest = self._digest_of(plan.state) if plan.verify and plan.size > 1 else None
+            if self._digests and plan.size > 1:
+                self._digests.finish()
+        self._reading = False
+        digest, differs = 0 if plan.verify else None, ""
+        if self._digests and plan.verify and plan.size > 1:
+            self.membership.wait()
+            digest, differs = self._digests.compare(turn.group)
+        if corrupt:
+            digest, differs = hash((digest or 0, *corrupt.values())), listing(list(corrupt), most=3)
+        self._tell_warnings()
         vote = Vote(
             plan.id,
-            digest=0 if plan.verify and plan.size == 1 else digest,
+            digest=digest,
+            differs=differs,
             stop=self.stopping,
             uploading=self._saving.uploading,
+            unstaged=self._saving.unstaged,
             stall=self._stall,
             snapshot_cost=self._stall + self._saving.copy_seconds if plan.keep else 0.0,
             **fields,
@@ -143,7 +184,8 @@ class Participant:
     def commit(self, plan: Plan) -> None:
         """``plan`` has told of the commit of a step."""
         assert plan.state
-        self._holds, self._stall = plan.state.id, 0.0
+        self._holds, self._stall, self._digests, self.restored = plan.state.id, 0.0, None, False
+        self._tell_warnings()
         self._healing.release()
         self._saving.settle(agreed=plan.agreed)
         self._saving.hold_gradients()
@@ -157,9 +199,11 @@ class Participant:
 
     def _restore(self, plan: Plan) -> None:
         self.channel.trip(0, "restore")
-        with self._or_fail():
+        with self._or_fail(LONG_WAIT):
             found = self._saving.restore(rollback=plan.rollback)
-            digest = self._trainee.digest(whole=True) if plan.size > 1 else 0
+            digest = digests.whole(self._state) if plan.size > 1 else 0
+            self.restored = True
+            self._tell_warnings()
             self.membership.report(vote=Vote(plan.id, digest, found))
 
     def _enter(self, turn: Turn, state: State) -> bool:
@@ -175,23 +219,49 @@ class Participant:
         if plan.capture or plan.joiners:
             self._healing.capture()
         self._donate(turn)
-        if plan.kind == "train" and plan.keep:
-            with self._stalled():
-                self._saving.stage(state, plan.keep)
+        if plan.kind == "train":
+            self._stage(state, plan.keep)
+        self._reading = bool(plan.keep or plan.joiners)
         return True
+
+    def _stage(self, state: State, keep: Keep) -> None:
+        try:
+            self._saving.check()
+            if keep:
+                with self._stalled():
+                    self._saving.stage(state, keep)
+        except CheckpointError as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = error
+        self.membership.report(fatal=str(error))
+
+    def _finish_reading(self) -> None:
+        if self._reading:
+            self._reading = False
+            self._saving.wait_copied()
+            if self._healing.donating:
+                self.membership.wait()
+                with suppress(GroupError):  # the step's reduction will find the group ended
+                    self._healing.finish_donating()
+                self.membership.work()
+
+    def _tell_warnings(self) -> None:
+        while self._state.warnings:
+            self.membership.tell(events.Note(self._state.warnings.pop(0)), once=True)
 
     def _heal(self, turn: Turn) -> bool:
         with self.group_errors(turn.plan):
-            self._receive(turn, apply=True)
+            self._receive(turn, self._healing.receive)
             self.membership.report(healed=turn.plan.id)
             return self.membership.await_ready(turn.plan)
         return False
 
-    def _receive(self, turn: Turn, *, apply: bool) -> None:
+    def _receive(self, turn: Turn, receive: Callable[[Turn, Callable[[], None]], None]) -> None:
         assert turn.plan.state
         self.membership.wait()
-        midway = partial(self._trip_working, turn.plan.state.step + 1)
-        self._healing.receive(turn, midway, apply=apply)
+        receive(turn, partial(self._trip_working, turn.plan.state.step + 1))
 
     def _trip_working(self, step: int) -> None:
         self.membership.work()
@@ -206,23 +276,22 @@ class Participant:
 
     def _close_round(self, turn: Turn, state: State) -> None:
         plan = turn.plan
+        if plan.verify and plan.size > 1 and self._left_at != state.id:
+            self._digests = Digests(self._state, exact=self._exact)
         if plan.keep:
-            with self._or_fail():
-                self._saving.save_last(state, plan.keep)
+            # Saving bounds its own waits, by progress. A new process may have the memory for it.
+            restarts = self._launched and plan.outcome != "failed"
+            with self._or_fail(math.inf, unless=lambda: restarts and self._saving.unstaged):
+                self._saving.save_last(state, plan.keep, stopped=plan.outcome == "done")
                 self.channel.trip(state.step, "checkpoint")
-                self._vote_to_close(plan)
+                self._vote_to_close(turn)
         else:
-            self._vote_to_close(plan)
+            self._vote_to_close(turn)
 
-    def _vote_to_close(self, plan: Plan) -> None:
-        with self.group_errors(plan):
+    def _vote_to_close(self, turn: Turn) -> None:
+        with self.group_errors(turn.plan):
             self.membership.wait()
-            self.vote(plan)
-
-    def _digest_of(self, state: State) -> int:
-        if self._digest and self._digest[0] == state.id:
-            return self._digest[1]
-        return self._trainee.digest(whole=False)
+            self.vote(turn)
 
     @contextmanager
     def _stalled(self) -> Iterator[None]:
@@ -231,12 +300,13 @@ class Participant:
         self._stall += time.perf_counter() - start
 
     @contextmanager
-    def _or_fail(self) -> Iterator[None]:
+    def _or_fail(self, seconds: float, unless: Callable[[], bool] = bool) -> Iterator[None]:
         """For work with storage, which may take long, and whose failure a restart cannot mend."""
-        before = self.membership.allow(LONG_WAIT)
+        before = self.membership.allow(seconds)
         try:
             yield
         except (CheckpointError, JobError) as error:
-            self.failure = error
-            self.membership.report(fatal=str(error))
+            if unless():
+                raise
+            self._fail(error)
         self.membership.allow(before)

@@ -2,18 +2,23 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, SupportsFloat
 
+import msgspec
+
 from paft.collectives.reduction import Reduced, Round
+from paft.protocol.messages import Plan
 from paft.training import seeding, tally
 from paft.training.accumulation import Accumulation
 from paft.training.errors import JobError
 from paft.training.feed import Feed
 from paft.training.membership import Turn
 from paft.training.participant import Participant
-from paft.training.trainee import Trainee
+from paft.training.state.train_state import TrainState
+from paft.training.state.writes import Pair, Run
 
 
 class Step:
@@ -25,15 +30,16 @@ class Step:
         participant: Participant,
         work: Accumulation,
         feed: Feed,
-        trainee: Trainee,
+        state: TrainState,
     ) -> None:
         assert turn.plan.state
         self._number = turn.plan.state.step + 1
         self._turn, self._participant, self._work = turn, participant, work
-        self._feed, self._trainee = feed, trainee
+        self._feed, self._state = feed, state
         self._computed = turn.plan.count - len(turn.plan.missing)
         self._metrics: dict[str, float] | None = None
-        self._versions = trainee.versions()
+        self._versions = state.parameters, state.versions()
+        self._disputed: Pair | None = None
         self._begun = False
         self._seconds = 0.0
 
@@ -85,9 +91,17 @@ class Step:
             raise JobError(f"call step.{method}() inside the inner loop, `for batch in step:`")
 
     def _run(self) -> Iterator[Any]:
-        participant, work = self._participant, self._work
-        self._trainee.require_unchanged(self._versions)
+        participant, work, state = self._participant, self._work, self._state
+        state.require_unchanged(*self._versions)
+        state.settle(thorough=False)
+        state.require_trainable()
         participant.begin_batches(self._turn.plan)
+        if state.lazy:
+            state.secure()
+            yield from self._rehearse(self._turn.plan, (0,))
+            state.materialized()
+        participant.take_digests(self._turn.plan)
+        work.survey |= participant.restored
         work.begin_step(self._turn.plan.count)
         while True:
             plan = self._turn.plan
@@ -105,6 +119,8 @@ class Step:
                 participant.abandon_step(self._turn)
             participant.retry(self._turn)
         assert reduced and self._turn.tally
+        if self._turn.tally.disputed:
+            yield from self._settle_disputes(plan)
         work.commit(reduced, self._turn.tally.weight)
         participant.commit(self._turn.plan)
         self._computed = plan.count - len(plan.missing)
@@ -120,20 +136,13 @@ class Step:
         """
         plan, work, feed = self._turn.plan, self._work, self._feed
         membership, channel = self._participant.membership, self._participant.channel
-        assert plan.state
         if not work.done.issubset(plan.share):
             work.begin_step(plan.count)
             self._seconds = 0.0
         remaining = [position for position in plan.share if position not in work.done]
         for done, position in enumerate(remaining):
             start = time.perf_counter()
-            microbatch = plan.state.cursor.microbatch(position)
-            samples = feed.samples(microbatch)
-            membership.work(microbatch, samples)
-            channel.mark(self.number, microbatch, samples)
-            batch = feed.load(plan, remaining[done:])
-            where = feed.coordinates.data_rank, feed.coordinates.stage
-            seeding.seed_all(seeding.derive(feed.seed, "microbatch", microbatch, *where))
+            batch = self._load(plan, position, partial(feed.load, plan, remaining[done:]))
             last = position == remaining[-1] and not membership.superseded
             work.begin_batch(round_ if last else None)
             channel.trip(self.number, "forward")
@@ -145,21 +154,49 @@ class Step:
         channel.mark(self.number)
         membership.work()
 
+    def _load(self, plan: Plan, position: int, load: Callable[[], Any]) -> Any:
+        assert plan.state
+        feed, microbatch = self._feed, plan.state.cursor.microbatch(position)
+        samples = feed.samples(microbatch)
+        self._participant.membership.work(microbatch, samples)
+        self._participant.channel.mark(self.number, microbatch, samples)
+        batch = load()
+        where = feed.coordinates.data_rank, feed.coordinates.stage
+        seeding.seed_all(seeding.derive(feed.seed, "microbatch", microbatch, *where))
+        return batch
+
+    def _rehearse(self, plan: Plan, run: Run) -> Iterator[Any]:
+        assert plan.state
+        with self._work.rehearsal():
+            for position in run:
+                load = partial(self._feed.load_apart, plan.state.cursor.microbatch(position))
+                batch = self._load(plan, position, load)
+                with self._work.rehearsed_batch():
+                    yield batch
+        self._participant.channel.mark(self.number)
+
+    def _settle_disputes(self, plan: Plan) -> Iterator[Any]:
+        """Find out how the batches' writes add up. A replica's ranks must run the same batches."""
+        writes, pair = self._work.writes, self._disputed
+        while pairs := set(filter(None, self._participant.ranks.gather(pair, Pair | None))):
+            for each in sorted(pairs):
+                for run in writes.experiment(each):
+                    yield from self._rehearse(plan, run)
+            pair = writes.dispute()
+
     def _reduce_and_vote(self, round_: Round) -> Reduced | None:
-        participant, plan = self._participant, self._turn.plan
+        participant, plan, work = self._participant, self._turn.plan, self._work
         participant.channel.trip(self.number, "reduce")
         with participant.group_errors(plan):
             participant.membership.wait()
-            reduced = self._work.reduce(round_, plan.first)
+            reduced, sums = work.reduce(round_, plan.first, leads=plan.leads)
             participant.membership.work()
-            sums, any_gradient = tally.add_up(reduced.notes)
-            if not any_gradient and sums.weight and self._work.trains:
-                raise JobError(
-                    f"no batch of step {self.number} gave a gradient: call loss.backward() inside "
-                    "the inner loop, and do not call zero_grad() after it there"
-                )
+            if pair := work.writes.dispute():
+                sums = msgspec.structs.replace(sums, disputed=True)
+            self._disputed = pair
             participant.channel.trip(self.number, "vote")
-            participant.vote(plan, sums, pace=self._seconds / len(self._work.done))
+            pace = self._seconds / len(work.done)
+            participant.vote(self._turn, sums, work.writes.corrupt, pace=pace)
             participant.channel.trip(self.number, "commit")
             return reduced
         return None
@@ -174,7 +211,7 @@ class Step:
                     tripped.append(True)
                     channel.trip(self.number, "backward")
 
-            for parameter in self._trainee.parameters:
+            for parameter in self._state.parameters:
                 if parameter.requires_grad:
                     hooks.callback(parameter.register_post_accumulate_grad_hook(trip).remove)
         return hooks

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import SupportsFloat
 
 import msgspec
@@ -17,9 +17,6 @@ class Entry(msgspec.Struct, array_like=True):
     weight: float | None = None
     backward: bool = False
     metrics: list[tuple[str, float]] = []
-
-
-_DECODER = msgspec.msgpack.Decoder(list[Entry])
 
 
 class Notes:
@@ -46,16 +43,14 @@ class Notes:
             raise TypeError(f"step.record({name}=...) takes a number, not {value!r}")
         self._unread.append((self._entries[-1], name, value))
 
-    def encode(self) -> bytes:
+    def entries(self) -> list[Entry]:
         for entry, name, value in self._unread:
             entry.metrics.append((name, float(value)))
         self._unread.clear()
-        return msgspec.msgpack.encode(self._entries)
+        return self._entries
 
 
-def add_up(notes: Iterable[bytes]) -> tuple[Tally, bool]:
-    """All members' sums, and whether any microbatch gave a gradient."""
-    entries = [entry for note in notes for entry in _DECODER.decode(note)]
+def add_up(entries: Sequence[Entry]) -> Tally:
     weights = [1.0 if entry.weight is None else entry.weight for entry in entries]
     terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for entry, weight in zip(entries, weights, strict=True):
@@ -66,7 +61,7 @@ def add_up(notes: Iterable[bytes]) -> tuple[Tally, bool]:
         for name, pairs in sorted(terms.items())
     }
     weighted = any(entry.weight is not None for entry in entries)
-    return Tally(_sum(weights), weighted, metrics), any(entry.backward for entry in entries)
+    return Tally(_sum(weights), weighted, metrics)
 
 
 def means(tally: Tally) -> dict[str, float]:

@@ -26,7 +26,7 @@ def test_data_that_arrives_is_progress_to_the_coordinator_and_only_that(monkeypa
     looks = iter(["still", "moving", "crawling"])
     monkeypatch.setattr(Group, "traffic", lambda _: next(looks, "still"))
     monkeypatch.setattr(link._Relay, "beat", 0.01)
-    with sockets.new_context() as context, contextlib.ExitStack() as stack:
+    with zmq.Context() as context, contextlib.ExitStack() as stack:
         router, address = sockets.listen(context, "127.0.0.1:0")
         stack.callback(router.close)
         place = link.Place(address, 1, 0, 0, 1, "127.0.0.1")
@@ -40,7 +40,7 @@ def test_data_that_arrives_is_progress_to_the_coordinator_and_only_that(monkeypa
 
 
 def test_the_coordinator_notes_that_data_crawls_for_one_poll():
-    with sockets.new_context() as context:
+    with zmq.Context() as context:
         router, address = sockets.listen(context, "127.0.0.1:0")
         with router, sockets.connect(context, address, "life:1", queue=True) as member:
             switchboard = Switchboard(router, 1, Ledger())

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import zmq
 
 from paft import events
 from paft.control import ledger, service, sockets, stand_in, wire
@@ -121,7 +122,7 @@ class Coordinator:
 
     def __init__(self, run_dir, stack):
         self.codes, self._addresses = [], []
-        self._context = stack.enter_context(sockets.new_context())
+        self._context = stack.enter_context(zmq.Context())
         self._stack, folder = stack, RunFolder(run_dir)
         stack.callback(folder.close)
 

@@ -186,6 +186,21 @@ def test_nor_is_it_when_the_script_catches_the_exception(tmp_path, wrap):
     assert list(train(*make(), 3, checkpoint_dir=tmp_path)) == [3]
 
 
+def test_nor_when_the_iterator_of_a_loop_in_the_body_raised(tmp_path):
+    def held_out(step):
+        yield 1 / (3 - step.number)
+
+    model, optimizer = make()
+    job = paft.Job(model, optimizer, batches(), checkpoint_dir=tmp_path, checkpoint_every=2)
+    with pytest.warns(match="cut the body of step 3 short"), job, suppress(ZeroDivisionError):
+        for step in job.steps(10):
+            for rows, _ in step:
+                plain(model, rows)
+            for _ in held_out(step):
+                optimizer.step()
+    assert list(train(*make(), 3, checkpoint_dir=tmp_path)) == [3]
+
+
 def test_the_steps_can_be_taken_in_several_loops(tmp_path):
     model, optimizer = make()
     with paft.Job(model, optimizer, batches(), checkpoint_dir=tmp_path) as job:

@@ -1,0 +1,117 @@
+"""Runs a script undisturbed, then under seeded random faults, and compares each step."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from paft import events
+
+PHASES = ("forward", "backward", "reduce", "vote", "commit", "optimizer")
+FAULTS = {  # and how often each is drawn
+    "kill:replica={replica}": 6,
+    "kill:replica=leader": 2,
+    "kill:replica=all": 2,
+    "freeze:replica={replica}": 1,
+    "raise:replica={replica}": 1,
+    "cut:replica={replica}": 1,
+    "kill:coordinator": 1,
+}
+_OF_STATE = (
+    "Is all that changes from step to step in Job(state=...), is the model made from a fixed "
+    "seed, and are the kernels deterministic?"
+)
+ADVICE = {
+    "samples": "Loading must depend only on the sample's index and the global random generators.",
+    **dict.fromkeys(("weights", "other values", "attributes"), _OF_STATE),
+}
+
+Digests = dict[str, int | str]  # by key
+Record = dict[str, dict[int, list[tuple[str, Digests]]]]  # by kind and step: ranks with theirs
+
+
+class ChaosError(Exception):
+    """A run failed before it showed any difference. The text is for the user."""
+
+
+def draw(seed: int, count: int, steps: int, replicas: int) -> list[str]:
+    """At most one fault a step, and none in the first, when there is nothing to lose yet."""
+    dice = Random(seed)
+    faults = []
+    for step in sorted(dice.sample(range(2, steps + 1), min(count, steps - 1))):
+        (fault,) = dice.choices(list(FAULTS), list(FAULTS.values()))
+        what = fault.format(replica=dice.randrange(replicas))
+        faults.append(f"{what},step={step},phase={dice.choice(PHASES)},seed={seed}")
+    return faults
+
+
+def compare(
+    script: list[str], seed: int, count: int, replicas: int, size: int, say: Callable[[str], None]
+) -> bool:
+    """Whether the two runs agree."""
+    folder, flags = Path(tempfile.mkdtemp(prefix="paft-chaos-")), [f"--replica-size={size}"]
+    say("the undisturbed run")
+    failure, calm = _run(folder / "undisturbed", flags, script)
+    if failure or (steps := max(calm["weights"], default=0)) < 2:
+        raise ChaosError(failure or "the script took fewer than 2 steps of a paft.Job.")
+
+    faults = draw(seed, count, steps, replicas)
+    say(f"the run with {len(faults)} faults (--seed {seed})")
+    # With every replica required, each fault is followed by a heal, however short the run is.
+    flags += [f"--replicas={replicas}", f"--min-replicas={replicas}"]
+    flags += [f"--inject={fault}" for fault in faults]
+    failure, rough = _run(folder / "disturbed", flags, script)
+    # A run that fails has often noticed the very difference, and its last step may be cut short.
+    reached = max(rough["weights"], default=0) if failure else steps
+    found = {kind: _first_difference(kind, calm, rough, reached) for kind in ADVICE}
+    if failure and not any(found.values()):
+        raise ChaosError(failure)
+
+    fired = sum(isinstance(event, events.Injected) for event in events.read(folder / "disturbed"))
+    for kind, odd in found.items():
+        verdict = f"agree in all {reached} steps"
+        if odd:
+            verdict = f"DIFFER from step {odd[0]}" + (f", first in {odd[1]}" if odd[1] else "")
+        say(f"after {fired} faults, the {kind} {verdict}")
+    if not any(found.values()):
+        shutil.rmtree(folder)
+        return True
+    say(ADVICE[min((odd[0], kind != "samples", kind) for kind, odd in found.items() if odd)[2]])
+    say(f"the logs are in {folder}")
+    return False
+
+
+def _run(folder: Path, flags: list[str], script: list[str]) -> tuple[str, Record]:
+    """How it failed, if it did, and what its processes wrote down."""
+    own = ["--run-dir", str(folder), "--preload", "paft.training.witness"]
+    words = [sys.executable, "-Pm", "paft", "run", *own, *flags, *script]
+    code = subprocess.call(words, env=os.environ | {"PAFT_CHAOS_DIR": str(folder)})
+    record: Record = {kind: defaultdict(list) for kind in ADVICE}
+    if (path := folder / "witness.jsonl").exists():
+        with path.open("rb") as lines:
+            for kind, step, rank, digests in map(msgspec.json.decode, lines):
+                if (rank, digests) not in record[kind][step]:
+                    record[kind][step].append((rank, digests))
+    failure = f"the {folder.name} run failed with exit code {code}; its logs are in {folder}"
+    return failure if code else "", record
+
+
+def _first_difference(kind: str, calm: Record, rough: Record, steps: int) -> tuple[int, str] | None:
+    for step in range(1, steps + 1):
+        ours, theirs = calm[kind][step], rough[kind][step]
+        for rank, digests in theirs:
+            if (rank, digests) not in ours:
+                expected = dict(ours).get(rank, {})
+                keys = (key for key in expected | digests if expected.get(key) != digests.get(key))
+                return step, next(keys, "")
+        # The leader may have died before it wrote its attributes down.
+        if ours and kind != "attributes" and any(each not in theirs for each in ours):
+            return step, ""
+    return None

@@ -1,0 +1,202 @@
+"""Short descriptions of a process's data, model and libraries, for processes to compare."""
+
+import os
+import random
+import re
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from xxhash import xxh3_64
+
+from paft.checkpoint import generators
+from paft.collectives.digest import digest
+from paft.training import seeding
+from paft.training.state import settings
+from paft.training.state.owners import is_wrapper
+
+_WHOLE_BYTES = 16 << 20  # of a larger table, only some rows are looked at
+_ROWS = 256
+_WHOLE_ITEMS = 100_000
+_DEEPEST = 4
+_PLAIN = {bytes, bool, int, float, type(None)}
+
+
+def of_tables(dataset: Any) -> str:
+    """The indices, arrays and lists that a dataset holds for its samples. Runs none of its code."""
+    state = xxh3_64()
+    for table in _tables(dataset, len(dataset), 0):
+        _add(state, table)
+    return state.hexdigest()[:8]
+
+
+def of_samples(dataset: Any, *, in_worker: bool) -> str | None:
+    """Three samples. None if they cannot be loaded, or do not follow from paft's seeds."""
+    if _is_tables_alone(dataset):
+        return None
+    probe = _Probe(dataset)
+    with _generators_kept(dataset):
+        # A dataset may open files when it is first used, which workers must not inherit.
+        (text,) = DataLoader(probe, batch_size=None, num_workers=int(in_worker))  # type: ignore[arg-type]
+    return text or None
+
+
+def of_modules(modules: Mapping[str, nn.Module]) -> dict[str, str]:
+    """The numbers that modules were built with, such as a dropout's rate, by class and name."""
+    found: dict[str, list[str]] = {}
+    for path, module in modules.items():
+        kind, entry = type(module), path.partition("/")[0]
+        found.setdefault(f"the list of modules in {entry}", []).append(kind.__name__)
+        for name, value in vars(module).items() if not is_wrapper(module) else ():
+            # An integer of the script's own may well be its rank, or its process's id.
+            counts = kind.__module__.startswith("torch.nn.") or not isinstance(value, int)
+            if counts and name != "training" and not isinstance(value, Tensor):  # noqa: SIM102
+                if text := settings.spell(value):
+                    found.setdefault(f"{kind.__name__}.{name} in {entry}", []).append(text)
+    return {name: _short(texts) for name, texts in found.items()}
+
+
+def of_arithmetic(device: torch.device) -> dict[str, str]:
+    """What decides how a process rounds."""
+    found = {
+        "the version of torch": torch.__version__,
+        "the default dtype": torch.get_default_dtype(),
+        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "the kind of device": device.type,
+    }
+    if device.type == "cuda":
+        found["the GPU"] = torch.cuda.get_device_name(device)
+        found["the precision of matmul"] = torch.backends.cuda.matmul.fp32_precision
+    else:
+        found["the number of threads"] = torch.get_num_threads()
+        found["the CPU's instruction set"] = torch.backends.cpu.get_cpu_capability()
+    return {name: str(value) for name, value in found.items()}
+
+
+def of_url(url: str | os.PathLike[str] | None, options: Mapping[str, Any] | None) -> str:
+    """Without its password, and with the server that the options name."""
+    if url is None:
+        return "None"
+    text = os.fspath(url)
+    if "://" not in text:
+        return os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    options = {**(options or {}), **(options or {}).get("client_kwargs", {})}
+    server = "".join(f" at {options[key]}" for key in ("endpoint_url", "host") if key in options)
+    return re.sub(r"://[^/]*@", "://", text.rstrip("/") + server)
+
+
+def of_value(value: object) -> str:
+    state = xxh3_64()
+    _add(state, value, paths=True)
+    return state.hexdigest()
+
+
+def _short(texts: list[str]) -> str:
+    text = texts[0] if len(set(texts)) == 1 else ", ".join(texts)
+    return text if len(text) <= 60 else f"{text[:40]}... ({of_value(text)[:8]})"
+
+
+class _Probe:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return 1
+
+    def __getitem__(self, _: int) -> str:
+        last, found = len(self._dataset) - 1, set()
+        for _ in range(2):
+            state = xxh3_64()
+            seeding.seed_host(0)
+            try:
+                _add(state, [self._dataset[index] for index in (0, last // 2, last)])
+            except Exception:  # training will meet it too, and then name the sample
+                return ""
+            found.add(state.hexdigest()[:8])
+        return found.pop() if len(found) == 1 else ""
+
+
+@contextmanager
+def _generators_kept(dataset: Any) -> Iterator[None]:
+    held = [torch.default_generator, random._inst, np.random.mtrand._rand]
+    pending = [(dataset, 0)]
+    for value, depth in pending:
+        if generators.is_generator(value):
+            held.append(value)
+        elif depth < _DEEPEST:
+            few = isinstance(value, list | tuple) and len(value) <= _ROWS
+            pending += [(part, depth + 1) for part in (value if few else _attributes(value))]
+    states = list(map(generators.state_of, held))
+    try:
+        yield
+    finally:
+        for generator, state in zip(held, states, strict=True):
+            generators.load(generator, state)
+
+
+def _attributes(value: object) -> list[Any]:
+    plain = hasattr(value, "__dict__") and not isinstance(value, type | type(os) | nn.Module)
+    return [part for _, part in sorted(vars(value).items())] if plain else []
+
+
+def _is_tables_alone(dataset: Any) -> bool:
+    if type(dataset) is ConcatDataset:
+        return all(map(_is_tables_alone, dataset.datasets))
+    if type(dataset) is Subset:
+        return _is_tables_alone(dataset.dataset)
+    return type(dataset) in (TensorDataset, list, tuple, range, Tensor, np.ndarray)
+
+
+def _tables(value: Any, length: int, depth: int) -> Iterator[object]:
+    """A table has a row for each sample, at least."""
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, Tensor | np.ndarray):
+        if value.ndim and len(value) >= length:
+            rows = max(1, _WHOLE_BYTES * len(value) // max(value.nbytes, 1))
+            yield value if rows >= len(value) else _rows(value, min(rows, _ROWS))
+    elif isinstance(value, list | tuple | range) and len(value) >= length:
+        plain = len(value) <= _WHOLE_ITEMS and type(value[0]) in (int, float)
+        yield list(value) if plain else _rows(value, _ROWS)
+    elif type(value).__module__ == "datasets.arrow_dataset":
+        stored = value.with_format("arrow")
+        yield [repr(row.to_pydict()) for row in _rows(stored, 8)]
+    elif isinstance(value, ConcatDataset):
+        for part in value.datasets:
+            yield from _tables(part, len(part), depth + 1)  # type: ignore[arg-type]
+    else:
+        few = isinstance(value, list | tuple | dict) and len(value) <= _ROWS
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts if few else _attributes(value):
+            yield from _tables(part, length, depth + 1)
+
+
+def _rows(table: Any, count: int) -> list[Any]:
+    assert isinstance(table, Sized)
+    length = len(table)
+    return [table[at] for at in sorted({n * (length - 1) // count for n in range(count + 1)})]  # type: ignore[index]
+
+
+def _add(state: xxh3_64, value: Any, *, paths: bool = False, depth: int = 0) -> None:
+    if isinstance(value, Tensor):
+        state.update(repr(digest([value.to_dense().cpu()])).encode())
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        state.update(value.tobytes())
+    elif isinstance(value, str | os.PathLike):
+        text = str(value)  # each host may keep the same files in another folder
+        is_path = not paths and os.sep in text and not any(map(str.isspace, text))
+        state.update(repr(text.rpartition(os.sep)[2] if is_path else text).encode())
+    elif set(map(type, value if isinstance(value, list) else [value])) <= _PLAIN:
+        state.update(repr(value).encode())
+    elif depth < 2 * _DEEPEST and isinstance(value, Mapping | list | tuple | np.ndarray):
+        pairs = (
+            sorted(value.items(), key=lambda item: str(item[0]))
+            if isinstance(value, Mapping)
+            else ()
+        )
+        for part in [item for _, item in pairs] if isinstance(value, Mapping) else value:
+            _add(state, part, paths=paths, depth=depth + 1)

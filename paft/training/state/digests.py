@@ -1,0 +1,108 @@
+"""Compares the replicas' states, and finds the keys at which they differ."""
+
+from collections.abc import Iterator
+
+import msgspec
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from paft.checkpoint import image, values
+from paft.checkpoint.capture import Changes, flatten
+from paft.checkpoint.errors import listing
+from paft.checkpoint.layout import Node
+from paft.collectives import notes
+from paft.collectives.digest import digest
+from paft.collectives.group import Group
+from paft.training.state.owners import spell
+from paft.training.state.train_state import TrainState
+
+
+class Digests:
+    """Of the state as it is when this is made. What only an optimizer writes is read at the vote,
+    so that the digest vouches for the gradients too.
+
+    With ``exact``, any difference is corruption. Otherwise buffers and plain values may differ.
+    """
+
+    def __init__(self, state: TrainState, *, exact: bool) -> None:
+        self._state, self._exact = state, exact
+        captured = flatten(state.entries(values=False))
+        self._entries = captured.layout.entries
+        self._totals: tuple[int, int] | None = None
+        self._steady: dict[str, Tensor] = {}
+        self._tensors: dict[str, int] = {}
+        self._buffers: dict[str, int] = {}
+        for shard, tensor, changes in zip(*(captured.layout.shards, *captured[1:3]), strict=True):
+            if changes is not Changes.ANY_TIME:
+                self._steady[shard.tensor.name] = tensor
+            else:
+                table = self._buffers if shard.tensor.buffer else self._tensors
+                table[shard.tensor.name] = digest([tensor])
+
+    def finish(self) -> tuple[int, int]:
+        """Of the other tensors, and of buffers and plain values. Nothing is read twice."""
+        if not self._totals:
+            tensors = digest(list(self._steady.values())) ^ _hash(self._tensors)
+            self._totals = tensors, _hash([self._buffers, self._entries])
+        return self._totals
+
+    def compare(self, group: Group) -> tuple[int, str]:
+        """The digest to vote with, and the keys for which any member's is another."""
+        own = self.finish()
+        heard = _exchange(group, own)
+        tensors, rest = (len({totals[part] for totals in heard}) > 1 for part in (0, 1))
+        odd: list[str] = []
+        if rest:
+            odd = _differing(group, _plain(self._entries) | self._buffers)
+        if odd and not self._exact:
+            self._state.warn(
+                f"replicas hold different values of {listing(odd, most=3)}, so a fault may change "
+                "the result; change it after the inner loop, alike on every replica"
+            )
+        if tensors:
+            steady = {name: digest([tensor]) for name, tensor in self._steady.items()}
+            odd += _differing(group, self._tensors | steady)
+        return own[0] ^ own[1] if self._exact else own[0], listing(odd, most=3)
+
+
+def whole(state: TrainState) -> int:
+    """Of all that a heal would carry."""
+    header, tensors = image.capture(state.entries(), copy=False)
+    return digest(tensors) ^ xxh3_64_intdigest(header) >> 1
+
+
+def by_key(state: TrainState) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+    """Of all that a heal would carry: the model's tensors, the rest, and the attributes."""
+    layout, tensors, *_ = flatten(state.entries(values=False))
+    found = {s.tensor.name: digest([t]) for s, t in zip(layout.shards, tensors, strict=True)}
+    weights = {name: code for name, code in found.items() if name.startswith("model/")}
+    rest = _plain(layout.entries) | {k: code for k, code in found.items() if k not in weights}
+    attributes = {spell(key): code for key, code in state.tracker.digests().items() if code}
+    return weights, rest, attributes
+
+
+def _plain(entries: dict[str, Node]) -> dict[str, int]:
+    leaves = (leaf for name, entry in entries.items() for leaf in _leaves(entry, name))
+    return {path: _hash(node) for path, node in leaves}
+
+
+def _hash(value: object) -> int:
+    return xxh3_64_intdigest(msgspec.json.encode(value)) >> 1
+
+
+def _exchange(group: Group, value: object) -> list[Node]:
+    return list(map(msgspec.msgpack.decode, notes.exchange(group, msgspec.msgpack.encode(value))))
+
+
+def _differing(group: Group, own: dict[str, int]) -> list[str]:
+    heard = _exchange(group, own)
+    keys = dict.fromkeys(key for each in heard for key in each)
+    return [key for key in keys if len({each.get(key) for each in heard}) > 1]
+
+
+def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
+    children = values.children(node)
+    if not children and values.untag(node)[0] != "tensor":
+        yield path, node
+    for key, child in (children or {}).items():
+        yield from _leaves(child, f"{path}/{key}")

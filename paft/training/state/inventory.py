@@ -1,0 +1,192 @@
+"""Finds the modules, parameters and optimizers in what a script gives to its job."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from xxhash import xxh3_64_hexdigest
+
+from paft.checkpoint import moments, objects
+from paft.checkpoint.layout import OWN
+from paft.training.state.owners import Key, is_wrapper, spell
+
+_WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+
+
+class Inventory:
+    """Making one refuses what a job cannot train."""
+
+    def __init__(self, model: object, optimizer: object, state: Mapping[str, object]) -> None:
+        _check_kinds(model, optimizer, state)
+        self.entries: dict[str, object] = {"model": model, "optimizer": optimizer, **state}
+        found = [item for name, value in self.entries.items() for item in _walk(value, name)]
+        self.roots = {path: value for path, value in found if isinstance(value, nn.Module)}
+        self.models = [m for path, m in self.roots.items() if path.split("/")[0] == "model"]
+        # Beside the modules, these have attributes or items that may change.
+        self.others: dict[str, object] = {f"{n}/": v for n, v in state.items() if type(v) is dict}
+        self._tensors = [value for _, value in found if isinstance(value, Tensor)]
+        self._find_optimizers([(p, v) for p, v in found if not isinstance(v, nn.Module)])
+        self.take_stock()
+        if not self.parameters:
+            raise ValueError("the model has no parameters")
+        if self.strays:
+            raise ValueError(self.strays)
+        for path, module in self.modules.items():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and tensor.is_meta:
+                    raise ValueError(
+                        f"{path}{name} is on the meta device, where it has no values; call "
+                        "model.to_empty(device=...) and initialise it, and then make the optimizer"
+                    )
+        self._check_schedulers([value for _, value in found])
+        self.fingerprint = self._fingerprint()
+
+    def take_stock(self) -> None:
+        """Look again, as the script may have changed the job's shape."""
+        self.modules: dict[str, nn.Module] = {}  # by a path that ends in its separator
+        seen: set[int] = set()
+        for path, root in self.roots.items():
+            self.modules.update(_modules(root, f"{path}/", seen))
+        self._fsdp: list[Any] = [m for m in self.modules.values() if hasattr(m, "_get_fsdp_state")]
+        self.reshard()
+        self.keys: dict[Tensor, Key] = {}
+        for path, module in self.modules.items():
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    self.keys.setdefault(parameter, (path, name))
+        self.sharded = {path for p, (path, _) in self.keys.items() if hasattr(p, "_local_tensor")}
+        trained = [p for each in self.optimizers for g in each.param_groups for p in g["params"]]
+        stored = set(self._tensors)
+        self.loose = list(dict.fromkeys(p for p in trained if p not in self.keys and p in stored))
+        own: list[Tensor] = [p for model in self.models for p in model.parameters()]
+        self.parameters = list(dict.fromkeys(own + trained))
+        stray = next((p for p in trained if p not in self.keys and p not in stored), None)
+        self.strays = "" if stray is None else _stray(stray)
+
+    def reshard(self) -> None:
+        """FSDP2 leaves gathered parameters in place after an evaluation."""
+        for module in self._fsdp:
+            module.reshard()
+
+    def named(self) -> dict[str, Any]:
+        """What an attribute may refer to."""
+        named: dict[str, Any] = {spell(key): parameter for parameter, key in self.keys.items()}
+        for kind, things in ("parameter", self.loose), ("optimizer", self.optimizers):
+            named |= {f"{kind} {number}": thing for number, thing in enumerate(things)}
+        return named
+
+    def _find_optimizers(self, found: list[tuple[str, Any]]) -> None:
+        self.hidden: dict[str, Optimizer] = {}  # whose moments no entry of the state shows
+        given = {path: v for path, v in found if isinstance(v, Optimizer) or _is_wrapper(path)}
+        inner = {path: objects.optimizers_in(value) for path, value in found}
+        shown = {id(getattr(value, "state", None)) for value in given.values()}
+        known: dict[int, Optimizer] = {}
+        for path, optimizers in inner.items():
+            for number, each in enumerate(optimizers):
+                if type(each).__name__ == "ZeroRedundancyOptimizer":
+                    raise ValueError(
+                        "ZeroRedundancyOptimizer can give its state only by gathering it on one "
+                        "rank, which a job cannot wait for; shard the model with fully_shard(), "
+                        "which shards the optimizer's state too"
+                    )
+                if id(each) not in known and id(each.state) not in shown:
+                    self.hidden[f"{path}/{number}"] = each
+                if id(each) not in known and not moments.is_stock(each):
+                    self.others[f"{path}/{number}." if number else f"{path}/"] = each
+                known[id(each)] = each
+            if path in given and not any(given[path] is each for each in optimizers):
+                self.others[f"{path}/wrapper."] = given[path]
+        self.optimizers = list(known.values())
+
+    def _check_schedulers(self, values: list[Any]) -> None:
+        # A scheduler that is left out would start again from its first rate on a healed replica.
+        held = [*values, *(v for each in values for _, v in _walk(getattr(each, "__dict__", {})))]
+        schedulers = [each for each in held if isinstance(each, LRScheduler)]
+        schedulers += [each for each in values if hasattr(each, "get_last_lr")]
+        scheduled = {id(o) for each in schedulers for o in objects.optimizers_in(each)}
+        scheduled |= {id(getattr(value, "optimizer", None)) for value in values}
+        for optimizer in values + self.optimizers:
+            wrapped = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
+            if wrapped and id(optimizer) not in scheduled and not _steps(schedulers, optimizer):
+                raise ValueError(
+                    "the optimizer has a learning-rate scheduler that is not in `state`, so it "
+                    "would not survive a fault; pass state={'scheduler': scheduler}"
+                )
+
+    def _fingerprint(self) -> str:
+        """Equal for equal architectures, whatever their values."""
+        lazy = nn.parameter.is_lazy
+        shapes = [
+            (name, None if lazy(tensor) else tuple(tensor.shape), str(tensor.dtype))
+            for model in self.models
+            for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        ]
+        trained = [p.requires_grad for p in self.parameters]
+        code = xxh3_64_hexdigest(repr((shapes, trained)).encode())[:8]
+        count = sum(p.numel() for p in self.parameters if not lazy(p))
+        return f"{count:,} parameters (layout {code})"
+
+
+def _steps(schedulers: list[Any], optimizer: object) -> bool:
+    return any(getattr(scheduler, "optimizer", None) is optimizer for scheduler in schedulers)
+
+
+def _is_wrapper(path: str) -> bool:
+    return path.split("/")[0] == "optimizer"
+
+
+def _check_kinds(model: object, optimizer: object, state: Mapping[str, object]) -> None:
+    def is_optimizer(value: object) -> bool:
+        return objects.is_stateful(value) and bool(objects.optimizers_in(value))
+
+    checks = (
+        ("model", model, "Module", lambda value: isinstance(value, nn.Module)),
+        ("optimizer", optimizer, "Optimizer", is_optimizer),
+    )
+    for name, given, kind, fits in checks:
+        values = list(given.values()) if isinstance(given, Mapping) else [given]
+        if not values or not all(map(fits, values)):
+            raise TypeError(
+                f"{name} must be a torch {kind} or a dict of them, not {type(given).__name__}"
+            )
+    for name, value in state.items():
+        if name in ("model", "optimizer", OWN):
+            raise ValueError(f"state[{name!r}] clashes with the job's own {name}; rename it")
+        if not isinstance(value, dict) and not objects.is_stateful(value):
+            raise TypeError(
+                f"state[{name!r}] is a {type(value).__name__}, which cannot be updated in "
+                "place; give an object with state_dict and load_state_dict, or a dict"
+            )
+
+
+def _stray(parameter: Tensor) -> str:
+    return (
+        f"the optimizer trains a parameter of shape {list(parameter.shape)} that is not in the "
+        "model; make the optimizer after sharding or wrapping the model, or pass every module: "
+        "Job({'a': a, 'b': b}, ...)"
+    )
+
+
+def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The objects that nested containers hold."""
+    if isinstance(value, Mapping | list | tuple) and not objects.is_stateful(value):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _walk(item, f"{path}/{key}")
+    elif not isinstance(value, int | float | str | None):
+        yield path, value
+
+
+def _modules(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    """Paths leave wrappers out, as a checkpoint's keys do."""
+    if id(module) in seen:
+        return
+    seen.add(id(module))
+    wraps = is_wrapper(module) and any(name in module._modules for name in _WRAPPED)
+    yield (f"{path}({type(module).__name__})." if wraps else path), module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _modules(
+                child, path if wraps and name in _WRAPPED else f"{path}{name}.", seen
+            )

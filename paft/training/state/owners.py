@@ -1,0 +1,238 @@
+"""The attributes and buffers of one module, optimizer or dict: read, written, and watched."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+from xxhash import xxh3_64_intdigest
+
+from paft.checkpoint import image
+from paft.checkpoint.errors import listing
+from paft.training.state import forms
+from paft.training.state.forms import Form
+from paft.training.state.gates import Gate
+
+Kind = Literal["absent", "attribute", "buffer", "transient", "parameter", "extra"]
+Key = tuple[str, Any]  # an owner's path, and a name there
+EXTRA = "_extra_state"
+
+MOST_ITEMS, MOST_ITEMS_IN_STATE = 2000, 200
+COPIED_BYTES = 16 << 20  # of a value that no batch is known to write
+COMPARED_BYTES = 64 << 10  # larger tensors are trusted to count their versions
+
+_OF_MODULES = frozenset(vars(nn.Module())) - {"training"} | {"_initialize_hook", "_load_hook"}
+_OF_OPTIMIZERS = frozenset(vars(torch.optim.SGD([torch.empty(0)]))) | {
+    "step",
+    "_opt_called",
+    "_warned_capturable_if_run_uncaptured",
+}
+# What these keep is about their own process.
+_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.algorithms")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Value(NamedTuple):
+    kind: Kind
+    form: Form = None
+    in_place: bool = True  # its tensors were written, and not replaced
+
+
+class Cell:
+    """One value as it was when it was last settled."""
+
+    def __init__(
+        self, kind: Kind, live: object, name_of: Callable[[object], Form], items: int, room: float
+    ) -> None:
+        self.kind, self.live = kind, live
+        self.parts = forms.Freezer(name_of, items, room)
+        try:
+            self.form = self.parts.freeze(live)
+        except forms.TooLargeError:
+            self.form, self.parts = forms.OPAQUE, forms.Freezer(name_of, items, room)
+            self.parts.foreign.append(live)
+        containers = self.parts.containers
+        self._contents = [dict(c) if isinstance(c, dict) else list(c) for c in containers]
+        self.gate = self._gate()
+
+    @cached_property
+    def digest(self) -> int:
+        return xxh3_64_intdigest(image.to_bytes((self.kind, self.form)))
+
+    @property
+    def holds_arrays(self) -> bool:
+        return bool(self.parts.copies) or self.parts.unversioned
+
+    @property
+    def hides_writes(self) -> bool:
+        """A write through ``.data`` counts no version, so values are compared where that pays."""
+        copies = self.parts.copies
+        small = all(c.is_cpu for c in copies) and sum(c.nbytes for c in copies) <= COMPARED_BYTES
+        wanted = self.parts.unversioned or self.kind in ("buffer", "extra")
+        return wanted or (bool(copies) and small)
+
+    def restore(self, thawer: forms.Thawer) -> None:
+        for container, contents in zip(self.parts.containers, self._contents, strict=True):
+            forms.refill(container, contents)
+        if self.holds_arrays and forms.tag(self.form) != "paft:sparse":
+            thawer.thaw(self.form, self.live)
+        self.gate = self._gate()
+
+    def _gate(self) -> Gate:
+        containers = self.parts.containers
+        views = [*containers, *(c.values() for c in containers if isinstance(c, dict))]
+        return Gate(views=views, tensors=self.parts.tensors)
+
+
+class Owner:
+    """``held`` is what it had when it was last settled. Plain values get a cell only on demand."""
+
+    def __init__(self, holder: Any, path: str, name_of: Callable[[str, object], Form]) -> None:
+        self.holder, self.path, self._name_of = holder, path, name_of
+        self.is_module, self.is_dict = isinstance(holder, nn.Module), isinstance(holder, dict)
+        self._table: dict[Any, Any] = holder if self.is_dict else vars(holder)
+        self._has_extra = (
+            self.is_module and type(holder).get_extra_state is not nn.Module.get_extra_state
+        )
+        self.local: set[str] = set()  # names whose values stay with this process
+        self.sets_up = False  # its batches make local objects, which other names may describe
+        self.changed: set[str] = set()  # since the script reached its loop
+        self.replaced: set[str] = set()  # and of those, the ones with other tensors since
+        self.written: set[str] = set()  # by batches, or past their versions
+        self.held: dict[Any, tuple[Kind, object]] = {}
+        self.cells: dict[Any, Cell] = {}
+        self.gate = Gate()
+
+    def spell(self, names: Iterable[object]) -> str:
+        return listing([spell((self.path, name)) for name in names], most=8)
+
+    def settle(self, names: Iterable[Any] | None = None) -> None:
+        """Take these, or all, as they are now."""
+        live = self._read_all()
+        for name in [*self.held, *live] if names is None else names:
+            self.cells.pop(name, None)
+            self.held.pop(name, None)
+            if name in live:
+                self.held[name] = live[name]
+                plain = type(live[name][1]) in forms.ATOMS and name != EXTRA
+                if not plain and name not in self.local:
+                    self.cells[name] = self.freeze(name, *live[name])
+        self.watch()
+
+    def watch(self) -> None:
+        tables = [self._table, *([self.holder._buffers] if self.is_module else [])]
+        names = [name for name in self.held if name not in self.local]
+        own = Gate(tables, [(table, name) for table in tables for name in names if name in table])
+        self.gate = Gate.of_all([own, *(cell.gate for cell in self.cells.values())])
+
+    def cell(self, name: Any) -> Cell:
+        if name not in self.cells:
+            self.cells[name] = self.freeze(name, *self.held.get(name, ("absent", None)))
+        return self.cells[name]
+
+    def freeze(self, name: Any, kind: Kind, live: object, *, copy: bool = True) -> Cell:
+        whole = kind in ("buffer", "extra") or name in self.written
+        room = math.inf if whole else COMPARED_BYTES if self.is_dict else COPIED_BYTES
+        items = MOST_ITEMS_IN_STATE if self.is_dict else MOST_ITEMS
+        key, own = spell((self.path, name)), kind in ("buffer", "transient")
+
+        def name_of(value: object) -> Form:
+            return None if own and value is live else self._name_of(key, value)
+
+        return Cell(kind, live, name_of, items, room if copy else 0)
+
+    def compared(self, *, thorough: bool) -> list[Any]:
+        """The names whose values must be looked at, whatever the gate says."""
+        return [
+            name
+            for name, cell in self.cells.items()
+            if cell.hides_writes or (cell.holds_arrays and (thorough or name in self.written))
+            if not cell.parts.aliased
+        ]
+
+    def differs(self, name: Any) -> bool:
+        cell = self.cells[name]
+        if type(cell.form) is Tensor and type(cell.live) is Tensor and cell.kind != "extra":
+            return not forms.same(cell.form, cell.live)
+        kind, live = self.read(name)
+        return not forms.same(cell.form, self.freeze(name, kind, live, copy=False).form)
+
+    def moved(self) -> Iterator[Any]:
+        """The names that have other objects, or whose objects were written."""
+        live = self._read_all(extra=False)
+        for name in dict.fromkeys([*self.held, *live]):
+            if name != EXTRA and name not in self.local:
+                was, now = self.held.get(name), live.get(name)
+                kept = was and now and was[0] == now[0] and was[1] is now[1]
+                if not kept or (name in self.cells and self.cells[name].gate.moved()):
+                    yield name
+
+    def read(self, name: Any) -> tuple[Kind, object]:
+        if self.is_module:
+            if name == EXTRA:
+                return "extra", self.holder.get_extra_state()
+            if name in self.holder._buffers:
+                transient = name in self.holder._non_persistent_buffers_set
+                return "transient" if transient else "buffer", self.holder._buffers[name]
+        return ("attribute", self._table[name]) if name in self._table else ("absent", None)
+
+    def write(self, name: Any, kind: Kind, live: object) -> None:
+        if kind == "extra":
+            self.holder.set_extra_state(live)
+            return
+        buffers: dict[Any, Any] = self.holder._buffers if self.is_module else {}
+        tables = {"attribute": self._table, "buffer": buffers, "transient": buffers}
+        for table in (self._table, buffers):
+            if table is tables.get(kind):
+                tables[kind][name] = live
+            else:
+                table.pop(name, None)
+        if self.is_module:
+            transient = self.holder._non_persistent_buffers_set
+            (transient.add if kind == "transient" else transient.discard)(name)
+
+    def _read_all(self, *, extra: bool = True) -> dict[Any, tuple[Kind, object]]:
+        names: Iterable[Any] = self._table
+        if self.is_module:
+            apart = _OF_MODULES.union(statistics_of(self.holder), _derived(self.holder))
+            names = ["training"] if is_wrapper(self.holder) else self._table
+            names = [name for name in (*names, *self.holder._buffers) if name not in apart]
+            names += [EXTRA] * (extra and self._has_extra)
+        elif self.is_dict:
+            names = [name for name in names if type(name) in forms.ATOMS]
+        else:
+            names = [name for name in names if name not in _OF_OPTIMIZERS]
+        return {name: self.read(name) for name in names}
+
+
+def spell(key: Key) -> str:
+    """An owner's path ends in its separator, so this is the name that a checkpoint uses."""
+    return f"{key[0]}{key[1]}"
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_WRAPPERS)
+
+
+def statistics_of(module: nn.Module) -> list[str]:
+    """The buffers that torch's own layers write in every pass. See ``Statistics``."""
+    if isinstance(module, _NormBase):
+        return [name for name in _STATISTICS if name in module._buffers]
+    if isinstance(module, _SpectralNorm):
+        return list(module._buffers)
+    hooks = module._forward_pre_hooks.values()
+    spectral = [h.name for h in hooks if type(h).__name__ == "SpectralNorm"]  # type: ignore[attr-defined]
+    return [f"{name}_{vector}" for name in spectral for vector in "uv"]
+
+
+def _derived(module: nn.Module) -> Iterator[str]:
+    """What torch makes afresh from parameters, before each pass."""
+    if isinstance(module, nn.RNNBase):
+        yield from ("_flat_weights", "_flat_weight_refs")
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__.startswith("torch.nn.utils"):
+            yield getattr(hook, "name", None) or getattr(hook, "_tensor_name", "")

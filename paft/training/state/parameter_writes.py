@@ -1,0 +1,76 @@
+"""Parameters that a forward pass writes: clamped, masked, rescaled, or set from the first data."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from torch import Tensor
+
+from paft.training.errors import JobError
+from paft.training.state import forms
+from paft.training.state.owners import Key, Value, spell
+
+SURVEYED_BYTES = 256 << 20
+
+
+class ParameterWrites:
+    """A write can be undone only from a copy. Those that are known to be written get one."""
+
+    def __init__(self, parameters: Mapping[Key, Tensor]) -> None:
+        self.by_key = parameters
+        self._keys = {id(parameter): key for key, parameter in parameters.items()}
+        self._copies: dict[Key, Tensor] = {}
+        self._versions: list[int] | None = None  # None outside the inner loop
+
+    def begin_step(self, known: Collection[Key], *, survey: bool) -> None:
+        """A survey copies the others too, to learn which are written."""
+        self._copies = {}
+        room = SURVEYED_BYTES
+        for key in sorted(self.by_key, key=lambda key: self.by_key[key].nbytes) if survey else ():
+            if (room := room - self.by_key[key].nbytes) >= 0:
+                self._copies[key] = self.by_key[key].detach().clone()
+        for key in (key for key in known if key in self.by_key and key not in self._copies):
+            self._copies[key] = self.by_key[key].detach().clone()
+        self._versions = self._read_versions()
+
+    def end_step(self) -> None:
+        self._copies, self._versions = {}, None
+
+    def before_access(self, parameter: Tensor, secure: Callable[[], None]) -> None:
+        """``secure`` ends all reading of the parameters in the background."""
+        if (key := self._keys.get(id(parameter))) and key not in self._copies:
+            secure()
+            if self._versions is not None:
+                self._copies[key] = parameter.detach().clone()
+
+    def take(self) -> dict[Key, tuple[Value, bool]]:
+        """What batches have written, and whether that could be undone, as it now is."""
+        versions, found = self._read_versions(), {}
+        counted: set[Key] = set()
+        if self._versions is not None and versions != self._versions:
+            pairs = zip(self.by_key, versions, self._versions, strict=True)
+            counted = {key for key, now, before in pairs if now != before}
+        for key in counted | self._copies.keys():
+            live, copy = self.by_key[key].detach(), self._copies.get(key)
+            if copy is not None and (copy.shape, copy.dtype) != (live.shape, live.dtype):
+                raise JobError(
+                    f"a batch changed the shape or type of {spell(key)}; make that change after "
+                    "optimizer.step(), so that every replica makes it"
+                )
+            if copy is None or key in counted or not forms.same(copy, live):
+                found[key] = Value("parameter", live.clone()), copy is not None
+                if copy is not None:
+                    live.copy_(copy)
+        if found:
+            self._versions = self._read_versions()
+        return found
+
+    def value(self, key: Key) -> Value:
+        if key not in self._copies:
+            self._copies[key] = self.by_key[key].detach().clone()
+        return Value("parameter", self._copies[key])
+
+    def put(self, key: Key, value: Value) -> None:
+        self.by_key[key].detach().copy_(value.form)
+        self._versions = self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        return [parameter._version for parameter in self.by_key.values()]

@@ -1,0 +1,197 @@
+"""A job's shape: which modules, parameters, buffers and parameter groups it has.
+
+A restarted script builds the shape that the run began with. What has changed since is described,
+so that it can be made again before a state is loaded into it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from paft.checkpoint.errors import CheckpointError
+from paft.training.state.forms import class_name
+from paft.training.state.gates import Gate
+
+Shape = dict[str, dict[int, Any]]  # "modules", "parameters" and "groups", each by number
+
+
+class Structure:
+    """Modules and parameters are numbered: those of the start first, and for good."""
+
+    def __init__(
+        self, roots: Sequence[nn.Module], loose: Sequence[Tensor], optimizers: Sequence[Optimizer]
+    ) -> None:
+        """``loose`` are parameters that are in no module."""
+        self._roots, self._loose, self._optimizers = roots, loose, optimizers
+        self._first: dict[str, list[ref[Any]]] = {"modules": [], "parameters": []}
+        self._initial: Shape = {}
+        self.local: WeakSet[nn.Module] = WeakSet()  # each process makes them for itself
+        self._initial, numbered = self._describe()
+        self._first = {kind: list(map(ref, things)) for kind, things in numbered.items()}
+        self.watch()
+
+    def watch(self) -> None:
+        modules = dict.fromkeys(part for root in self._roots for part in root.modules())
+        tables: list[dict[str, Any]] = [module._modules for module in modules]
+        # FSDP2 swaps a module's parameters for gathered ones while it computes.
+        tables += [module._parameters for module in modules if not _is_sharded(module)]
+        slots = [(table, name) for table in tables for name in table]
+        self.gate = Gate(tables, slots, views=[_Trained(self._optimizers)])
+
+    def changes(self) -> Shape:
+        shape = self._describe()[0]
+        changes = {
+            kind: {n: each for n, each in parts.items() if each != self._initial[kind].get(n)}
+            for kind, parts in shape.items()
+        }
+        return changes if any(changes.values()) else {}
+
+    def conform(self, changes: Shape) -> None:
+        shape = {kind: {**parts, **changes.get(kind, {})} for kind, parts in self._initial.items()}
+        made: dict[tuple[str, int], Any] = {}
+        device = next((p.device for root in self._roots for p in root.parameters()), None)
+
+        def find(kind: str, number: int | None) -> Any:
+            if number is not None and (kind, number) not in made:
+                first = self._first[kind]
+                live = first[number]() if number < len(first) else None
+                if kind == "parameters":
+                    made[kind, number] = _parameter(live, shape[kind][number], device)
+                else:
+                    made[kind, number] = (
+                        _new_module(shape[kind][number][0]) if live is None else live
+                    )
+                    fill(made[kind, number], *shape[kind][number][1:])
+            return None if number is None else made[kind, number]
+
+        def fill(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> None:
+            _arrange(module._parameters, {name: find("parameters", n) for name, n in parameters})
+            _arrange(module._modules, {name: find("modules", n) for name, n in children})
+            for name in _buffers(module).keys() - dict(buffers).keys():
+                del module._buffers[name]
+            for name, described in buffers:
+                module._buffers[name] = _tensor(module._buffers.get(name), described, device)
+                module._non_persistent_buffers_set.discard(name)
+            for name in (*module._parameters, *module._modules, *module._buffers):
+                vars(module).pop(name, None)
+
+        for number in range(len(self._roots)):
+            find("modules", number)
+        for number, optimizer in enumerate(self._optimizers):
+            groups, stored = optimizer.param_groups, shape["groups"][number]
+            groups[len(stored) :] = []
+            groups += [dict(optimizer.defaults) for _ in stored[len(groups) :]]
+            for group, members in zip(groups, stored, strict=True):
+                group["params"] = [find("parameters", member) for member in members]
+
+    def _describe(self) -> tuple[Shape, dict[str, list[Any]]]:
+        shape: Shape = {"modules": {}, "parameters": {}}
+        things = {kind: [each() for each in first] for kind, first in self._first.items()}
+        numbers = {id(each): n for alive in things.values() for n, each in enumerate(alive)}
+        pending: list[nn.Module] = []
+
+        def number(kind: str, thing: Any) -> int | None:
+            if thing is None:
+                return None
+            if id(thing) not in numbers:
+                numbers[id(thing)] = len(things[kind])
+                things[kind].append(thing)
+            if (found := numbers[id(thing)]) not in shape[kind]:
+                shape[kind][found] = None if kind == "modules" else _described(thing)
+                pending.extend([thing] if kind == "modules" else [])
+            return found
+
+        for root in self._roots:
+            number("modules", root)
+        for parameter in self._loose:
+            number("parameters", parameter)
+        for module in pending:
+            own = numbers[id(module)]
+            kind, _, _, children = self._initial.get("modules", {}).get(own) or (None, 0, 0, ())
+            first = dict(children)
+            shape["modules"][own] = (
+                kind or class_name(type(module)),
+                [(name, number("parameters", p)) for name, p in module._parameters.items()],
+                sorted(_buffers(module).items()),
+                [
+                    (name, first[name] if child in self.local else number("modules", child))
+                    for name, child in module._modules.items()
+                    if child not in self.local or name in first
+                ],
+            )
+        shape["groups"] = {
+            at: [[number("parameters", p) for p in group["params"]] for group in each.param_groups]
+            for at, each in enumerate(self._optimizers)
+        }
+        return shape, things
+
+
+class _Trained:
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+
+    def __iter__(self) -> Iterator[Tensor]:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return iter([parameter for group in groups for parameter in group["params"]])
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "_local_tensor") for parameter in module._parameters.values())
+
+
+def _buffers(module: nn.Module) -> dict[str, Any]:
+    """Those that its ``state_dict`` holds, and a checkpoint has a place for."""
+    return {
+        name: _described(buffer)
+        for name, buffer in module._buffers.items()
+        if buffer is not None and buffer.layout is torch.strided
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def _described(tensor: Tensor) -> tuple[torch.Size, torch.dtype] | None:
+    return None if nn.parameter.is_lazy(tensor) else (tensor.shape, tensor.dtype)
+
+
+def _tensor(live: Any, described: Any, device: torch.device | None) -> Any:
+    if described is None or (live is not None and _described(live) == described):
+        return live
+    shape, dtype = described
+    if nn.parameter.is_lazy(live):
+        live.materialize(shape, dtype=dtype)
+        return live
+    fresh = torch.zeros(shape, dtype=dtype, device=device if live is None else live.device)
+    if not isinstance(live, nn.Parameter):
+        return fresh
+    live.grad, live.data = None, fresh
+    return live
+
+
+def _parameter(live: Any, described: Any, device: torch.device | None) -> Tensor:
+    tensor: Tensor = _tensor(live, described, device)
+    return nn.Parameter(tensor, requires_grad=False) if live is None else tensor
+
+
+def _new_module(name: str) -> nn.Module:
+    """An empty one, of a class that the script has already defined. None of its code is run."""
+    pending: list[type[nn.Module]] = [nn.Module]
+    for kind in pending:
+        if class_name(kind) == name:
+            module = object.__new__(kind)
+            nn.Module.__init__(module)
+            return module
+        pending += type.__subclasses__(kind)
+    raise CheckpointError(
+        f"the run has added a module of the class {name}, which the script has not defined or "
+        "imported by the time it reaches the step loop; do that earlier"
+    )
+
+
+def _arrange(table: dict[str, Any], wanted: Mapping[str, Any]) -> None:
+    if list(table) != list(wanted):
+        table.clear()
+    table.update(wanted)

@@ -1,0 +1,310 @@
+"""Knows what changes in modules, optimizers and dicts: between steps, and in a batch."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from paft.checkpoint import objects
+from paft.checkpoint.errors import listing
+from paft.collectives import packing
+from paft.training.state import forms
+from paft.training.state.forms import Form
+from paft.training.state.gates import Gate
+from paft.training.state.owners import EXTRA, Cell, Key, Owner, Value, spell
+
+Stored = tuple[str, Form, bool, bool]  # a Value, and whether the run has changed it
+
+
+class Tracker:
+    """What cannot be copied is *local*: it stays with its process, and ``warn`` is told."""
+
+    def __init__(self, warn: Callable[[str, tuple[object, ...]], None]) -> None:
+        self._warn = warn
+        self.owners: dict[str, Owner] = {}
+        self._shared: dict[str, object] = {}  # objects that several may hold, by the first's key
+        self._parameters: list[Tensor] = []
+
+    def follow(self, holders: Mapping[str, Any], named: Mapping[str, Any]) -> list[Owner]:
+        """Watch these from now on. Returns the owners that are new since the first call."""
+        known = {id(owner.holder): owner for owner in self.owners.values()}
+        if not known:
+            self._share(holders)
+        self._named = {**self._shared, **_FUNCTIONS, **named, **holders}
+        self._names = {id(value): name for name, value in reversed(self._named.items())}
+        self._parameters = [value for value in named.values() if isinstance(value, Tensor)]
+        vars(self).pop("_storages", None)
+        self.owners, new = {}, []
+        for path, holder in holders.items():
+            owner = self.owners[path] = known.get(id(holder)) or Owner(holder, path, self._name_of)
+            owner.path = path
+            owner.settle()
+            if known and id(holder) not in known:
+                owner.changed = set(owner.held)
+                new.append(owner)
+        self._hooked = [
+            (path, hooks)
+            for path, module in holders.items()
+            if isinstance(module, nn.Module)
+            for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+        ]
+        self._hooks = [hooks for _, hooks in self._hooked]
+        self._counts = list(map(len, self._hooks))
+        self._watch()
+        return new
+
+    def settle(self, *, thorough: bool) -> bool:
+        """Accept what the script has changed outside its batches. True if it has added hooks."""
+        moved, hooked = self._moved(thorough=thorough), self._newly_hooked()
+        if hooked:
+            self._warn(
+                f"a hook was added to {listing(hooked, most=3)} during the run, and a restarted "
+                "replica will lack it; if it affects training, add it before the step loop",
+                ("hooks",),
+            )
+        for owner, names in moved.items():
+            before = {name: owner.cell(name) for name in names}
+            owner.settle(names)
+            after = {name: owner.cell(name) for name in names}
+            for name in self._keep_local(owner, before, after, hooked=bool(hooked), in_batch=False):
+                old, new = before[name], after[name]
+                if old.parts.aliased or not _equal(old, new):
+                    owner.changed.add(name)
+                    owner.replaced.update(() if _in_place(old, new) else [name])
+        if moved:
+            self._watch()
+        return bool(hooked)
+
+    def take(self) -> dict[Key, tuple[Value, bool]]:
+        """What batches have written, and whether that could be undone, as it now is."""
+        moved, hooked = self._moved(thorough=False), bool(self._newly_hooked())
+        found: dict[Key, tuple[Value, bool]] = {}
+        for owner, names in moved.items():
+            before = {name: owner.cell(name) for name in names}
+            owner.written.update(names)
+            after = {name: owner.freeze(name, *owner.read(name)) for name in names}
+            names = self._keep_local(owner, before, after, hooked=hooked, in_batch=True)
+            # Extra state goes back first, since the module may do that through its attributes.
+            for name in sorted(names, key=lambda name: name != EXTRA):
+                old, new = before[name], after[name]
+                lost = old.parts.aliased and old.gate.written()
+                if lost or not _equal(old, new):
+                    found[owner.path, name] = (
+                        Value(new.kind, new.form, _in_place(old, new)),
+                        not lost,
+                    )
+                if name == EXTRA:
+                    owner.write(name, "extra", self._thawer().thaw(old.form, None))
+                else:
+                    old.restore(self._thawer())
+                    owner.write(name, old.kind, old.live)
+            if EXTRA in names:  # it may have replaced others, with equal values
+                owner.settle()
+            owner.watch()
+        if moved:
+            self._watch()
+        return found
+
+    def value(self, key: Key) -> Value:
+        cell = self.owners[key[0]].cell(key[1])
+        return Value(cell.kind, cell.form)
+
+    def put(self, values: Mapping[Key, Value]) -> None:
+        for (path, name), value in sorted(values.items(), key=lambda item: item[0][1] != EXTRA):
+            if (owner := self.owners.get(path)) and name not in owner.local:
+                live = None if name == EXTRA else owner.read(name)[1]
+                owner.write(name, value.kind, self._thawer(value.in_place).thaw(value.form, live))
+                owner.changed.add(name)
+                owner.replaced.update(() if value.in_place else [name])
+        for path in {path for path, _ in values} & self.owners.keys():
+            names = [name for at, name in values if at == path]
+            self.owners[path].settle(None if EXTRA in names else names)
+        if values:
+            self._watch()
+
+    def stored(self) -> dict[Key, Stored]:
+        """All that a restarted script would not make again, and no ``state_dict`` holds."""
+        return {
+            (owner.path, name): (
+                cell.kind,
+                cell.form,
+                name not in owner.replaced,
+                name in owner.changed,
+            )
+            for owner, name, cell in self._carried()
+            if cell.kind != "extra"
+            and (cell.kind != "buffer" or objects.is_left_to_owner(cell.live))
+        }
+
+    def load(self, stored: Mapping[Key, Stored]) -> list[str]:
+        """Returns the keys that the stored run never changed, and yet had other values for."""
+        values, overridden = {}, []
+        for key, (kind, form, in_place, changed) in stored.items():
+            if key[0] in self.owners:
+                live = self.value(key).form
+                if changed or forms.outline(live) == forms.outline(form):
+                    values[key] = Value(kind, form, in_place)  # type: ignore[arg-type]
+                    overridden += [spell(key)] * (not changed and not forms.same(live, form))
+        self.put(values)
+        for path, owner in self.owners.items():
+            owner.changed = {name for name in owner.changed if stored.get((path, name), (0,))[-1]}
+        self._watch()
+        return overridden
+
+    @property
+    def tensors(self) -> Sequence[Tensor]:
+        return self._gate.tensors
+
+    def copies(self) -> Iterator[Tensor]:
+        return (copy for _, _, cell in self._carried() for copy in cell.parts.copies)
+
+    def digests(self) -> dict[Key, int | None]:
+        """Of all that replicas must hold alike. A local value has None."""
+        local = {(path, name): None for path, o in self.owners.items() for name in o.local}
+        return {(o.path, name): _digest(cell) for o, name, cell in self._carried()} | local
+
+    @cached_property
+    def digest(self) -> int:
+        return sum(_digest(cell) for _, _, cell in self._carried()) % 2**63
+
+    def _carried(self) -> Iterator[tuple[Owner, Any, Cell]]:
+        for owner in self.owners.values():
+            if not owner.is_dict and (owner.cells or owner.changed):
+                names = {n for n, c in owner.cells.items() if c.holds_arrays or c.kind == "extra"}
+                for name in sorted((names | owner.changed) - owner.local):
+                    cell = owner.cell(name)
+                    # A buffer that has come or gone is part of the job's shape.
+                    if cell.kind != "buffer" or cell.holds_arrays:
+                        yield owner, name, cell
+
+    def _moved(self, *, thorough: bool) -> dict[Owner, list[Any]]:
+        moved: dict[Owner, list[Any]] = {}
+        if self._gate.moved():
+            moved = {o: list(o.moved()) for o in self.owners.values() if o.gate.moved()}
+        for owner, name in self._to_compare(thorough=True) if thorough else self._compared:
+            if name not in moved.get(owner, ()) and owner.differs(name):
+                moved.setdefault(owner, []).append(name)
+                owner.written.add(name)
+        return moved
+
+    def _newly_hooked(self) -> list[str]:
+        before, self._counts = self._counts, list(map(len, self._hooks))
+        if before == self._counts:
+            return []
+        counts = zip(self._hooked, before, self._counts, strict=True)
+        return list(dict.fromkeys(path[:-1] for (path, _), was, now in counts if now > was))
+
+    def _keep_local(
+        self,
+        owner: Owner,
+        before: Mapping[Any, Cell],
+        after: Mapping[Any, Cell],
+        *,
+        hooked: bool,
+        in_batch: bool,
+    ) -> list[Any]:
+        """Leave with this process what cannot be copied, and what goes with it. Give the rest."""
+        foreign = {name: _new_foreign(before[name], after[name]) for name in before}
+        local = {name for name, parts in foreign.items() if parts}
+        if owner.is_dict:  # the job's state holds these anyway
+            if in_batch:
+                owner.settle(local)
+            return [name for name in before if name not in local]
+        made = any(not isinstance(p, torch.device) for parts in foreign.values() for p in parts)
+        owner.sets_up |= made and in_batch
+        # A flag that says "this is set up" must not reach a process in which it is not.
+        flags = {
+            n for n in before if after[n].live is True and not before[n].form and n != "training"
+        }
+        local |= flags if hooked or made else set()
+        if owner.sets_up and in_batch:
+            local |= {n for n in before if after[n].kind == "attribute" and n != "training"}
+        lost = [
+            name
+            for name in before
+            if name in local - flags and not (in_batch and _is_set_up(foreign[name]))
+        ]
+        if lost:
+            self._warn(
+                f"{owner.spell(lost)} changed during the run, and cannot be carried to other "
+                "replicas or into checkpoints. If training depends on that, keep it in buffers, in "
+                "get_extra_state(), or in a few plain values and tensors",
+                ("local", type(owner.holder), *lost),
+            )
+        owner.local |= local
+        owner.changed -= local
+        owner.settle(local)
+        return [name for name in before if name not in local]
+
+    def _watch(self) -> None:
+        self._gate = Gate.of_all([owner.gate for owner in self.owners.values()])
+        self._compared = list(self._to_compare(thorough=False))
+        vars(self).pop("digest", None)
+
+    def _to_compare(self, *, thorough: bool) -> Iterator[tuple[Owner, Any]]:
+        owners = (owner for owner in self.owners.values() if owner.cells)
+        return ((owner, name) for owner in owners for name in owner.compared(thorough=thorough))
+
+    def _thawer(self, in_place: bool = True) -> forms.Thawer:
+        return forms.Thawer(self._named, in_place=in_place)
+
+    def _share(self, holders: Mapping[str, Any]) -> None:
+        """Every layer may hold one configuration, and it is enough to watch it once."""
+        seen = set(map(id, holders.values()))
+        for path, holder in holders.items():
+            for name, value in vars(holder).items() if isinstance(holder, nn.Module) else ():
+                plain = type(value) in forms.ATOMS or isinstance(value, dict | Tensor)
+                if not plain and hasattr(value, "__dict__") and id(value) not in seen:
+                    seen.add(id(value))
+                    self._shared[spell((path, name))] = value
+
+    def _name_of(self, key: str, value: object) -> Form:
+        if (name := self._names.get(id(value), key)) != key:
+            return "paft:ref", name
+        if isinstance(value, Tensor) and _storage(value) in self._storages:
+            return forms.OPAQUE  # a view, which follows its parameter
+        return None
+
+    @cached_property
+    def _storages(self) -> set[int | None]:
+        return set(map(_storage, self._parameters)) - {None}
+
+
+_FUNCTIONS = {
+    f"functional.{name}": value
+    for name, value in vars(nn.functional).items()
+    if callable(value) and name.islower() and not name.startswith("_")
+}
+
+
+def _storage(tensor: Tensor) -> int | None:
+    if nn.parameter.is_lazy(tensor) or type(part := packing.local(tensor)) is not Tensor:
+        return None
+    return part.untyped_storage()._cdata if part.layout is torch.strided else None
+
+
+def _digest(cell: Cell) -> int:
+    return 0 if cell.parts.aliased else cell.digest
+
+
+def _equal(old: Cell, new: Cell) -> bool:
+    return old.kind == new.kind and forms.same(old.form, new.form)
+
+
+def _in_place(old: Cell, new: Cell) -> bool:
+    return set(map(id, new.parts.tensors)) <= set(map(id, old.parts.tensors))
+
+
+def _new_foreign(old: Cell, new: Cell) -> list[object]:
+    known = set(map(id, old.parts.foreign))
+    return [part for part in new.parts.foreign if id(part) not in known]
+
+
+def _is_set_up(parts: Iterable[object]) -> bool:
+    """Whether each process would make these for itself, in its first batch."""
+    parts = list(parts)
+    handles = RemovableHandle | torch.device | torch.Stream | torch.Event
+    return bool(parts) and all(callable(part) or isinstance(part, handles) for part in parts)
