@@ -7,12 +7,12 @@ from .errors import CheckpointError
 
 if TYPE_CHECKING:
     from .checkpointer import Checkpointer, load
-    from .values import PerRank
+    from .state.values import PerRank
 
 __all__ = ["CheckpointError", "Checkpointer", "PerRank", "load"]
 
 # Lazy, so that the writer process and the commands start without importing torch.
-_HOMES = {"Checkpointer": "checkpointer", "load": "checkpointer", "PerRank": "values"}
+_HOMES = {"Checkpointer": "checkpointer", "load": "checkpointer", "PerRank": "state.values"}
 
 
 def __getattr__(name: str) -> object:

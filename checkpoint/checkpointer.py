@@ -13,23 +13,25 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from . import catalog, finite, lineage, objects, reader
-from .buffers import Buffer
-from .capture import Changes, flatten
 from .errors import CheckpointError, OvertakenError, cause_of
-from .fallback import borrowed_text, newest_whole
-from .format import MAX_STEP, Name
-from .group import Group
-from .lineage import Lineage
+from .group import ReplicaRanks
+from .memory.buffers import Buffer
+from .memory.staging import Stager
 from .outcomes import Outcome, Waits
-from .retention import Retention
+from .read import reader
+from .read.fallback import borrowed_text, newest_whole
 from .rollcall import AbsentError, RollCall
-from .saver import Settings
 from .series import History, Series, Staged
-from .staging import Stager
-from .storage import Storage, Url
+from .state import objects
+from .state.capture import Changes, flatten
+from .state.weights import Weights
+from .store import catalog, finite, lineage
+from .store.format import MAX_STEP, Name
+from .store.lineage import Lineage
+from .store.retention import Retention
+from .store.storage import Storage, Url
 from .threads import TaskThread
-from .weights import Weights
+from .write.saver import WriterSettings
 
 BUFFERS = 2
 
@@ -214,18 +216,18 @@ class Checkpointer:
         group = dist.group.WORLD if self._process_group is None else self._process_group
         return group if dist.get_world_size(group) > 1 else None
 
-    def _meet(self) -> Group:
+    def _meet(self) -> ReplicaRanks:
         """Collectives are safe once every rank is known to be here, and in none of its own."""
         if (ranks := self._ranks()) is None:
-            return Group(0, 1)
+            return ReplicaRanks(0, 1)
         RollCall(ranks, "restore").hold(lambda: True, bool)
-        return Group(ranks.rank(), ranks.size(), ranks)
+        return ReplicaRanks(ranks.rank(), ranks.size(), ranks)
 
     def _start_series(self) -> Series:
         self._uploads.start()
         ranks = self._ranks()
         rank, size = (0, 1) if ranks is None else (ranks.rank(), ranks.size())
-        settings = Settings(rank, size, self._compress, self._retention)
+        settings = WriterSettings(rank, size, self._compress, self._retention)
         roll = None if ranks is None else RollCall.for_saves(ranks)
         series = Series(self._storage, settings, self._history, roll, self._waits)
         self._uploads.submit(series.start)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _KINDS = (CheckpointError, StorageError, DamagedError, MissingError)
 
 
-class Group:
+class ReplicaRanks:
     def __init__(self, rank: int, size: int, group: "dist.ProcessGroup | None" = None) -> None:
         self.rank = rank
         self.size = size

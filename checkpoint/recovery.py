@@ -7,14 +7,15 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from . import catalog, finite, lineage, reader
 from .errors import CheckpointError, StorageError
-from .fallback import Candidate, borrowed_text, first_whole
-from .format import Branch, Name
-from .group import Group
-from .lineage import Lineage
-from .snapshots import Shelf
-from .storage import Storage
+from .group import ReplicaRanks
+from .memory.snapshots import SnapshotStore
+from .read import reader
+from .read.fallback import Candidate, borrowed_text, first_whole
+from .store import catalog, finite, lineage
+from .store.format import Branch, Name
+from .store.lineage import Lineage
+from .store.storage import Storage
 from .uploads import Notice
 
 LISTING_SECONDS = 10.0
@@ -42,8 +43,8 @@ class Recovery:
         self,
         storage: Storage | None,
         resume_from: Callable[[], Storage] | None,
-        shelf: Shelf,
-        group: Group,
+        shelf: SnapshotStore,
+        group: ReplicaRanks,
         gradients: bool,
         notify: Callable[[Notice], None],
     ) -> None:

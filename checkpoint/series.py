@@ -9,19 +9,19 @@ from typing import NamedTuple
 import torch.distributed as dist
 from msgspec.structs import replace
 
-from . import finite, lineage
-from .buffers import Buffer
 from .errors import CheckpointError, VanishedError
-from .finite import Role
-from .format import Branch, Name
-from .layout import Layout
-from .lineage import Lineage
+from .memory.buffers import Buffer
 from .outcomes import Waits
-from .retention import Retention
 from .rollcall import AbsentError, RollCall
-from .saver import Save, Settings
-from .storage import Storage
-from .writer import Writer
+from .state.layout import StateLayout
+from .store import finite, lineage
+from .store.finite import Role
+from .store.format import Branch, Name
+from .store.lineage import Lineage
+from .store.retention import Retention
+from .store.storage import Storage
+from .write.client import Writer
+from .write.saver import Save, WriterSettings
 
 # For so long rank 0's script may wait on a first save that the other ranks have not called. They
 # are then most likely in a collective that waits for it.
@@ -35,7 +35,7 @@ logger = logging.getLogger("paft.checkpoint")
 
 class Staged(NamedTuple):
     step: int
-    layout: Layout
+    layout: StateLayout
     roles: dict[str, Role]
     buffer: Buffer
 
@@ -79,7 +79,7 @@ class Series:
     def __init__(
         self,
         storage: Storage,
-        settings: Settings,
+        settings: WriterSettings,
         history: History,
         roll: RollCall | None,
         waits: Waits,
@@ -155,7 +155,7 @@ class Series:
     def _save_alone(self, staged: Staged) -> str:
         """It may be the whole state or only a part, so it is kept, but where no restore looks."""
         storage = Storage(f"{self._storage.url.rstrip('/')}/{ALONE}", self._storage.options)
-        settings = Settings(0, 1, self._settings.compress, Retention(1))
+        settings = WriterSettings(0, 1, self._settings.compress, Retention(1))
         series = Series(storage, settings, History(storage), None, Waits(lambda: None))
         try:
             series.save(staged)

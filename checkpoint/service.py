@@ -15,11 +15,11 @@ import fsspec
 import msgspec
 import numpy as np
 
-from .codec import Bytes
 from .errors import BehindError, OvertakenError, VanishedError, cause_of
-from .format import Name
-from .saver import Save, Saver, Settings
-from .storage import Storage
+from .store.codec import Bytes
+from .store.format import Name
+from .store.storage import Storage
+from .write.saver import Save, Saver, WriterSettings
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Start(msgspec.Struct, frozen=True):
     url: str
     options: dict[str, Any]
     filesystems: dict[str, str]  # A protocol may have been registered in the worker alone.
-    settings: Settings
+    settings: WriterSettings
 
 
 class Prune(msgspec.Struct, frozen=True, tag=True):
@@ -84,7 +84,7 @@ class Channel:
             self._idle()
 
 
-def serve(channel: Channel, storage: Storage, settings: Settings) -> None:
+def serve(channel: Channel, storage: Storage, settings: WriterSettings) -> None:
     """Answer requests until the worker hangs up."""
     working, waiting = Reply("working"), Reply("waiting")
     saver = Saver(storage, settings, lambda: channel.send(working), lambda: channel.send(waiting))

@@ -13,21 +13,22 @@ from typing import Any
 
 import msgspec
 
-from . import objects, snapshots
-from .capture import Captured, Changes, flatten
 from .errors import CheckpointError, cause_of
-from .format import Branch, Name
-from .group import Group
-from .lineage import Lineage
+from .group import ReplicaRanks
+from .memory import snapshots
+from .memory.snapshots import Header, SnapshotBuffer, SnapshotStore
+from .memory.staging import Stager
 from .recovery import Recovery, Restored
-from .retention import Retention
-from .saver import Save, Settings
-from .snapshots import Header, Shelf, Slot
-from .staging import Stager
-from .storage import Storage
+from .state import objects
+from .state.capture import Captured, Changes, flatten
+from .state.weights import Weights
+from .store.format import Branch, Name
+from .store.lineage import Lineage
+from .store.retention import Retention
+from .store.storage import Storage
 from .uploads import Notice, Staged, Uploads
-from .weights import Weights
-from .writer import Writer
+from .write.client import Writer
+from .write.saver import Save, WriterSettings
 
 __all__ = ["Branch", "Notice", "Restored", "Tiers"]
 
@@ -64,12 +65,12 @@ class Tiers:
         self.copy_seconds = 0.0  # of CPU, that the last stage took in the background
         self._url = url if url is None else os.fspath(url)
         self._options = storage_options
-        self._settings = Settings(rank, size, compress, Retention(keep, keep_every))
-        self._group = Group(rank, size)
+        self._settings = WriterSettings(rank, size, compress, Retention(keep, keep_every))
+        self._group = ReplicaRanks(rank, size)
         self._gradients = gradients
         self._resume_from = resume_from
         self._notify = notify
-        self._shelf = Shelf(memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}")
+        self._shelf = SnapshotStore(memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}")
         self._stager = Stager(linger=False)  # A job looks for writes to parameters itself too.
         self._weights = Weights()
         self._lineage = Lineage()
@@ -218,7 +219,7 @@ class Tiers:
             writer = partial(Writer, self._storage, self._settings)
             self._uploads = Uploads(writer, self._shelf, self._changed, self._notify)
 
-    def _copy(self, captured: Captured, slot: Slot) -> "Future[list[str]]":
+    def _copy(self, captured: Captured, slot: SnapshotBuffer) -> "Future[list[str]]":
         """Start the copy. The future gives the snapshot's digests."""
         copied = self._stager.start(captured, slot.buffer, [Changes.AT_STEP, Changes.FROZEN])
 
@@ -231,7 +232,7 @@ class Tiers:
 
         return self._stager.then(checksum)
 
-    def _take(self, count: int, branch: Branch, durable: bool) -> Slot:
+    def _take(self, count: int, branch: Branch, durable: bool) -> SnapshotBuffer:
         self.wait_copied()  # The last copy has all but ended, and its slot's fate must be known.
         with self._changed:
             while (slot := self._shelf.take(count, branch)) is None:
@@ -264,7 +265,9 @@ class Tiers:
             text = f"rollbacks may have to use storage: {slot.buffer.shortage}"
             self._notify(Notice("failed", request.step, text))
 
-    def _lose(self, step: int, slot: Slot | None, durable: bool, failure: BaseException) -> None:
+    def _lose(
+        self, step: int, slot: SnapshotBuffer | None, durable: bool, failure: BaseException
+    ) -> None:
         cause = cause_of(failure)
         error = CheckpointError(f"step {step} was not saved: {cause}")
         if durable:

@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from . import finite
 from .backlog import Backlog
 from .errors import BehindError, CheckpointError, OvertakenError, VanishedError
-from .format import Name
-from .saver import Save, Saved
-from .snapshots import Shelf, Slot
-from .writer import Writer
+from .memory.snapshots import SnapshotBuffer, SnapshotStore
+from .store import finite
+from .store.format import Name
+from .write.client import Writer
+from .write.saver import Save, Saved
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.1, 5.0
 VANISHED_SECONDS = 30.0
@@ -37,7 +37,7 @@ class Notice(NamedTuple):
 
 class Staged(NamedTuple):
     request: Save
-    slot: Slot
+    slot: SnapshotBuffer
 
     @property
     def name(self) -> Name:
@@ -50,7 +50,7 @@ class Uploads:
     def __init__(
         self,
         make_writer: Callable[[Callable[[bool], None]], Writer],
-        shelf: Shelf,
+        shelf: SnapshotStore,
         changed: threading.Condition,
         notify: Callable[[Notice], None],
     ) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from paft import checkpoint
-    from paft.training.batches import Batches
+    from paft.training.data.batches import Batches
     from paft.training.errors import JobError
     from paft.training.job import Job
     from paft.training.step import Step
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["Batches", "Job", "JobError", "Step", "checkpoint"]
 
 # Lazy, so that the command and the checkpoint writer start without importing torch.
-_HOMES = {"Batches": "batches", "Job": "job", "JobError": "errors", "Step": "step"}
+_HOMES = {"Batches": "data.batches", "Job": "job", "JobError": "errors", "Step": "step"}
 
 
 def __getattr__(name: str) -> object:
@@ -31,4 +31,4 @@ import_module("paft.system.streams").occupy()
 # This must come before the script's init_process_group(), and nothing else of paft's does.
 # While `python -m paft` starts, argv[0] is "-m": those processes make no group.
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and sys.argv[:1] != ["-m"]:
-    import_module("paft.training.attempts").keep_apart()
+    import_module("paft.compat.attempts").keep_apart()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paft.goodput.accounting import account
 from paft.goodput.summary import Report
-from paft.goodput.words import counted, duration
+from paft.text import counted, duration
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
 FAULTS = ["kill:replica=1,step=30", "kill:replica=all,step=70"]

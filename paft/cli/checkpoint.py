@@ -12,12 +12,12 @@ from paft.checkpoint.errors import CheckpointError, DamagedError, listing
 from paft.cli.numbers import count, positive_count
 from paft.cli.options import AsJson
 from paft.cli.terminal import byte_bar, print_columns, print_json, refuse, size, tell
-from paft.goodput.words import counted, printable
+from paft.text import counted, printable
 
 if TYPE_CHECKING:
-    from paft.checkpoint.format import Name
-    from paft.checkpoint.overview import Listed
-    from paft.checkpoint.storage import Storage
+    from paft.checkpoint.store.format import Name
+    from paft.checkpoint.store.storage import Storage
+    from paft.checkpoint.tools.overview import Listed
 
 app = typer.Typer(
     help="List, check, prune, export and import checkpoints.",
@@ -39,7 +39,8 @@ class Format(StrEnum):
 @app.command()
 def ls(url: Url, as_json: AsJson = False) -> None:
     """List the checkpoints, oldest first."""
-    from paft.checkpoint import catalog, overview
+    from paft.checkpoint.store import catalog
+    from paft.checkpoint.tools import overview
 
     with _opened(url) as storage:
         rows = [overview.listed(storage, name) for name in catalog.names(storage)]
@@ -54,7 +55,8 @@ def ls(url: Url, as_json: AsJson = False) -> None:
 @app.command()
 def show(url: Url, step: Step = None, as_json: AsJson = False) -> None:
     """Describe a checkpoint and each of its tensors."""
-    from paft.checkpoint import catalog, overview
+    from paft.checkpoint.store import catalog
+    from paft.checkpoint.tools import overview
 
     with _opened(url) as storage:
         shown = overview.shown(storage, catalog.find(storage, step))
@@ -83,7 +85,7 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every byte of every checkpoint. Exits with 1 if one is damaged."""
-    from paft.checkpoint import catalog
+    from paft.checkpoint.store import catalog
 
     rows = []
     with _opened(url) as storage:
@@ -116,7 +118,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Remove old checkpoints and abandoned uploads, but nothing that a kept one needs."""
-    from paft.checkpoint import catalog, retention
+    from paft.checkpoint.store import catalog, retention
 
     if keep_every and not keep:
         refuse("--keep-every adds to the newest that are kept; give --keep too, such as --keep 1.")
@@ -165,7 +167,7 @@ def export(
     """Write a checkpoint as safetensors or for torch.distributed.checkpoint."""
     path = _local(destination)
     with _opened(url) as storage, byte_bar("Exporting") as bar:
-        from paft.checkpoint import exporting
+        from paft.checkpoint.tools import exporting
 
         step, path = exporting.export(
             storage, path, format.value, step=step, entry=entry, progress=bar, tell=tell
@@ -200,7 +202,7 @@ def import_(
     ] = None,
 ) -> None:
     """Make a first checkpoint from another format. Pickled code is never run."""
-    from paft.checkpoint import catalog
+    from paft.checkpoint.store import catalog
 
     path = _local(source)
     if wrong := [text for text in tie or () if "=" not in text]:
@@ -210,7 +212,8 @@ def import_(
         taken = f"{storage} has checkpoints, which an import would supersede; give a new URL."
         if catalog.names(storage):
             refuse(taken)
-        from paft.checkpoint import Checkpointer, folders, importing
+        from paft.checkpoint import Checkpointer
+        from paft.checkpoint.tools import folders, importing
 
         with byte_bar("Reading") as bar:
             state = importing.read_source(
@@ -228,7 +231,7 @@ def import_(
 @contextlib.contextmanager
 def _opened(url: str, may_be_new: bool = False) -> Iterator["Storage"]:
     """The storage. A `CheckpointError` in the block ends the command with its message."""
-    from paft.checkpoint.storage import Storage
+    from paft.checkpoint.store.storage import Storage
 
     try:
         storage = Storage(url)
@@ -246,7 +249,7 @@ def _local(text: str) -> Path:
 
 
 def _damage(storage: "Storage", name: "Name") -> str | None:
-    from paft.checkpoint import chunks
+    from paft.checkpoint.store import chunks
 
     try:
         with byte_bar(f"Checking step {name.step}") as bar:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from paft.cli.numbers import count, positive_count
-from paft.fleet.platforms import PLATFORMS
+from paft.fleet.topology.platforms import PLATFORMS
 
 RunDir = Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")]
 Replicas = Annotated[

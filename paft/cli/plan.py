@@ -7,9 +7,9 @@ import typer
 from paft.cli.numbers import amount, positive_amount, positive_count
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse
-from paft.fleet.platforms import SPARES
-from paft.goodput import planner
-from paft.goodput.words import counted, duration
+from paft.fleet.topology.platforms import SPARES
+from paft.projection import planner
+from paft.text import counted, duration
 
 
 def plan(

@@ -23,9 +23,9 @@ def report(
     from rich.console import Console, Group
 
     from paft.goodput.accounting import account
-    from paft.goodput.console import draw_report
     from paft.goodput.log import NoRunError, find_run
-    from paft.goodput.page import draw_page
+    from paft.goodput.views.console import draw_report
+    from paft.goodput.views.page import draw_page
 
     try:
         run_dir = find_run(run_dir)

@@ -65,10 +65,10 @@ def run(
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
     from paft.control.sockets import AddressError
-    from paft.fleet.layout import Layout, LayoutError
-    from paft.fleet.messages import Settings
-    from paft.goodput import metrics
-    from paft.goodput.lines import describe
+    from paft.fleet.messages import LaunchSettings
+    from paft.fleet.topology.layout import Layout, LayoutError
+    from paft.goodput.views import metrics
+    from paft.goodput.views.lines import describe
     from paft.launch.faults import FaultError, parse
     from paft.launch.launcher import launch
     from paft.launch.options import LaunchError, Options
@@ -98,7 +98,7 @@ def run(
         )
         faults = tuple(map(parse, inject or ()))
         options = Options(
-            Settings(layout, hosts, min_replicas, hang_timeout, start_timeout, faults),
+            LaunchSettings(layout, hosts, min_replicas, hang_timeout, start_timeout, faults),
             command=(script, *(args or ())),
             host=host or 0,
             address=coordinator or address or Options.address,

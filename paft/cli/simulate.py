@@ -11,13 +11,13 @@ import typer
 from paft.cli.numbers import amount, count, positive_amount, positive_count
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse, tell
-from paft.fleet.platforms import SPARES
-from paft.goodput import planner, scenario
-from paft.goodput.words import counted
+from paft.fleet.topology.platforms import SPARES
+from paft.projection import planner, scenario
+from paft.text import counted
 
 if TYPE_CHECKING:
-    from paft.goodput.plot import Point
-    from paft.goodput.simulator import Projection
+    from paft.projection.plot import Point
+    from paft.projection.simulator import Projection
 
 
 class Strategy(StrEnum):
@@ -99,8 +99,8 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Project a job's goodput on a failing cluster, with paft or with restarts."""
-    from paft.goodput import simulator
-    from paft.goodput.trace import read_trace
+    from paft.projection import simulator
+    from paft.projection.trace import read_trace
 
     rates = {"mtbi_gpu_hours": mtbi_gpu_hours, "repair_hours": repair_hours}
     settings = _given(
@@ -159,7 +159,7 @@ def _flags(values: dict[str, Any]) -> str:
 def _measured(run_dir: Path | None, given: dict[str, Any]) -> dict[str, Any]:
     if run_dir is None:
         return {}
-    from paft.goodput.measured import measured_costs
+    from paft.projection.measured import measured_costs
 
     return {name: cost for name, cost in measured_costs(run_dir).items() if name not in given}
 
@@ -168,7 +168,7 @@ def _plot(job: scenario.Scenario, path: Path, seed: int, runs: int | None) -> "l
     from rich.console import Console
     from rich.progress import track
 
-    from paft.goodput import plot
+    from paft.projection import plot
 
     plot.check_drawable(path)
     console = Console(stderr=True)

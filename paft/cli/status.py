@@ -11,7 +11,7 @@ from paft.cli.options import RunDir
 from paft.cli.terminal import refuse
 
 if TYPE_CHECKING:
-    from paft.goodput.status import Status, Watch
+    from paft.goodput.status import RunStatus, Watch
 
 _REFRESH_SECONDS = 1.0
 
@@ -31,8 +31,8 @@ def status(
     from rich.live import Live
 
     from paft.goodput.log import NoRunError
-    from paft.goodput.rackmap import draw_status
     from paft.goodput.status import Watch
+    from paft.goodput.views.rackmap import draw_status
 
     try:
         run = Watch(run_dir)
@@ -52,7 +52,7 @@ def status(
             console.print(draw_status(look), soft_wrap=True, end="\n\n" if watch else "\n")
 
 
-def _follow(run: "Watch") -> Iterator["Status"]:
+def _follow(run: "Watch") -> Iterator["RunStatus"]:
     while True:
         look = run.look()
         yield look

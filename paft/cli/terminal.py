@@ -8,7 +8,7 @@ from typing import NoReturn
 import msgspec
 import typer
 
-from paft.goodput.words import printable
+from paft.text import printable
 
 
 def print_json(value: object) -> None:

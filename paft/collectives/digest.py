@@ -7,7 +7,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from paft.collectives import cuda, packing
+from paft.collectives import packing
+from paft.collectives.transport import cuda
 
 _BLOCK_BYTES = 32 << 20  # bounds the temporary memory
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from paft.collectives import packing
 from paft.collectives.digest import digest
-from paft.collectives.group import Group, Task
-from paft.collectives.link import GroupError, Link
+from paft.collectives.transport.group import Group, Task
+from paft.collectives.transport.interface import GroupError, Transport
 
 PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
@@ -38,7 +38,7 @@ def donate(
     tensors, joiners = [packing.local(tensor) for tensor in tensors], list(joiners)
     turn, count = donors.index(group.index), len(donors)
 
-    def stream(link: Link) -> None:
+    def stream(link: Transport) -> None:
         def send(*messages: Tensor) -> None:
             link.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
 
@@ -82,7 +82,7 @@ def receive(
         raise
 
 
-def _receive_header(donors: Sequence[int], link: Link) -> tuple[bytes, set[int]]:
+def _receive_header(donors: Sequence[int], link: Transport) -> tuple[bytes, set[int]]:
     openings = [(donor, _numbers(0, 0)) for donor in donors]
     link.exchange(donors, receives=openings)
     header = packing.empty(int(openings[0][1][0]))
@@ -92,7 +92,7 @@ def _receive_header(donors: Sequence[int], link: Link) -> tuple[bytes, set[int]]
 
 
 def _receive_pieces(
-    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], link: Link
+    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], link: Transport
 ) -> None:
     for start in range(0, len(pieces), len(donors)):
         due = []

@@ -11,10 +11,10 @@ import zmq
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.switchboard import TICK, Switchboard
+from paft.control.server import TICK, Server
 from paft.protocol import roster, signals
 from paft.protocol.messages import Dismiss
-from paft.protocol.recovery import Ledger
+from paft.protocol.recovery import ProtocolRecord
 from paft.system import threads
 
 FAREWELL_SECONDS = 10.0
@@ -26,7 +26,7 @@ class Embedded:
     def __init__(self, host: str, replicas: int) -> None:
         self._context = zmq.Context()
         self._router, self.address = sockets.listen(self._context, f"{host}:0")
-        self._switchboard, self._replicas = Switchboard(self._router, 1, Ledger()), replicas
+        self._switchboard, self._replicas = Server(self._router, 1, ProtocolRecord()), replicas
         # One replica has nobody to hold up, and may well sit in a debugger.
         timeout = math.inf if replicas == 1 else None
         self._switchboard.protocol.observe(signals.Configure(replicas, replicas, 1, timeout), 0.0)

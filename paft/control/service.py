@@ -11,11 +11,11 @@ import zmq
 
 from paft import events
 from paft.control import sockets
-from paft.control.ledger import Record
-from paft.control.run_files import OvertakenError, RunFiles
-from paft.control.run_folder import RunFolder
-from paft.control.stand_in import StandIn
-from paft.control.switchboard import Switchboard
+from paft.control.server import Server
+from paft.control.store.files import Record
+from paft.control.store.run_files import OvertakenError, RunFiles
+from paft.control.store.run_folder import RunFolder
+from paft.control.store.stand_in import StandIn
 from paft.fleet import messages as fleet
 from paft.fleet import supervisor
 from paft.protocol import roster, signals
@@ -55,7 +55,7 @@ class _Service:
         self, router: sockets.Socket, epoch: int, files: RunFiles, stand_in: StandIn
     ) -> None:
         self._files, self._stand_in = files, stand_in
-        self._switchboard = Switchboard(router, epoch, files.stored.protocol)
+        self._switchboard = Server(router, epoch, files.stored.protocol)
         self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
         self._pending: deque[roster.Effect | supervisor.Effect] = deque()
         restarted = files.stored != Record()

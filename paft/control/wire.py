@@ -3,7 +3,7 @@
 from msgspec import Struct, msgpack
 
 from paft import events
-from paft.protocol.member import Notice, Report
+from paft.protocol.member import Notice, RankReport
 from paft.protocol.messages import Greeting, Order, Status
 
 GroupId = tuple[int, int]  # epoch, generation
@@ -51,7 +51,7 @@ Relayed = Post | Fetch | Tell | Crawling
 encode = msgpack.Encoder().encode
 from_member: msgpack.Decoder[Status | Relayed] = msgpack.Decoder(Status | Relayed)
 from_coordinator: msgpack.Decoder[Order | Entries] = msgpack.Decoder(Order | Entries)
-from_rank: msgpack.Decoder[Report | Relayed] = msgpack.Decoder(Report | Relayed)
+from_rank: msgpack.Decoder[RankReport | Relayed] = msgpack.Decoder(RankReport | Relayed)
 from_relay: msgpack.Decoder[Notice | Entries | Greeting] = msgpack.Decoder(
     Notice | Entries | Greeting
 )

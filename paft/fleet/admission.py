@@ -3,9 +3,9 @@
 import msgspec
 
 from paft.events import Cause
-from paft.fleet.lives import Lives
-from paft.fleet.messages import HEARTBEAT, SCRIPT, Report, Verdict
-from paft.fleet.roster import Host, Roster
+from paft.fleet.messages import HEARTBEAT, SCRIPT, ExitStatus, HostReport
+from paft.fleet.restarts import Restarts
+from paft.fleet.state import ClusterState, Host
 
 _NAMED = 4  # files, in a refusal
 
@@ -16,7 +16,7 @@ class Admission:
     Until then it may be a host that rejoins the job, or the first of a relaunch of all of it.
     """
 
-    def __init__(self, roster: Roster, lives: Lives) -> None:
+    def __init__(self, roster: ClusterState, lives: Restarts) -> None:
         self._roster, self._memo, self._lives = roster, roster.memo, lives
         self._refused: dict[str, str] = {}  # why, by sender
 
@@ -30,7 +30,7 @@ class Admission:
         trained = any(life.contributed for life in roster.lives.values())
         return not trained and all(host.silent or host.gone for host in earlier)
 
-    def admit(self, sender: str, report: Report) -> str | None:
+    def admit(self, sender: str, report: HostReport) -> str | None:
         """Returns why the launcher must go, if it must."""
         roster, memo, number = self._roster, self._memo, report.host
         if refusal := self._refused.get(sender) or self._other_flags(report):
@@ -51,7 +51,7 @@ class Admission:
             return self._refuse(sender, report, other_text)
         return None
 
-    def part(self, number: int, verdict: Verdict) -> None:
+    def part(self, number: int, verdict: ExitStatus) -> None:
         roster = self._roster
         if number == self._memo.coordinating or all(host.gone for host in roster.hosts.values()):
             roster.end(verdict.code, verdict.text)
@@ -67,7 +67,7 @@ class Admission:
             if number not in self._memo.fresh
         )
 
-    def _other_flags(self, report: Report) -> str | None:
+    def _other_flags(self, report: HostReport) -> str | None:
         ours, theirs = (msgspec.structs.asdict(s) for s in (self._roster.settings, report.settings))
         if differing := [name.replace("_", " ") for name in ours if ours[name] != theirs[name]]:
             return (
@@ -76,7 +76,7 @@ class Admission:
             )
         return None
 
-    def _other_text(self, report: Report) -> str | None:
+    def _other_text(self, report: HostReport) -> str | None:
         # Until the job has begun, the host that runs the coordinator has the last word.
         if report.run_dir and not self._memo.began:
             return None
@@ -84,11 +84,11 @@ class Admission:
         shown = [report.command[0] if name == SCRIPT else name for name in names[:_NAMED]]
         return ", ".join(shown + ["..."] * (len(names) > _NAMED)) or None
 
-    def _differing(self, report: Report) -> list[str]:
+    def _differing(self, report: HostReport) -> list[str]:
         ours = self._memo.sources
         return [name for name, digest in report.sources.items() if ours.get(name, digest) != digest]
 
-    def _vouch(self, report: Report) -> None:
+    def _vouch(self, report: HostReport) -> None:
         roster = self._roster
         if self._differing(report):
             for host in roster.hosts.values():
@@ -99,7 +99,7 @@ class Admission:
         if report.sources:
             roster.hosts[report.host].vouched = len(report.sources)
 
-    def _refuse(self, sender: str, report: Report, files: str) -> str:
+    def _refuse(self, sender: str, report: HostReport, files: str) -> str:
         name = f"host {report.host} ({report.name})"
         self._roster.note(f"{name} is refused: its text of {files} differs from the job's")
         self._refused[sender] = (
@@ -108,7 +108,7 @@ class Admission:
         )
         return self._refused[sender]
 
-    def _welcome(self, sender: str, report: Report) -> None:
+    def _welcome(self, sender: str, report: HostReport) -> None:
         roster, memo, number = self._roster, self._memo, report.host
         if number in memo.senders or memo.began:
             memo.fresh.add(number)

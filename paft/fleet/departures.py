@@ -1,17 +1,17 @@
 """Planned departures: slots that an operator drains, and hosts that got SIGTERM."""
 
-from paft.fleet.layout import LayoutError
-from paft.fleet.lives import Lives
 from paft.fleet.messages import PREEMPTED, Drain, Draining
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.roster import Life, Roster
+from paft.fleet.restarts import Restarts
+from paft.fleet.state import ClusterState, Life
+from paft.fleet.topology.layout import LayoutError
 from paft.protocol import signals
 
 DRAINED = "its slot is drained"
 
 
 class Departures:
-    def __init__(self, roster: Roster, lives: Lives, quarantine: Quarantine) -> None:
+    def __init__(self, roster: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
         self._roster = roster
         self._lives = lives
         self._quarantine = quarantine

@@ -9,10 +9,10 @@ from random import Random
 
 from paft import events
 from paft.fleet.fault import Fault
-from paft.fleet.lives import Lives
-from paft.fleet.messages import Report, Trip
+from paft.fleet.messages import HostReport, Trip
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.roster import Life, Progress, Roster
+from paft.fleet.restarts import Restarts
+from paft.fleet.state import ClusterState, Life, Progress
 from paft.fleet.worker import Release, Tripwire
 from paft.protocol import signals
 
@@ -32,7 +32,7 @@ def tripwire_of(fault: Fault) -> Tripwire | None:
 
 
 class Injector:
-    def __init__(self, roster: Roster, lives: Lives, quarantine: Quarantine) -> None:
+    def __init__(self, roster: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
         self._roster = roster
         self._lives = lives
         self._quarantine = quarantine
@@ -56,7 +56,7 @@ class Injector:
     def tripwires(self, life: Life, rank: int) -> tuple[Tripwire, ...]:
         return tuple(dict.fromkeys(wire for _, wire in self._armed(life, rank)))
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: HostReport) -> None:
         roster = self._roster
         for worker in report.running if self._faults else ():
             life, trip, key = roster.lives.get(worker.life), worker.trip, (worker.life, worker.rank)

@@ -3,9 +3,9 @@
 from itertools import product
 
 from paft.events import Cause
-from paft.fleet.lives import Lives
-from paft.fleet.messages import Probe, Report
-from paft.fleet.roster import Life, Roster
+from paft.fleet.messages import HostReport, Probe
+from paft.fleet.restarts import Restarts
+from paft.fleet.state import ClusterState, Life
 from paft.protocol import signals
 
 PAUSE = 1.0  # seconds between one host's probes
@@ -13,7 +13,7 @@ MOST_TARGETS = 256  # of one probe
 
 
 class Links:
-    def __init__(self, roster: Roster, lives: Lives) -> None:
+    def __init__(self, roster: ClusterState, lives: Restarts) -> None:
         self._roster = roster
         self._lives = lives
         self.probes: dict[int, Probe] = {}  # under way, by host
@@ -39,7 +39,7 @@ class Links:
                     f"{self._roster.name(host)} gets no replica until it can reach {names}"
                 )
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: HostReport) -> None:
         roster, host = self._roster, report.host
         probe = self.probes.get(host)
         if not probe or probe.id not in report.probed:

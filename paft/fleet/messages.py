@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from paft.events import AnyEvent, Cause
 from paft.fleet.fault import Fault
-from paft.fleet.layout import Layout
+from paft.fleet.topology.layout import Layout
 from paft.fleet.worker import Phase, Release, Tripwire
 
 HEARTBEAT = 0.25  # seconds between a launcher's reports
@@ -20,7 +20,7 @@ SCRIPT = ""  # its name among the sources, where modules have their paths from i
 PREEMPTED = 143  # the exit code that a shell reports for SIGTERM
 
 
-class Settings(Struct, frozen=True):
+class LaunchSettings(Struct, frozen=True):
     """What every launcher of a job must agree on."""
 
     layout: Layout
@@ -44,7 +44,7 @@ class Settings(Struct, frozen=True):
         return [self.layout.slot_at(first + index) for index in range(self.slots_a_host)]
 
 
-class Meeting(Struct, frozen=True):
+class RendezvousAddress(Struct, frozen=True):
     """Where the ranks of a life find each other. The launcher of its rank 0 chooses."""
 
     address: str
@@ -52,7 +52,7 @@ class Meeting(Struct, frozen=True):
     file: str | None  # used in place of the port when the job is on one machine
 
 
-class Verdict(Struct, frozen=True):
+class ExitStatus(Struct, frozen=True):
     """How a launcher must exit."""
 
     code: int
@@ -86,10 +86,10 @@ class Exited(Struct, frozen=True, omit_defaults=True):
     echo: bool = False  # it only lost its connection to a peer, who may have failed first
 
 
-class Report(Struct, frozen=True, tag=True, omit_defaults=True):
+class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     host: int
     name: str
-    settings: Settings
+    settings: LaunchSettings
     command: tuple[str, ...] = ()
     run_dir: str | None = None  # given by the launcher that hosts the coordinator
     address: str = ""  # HOST:PORT, where it answers probes
@@ -97,12 +97,12 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     sources: dict[str, str] = {}  # a digest of each file that has run, until all are vouched for
     running: tuple[Running, ...] = ()
     exited: tuple[Exited, ...] = ()  # in the order of their deaths
-    meetings: dict[int, Meeting] = {}  # by life
+    meetings: dict[int, RendezvousAddress] = {}  # by life
     checked: dict[int, str] = {}  # by check: the flaw, or nothing
     probed: dict[int, tuple[int, ...]] = {}  # by probe: the hosts that did not answer
     acted: tuple[int, ...] = ()
     leaving: bool = False  # it got SIGTERM
-    gone: Verdict | None = None  # its last report
+    gone: ExitStatus | None = None  # its last report
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -112,12 +112,12 @@ class Drain(Struct, frozen=True, tag=True):
     undo: bool = False
 
 
-ToSupervisor = Report | Drain
+ToSupervisor = HostReport | Drain
 
 # To a launcher.
 
 
-class Seat(Struct, frozen=True, omit_defaults=True):
+class RankAssignment(Struct, frozen=True, omit_defaults=True):
     rank: int
     slot: str
     device: int  # the slot's number on its host
@@ -129,11 +129,11 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
 
     life: int
     replica: int
-    seats: tuple[Seat, ...]
+    seats: tuple[RankAssignment, ...]
     group: int = 0  # this host's place among the life's hosts
     groups: int = 1
     first_leader: bool = False
-    meeting: Meeting | None = None
+    meeting: RendezvousAddress | None = None
 
 
 class Check(Struct, frozen=True):
@@ -166,11 +166,11 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     checks: tuple[Check, ...] = ()
     probes: tuple[Probe, ...] = ()
     actions: tuple[Action, ...] = ()
-    verdict: Verdict | None = None
+    verdict: ExitStatus | None = None
     vouched: int = 0  # how many of the host's sources, in their order, are the job's
 
 
-class News(Struct, frozen=True, tag=True):
+class LoggedEvent(Struct, frozen=True, tag=True):
     """An event for the terminal."""
 
     event: AnyEvent
@@ -189,7 +189,7 @@ class Draining(Struct, frozen=True, tag=True):
     settled: bool = True  # no replica is starting or healing
 
 
-FromSupervisor = Orders | News | Stalled | Draining
+FromSupervisor = Orders | LoggedEvent | Stalled | Draining
 
 
 @dataclass(frozen=True)

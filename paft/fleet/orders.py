@@ -1,12 +1,20 @@
 """Each host's desired state."""
 
 from paft.fleet.injection import Injector
-from paft.fleet.messages import PREEMPTED, Assignment, Check, Orders, Probe, Seat, Verdict
-from paft.fleet.roster import Life, Roster
+from paft.fleet.messages import (
+    PREEMPTED,
+    Assignment,
+    Check,
+    ExitStatus,
+    Orders,
+    Probe,
+    RankAssignment,
+)
+from paft.fleet.state import ClusterState, Life
 
 
 def orders_for(
-    roster: Roster,
+    roster: ClusterState,
     injector: Injector,
     epoch: int,
     host: int,
@@ -19,19 +27,19 @@ def orders_for(
         return Orders(epoch, memo.run_dir, actions=actions, verdict=memo.verdict)
     lives = roster.lives_on(host)
     if roster.hosts[host].leaving and not lives and not memo.preempting:
-        return Orders(epoch, verdict=Verdict(PREEMPTED, "this host has left; the job goes on"))
+        return Orders(epoch, verdict=ExitStatus(PREEMPTED, "this host has left; the job goes on"))
     assignments = tuple(_assignment(roster, injector, life, host) for life in lives)
     probes = (probe,) if probe else ()
     vouched = roster.hosts[host].vouched
     return Orders(epoch, memo.run_dir, assignments, tuple(checks), probes, actions, vouched=vouched)
 
 
-def _assignment(roster: Roster, injector: Injector, life: Life, host: int) -> Assignment:
+def _assignment(roster: ClusterState, injector: Injector, life: Life, host: int) -> Assignment:
     watch = roster.watches[life.number]
     if host in watch.assignments:
         return watch.assignments[host]
     seats = tuple(
-        Seat(rank, life.slots[rank], device, injector.tripwires(life, rank))
+        RankAssignment(rank, life.slots[rank], device, injector.tripwires(life, rank))
         for rank, device in watch.hosts[host]
     )
     group, groups = list(watch.hosts).index(host), len(watch.hosts)

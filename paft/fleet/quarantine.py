@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from paft.fleet.messages import Check, Report
-from paft.fleet.roster import Roster
+from paft.fleet.messages import Check, HostReport
+from paft.fleet.state import ClusterState
 
 CHECK_TRIES = 6  # failed checks in a row that retire a slot; the pause between them doubles
 FIRST_PAUSE = 1.0
@@ -18,7 +18,7 @@ class _Patient:
 
 
 class Quarantine:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: ClusterState) -> None:
         self._roster = roster
         self._patients: dict[str, _Patient] = {}
         for slot in roster.fleet.snapshot().quarantined:
@@ -65,7 +65,7 @@ class Quarantine:
                 found.setdefault(self._roster.settings.locate(slot)[0], []).append(patient.check)
         return found
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: HostReport) -> None:
         for slot, patient in list(self._patients.items()) if report.checked else ():
             if patient.check and patient.check.id in report.checked:
                 self._judge(slot, patient, report.checked[patient.check.id])

@@ -10,20 +10,20 @@ from paft.fleet.admission import Admission
 from paft.fleet.departures import Departures
 from paft.fleet.injection import Injector
 from paft.fleet.links import Links
-from paft.fleet.lives import LAGGING, Lives
 from paft.fleet.messages import (
     PREEMPTED,
     Drain,
     Draining,
+    ExitStatus,
+    HostReport,
     Orders,
-    Report,
     Send,
     ToSupervisor,
-    Verdict,
 )
 from paft.fleet.orders import orders_for
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.roster import ID_STRIDE, Effect, Memo, Roster
+from paft.fleet.restarts import LAGGING, Restarts
+from paft.fleet.state import ID_STRIDE, ClusterState, Effect, SupervisorRecord
 from paft.protocol import signals
 
 __all__ = ["Effect", "Supervisor"]
@@ -40,7 +40,9 @@ class Supervisor:
 
     def __init__(self, epoch: int, memo: bytes | None, now: float) -> None:
         self._epoch, self._ticked = epoch, now
-        self._run = _Run(epoch, msgspec.msgpack.decode(memo, type=Memo), now) if memo else None
+        self._run = (
+            _Run(epoch, msgspec.msgpack.decode(memo, type=SupervisorRecord), now) if memo else None
+        )
 
     @property
     def done(self) -> bool:
@@ -93,12 +95,12 @@ class Supervisor:
 
 
 class _Run:
-    def __init__(self, epoch: int, memo: Memo, now: float) -> None:
-        self.roster = Roster(epoch, memo, now)
+    def __init__(self, epoch: int, memo: SupervisorRecord, now: float) -> None:
+        self.roster = ClusterState(epoch, memo, now)
         self._epoch = epoch
         self._memo = memo
         self._quarantine = Quarantine(self.roster)
-        self._lives = Lives(self.roster, self._quarantine)
+        self._lives = Restarts(self.roster, self._quarantine)
         self._links = Links(self.roster, self._lives)
         self._injector = Injector(self.roster, self._lives, self._quarantine)
         self.departures = Departures(self.roster, self._lives, self._quarantine)
@@ -113,8 +115,8 @@ class _Run:
             self.roster.fleet.changes()  # the log has them
 
     @classmethod
-    def begin(cls, epoch: int, report: Report, now: float) -> "_Run":
-        run = cls(epoch, Memo(report.settings, (epoch - 1) * ID_STRIDE + 1), now)
+    def begin(cls, epoch: int, report: HostReport, now: float) -> "_Run":
+        run = cls(epoch, SupervisorRecord(report.settings, (epoch - 1) * ID_STRIDE + 1), now)
         layout = report.settings.layout
         shape = layout.replicas, layout.replica_size, layout.platform
         run.roster.emit(events.RunStarted(events.LOG_FORMAT, list(report.command), *shape))
@@ -126,10 +128,10 @@ class _Run:
         told = all(host.gone or host.silent for host in hosts)
         return self._memo.verdict is not None and told and not self._sequels
 
-    def hear(self, sender: str, report: Report) -> None:
+    def hear(self, sender: str, report: HostReport) -> None:
         roster, memo, number = self.roster, self._memo, report.host
         if refusal := self.admission.admit(sender, report):
-            roster.effects.append(Send(sender, Orders(self._epoch, verdict=Verdict(2, refusal))))
+            roster.effects.append(Send(sender, Orders(self._epoch, verdict=ExitStatus(2, refusal))))
             return
         host = roster.hosts[number]
         was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone

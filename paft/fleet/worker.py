@@ -28,7 +28,7 @@ class Tripwire(msgspec.Struct, frozen=True):
     phase: Phase
 
 
-class Ticket(msgspec.Struct, frozen=True):
+class WorkerSpec(msgspec.Struct, frozen=True):
     """A worker's place in the job, as JSON in ``PAFT_TICKET``."""
 
     coordinator: str  # HOST:PORT, or several with commas
@@ -40,12 +40,14 @@ class Ticket(msgspec.Struct, frozen=True):
     host: str  # the launcher's name: ranks with one name share their memory_dir
     address: str  # the IP address on which to listen for peers
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
-    beacon: int  # the descriptor of a file in memory, which the worker keeps a ``Beacon`` in
+    beacon: (
+        int  # the descriptor of a file in memory, which the worker keeps a ``WorkerProgress`` in
+    )
     channel: int  # a SOCK_SEQPACKET descriptor to the launcher: one JSON message a packet
     tripwires: tuple[Tripwire, ...] = ()
 
 
-class Beacon(msgspec.Struct, frozen=True):
+class WorkerProgress(msgspec.Struct, frozen=True):
     """Where a worker is, as the first line of its beacon file, to be read once it has died.
 
     The file is empty until the script reaches the step loop.

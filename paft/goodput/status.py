@@ -8,11 +8,11 @@ from pathlib import Path
 import msgspec
 
 from paft import events
-from paft.control.ledger import is_live
-from paft.goodput.lines import describe
+from paft.control.store.files import is_live
 from paft.goodput.log import Tail, find_run, run_state
-from paft.goodput.roster import ReplicaState, Roster
+from paft.goodput.replicas import ReplicaState, ReplicaStates
 from paft.goodput.summary import RunState
+from paft.goodput.views.lines import describe
 
 _RECENT = 8  # lines
 
@@ -43,7 +43,7 @@ class Line(msgspec.Struct, frozen=True):
     text: str
 
 
-class Status(msgspec.Struct, frozen=True):
+class RunStatus(msgspec.Struct, frozen=True):
     state: RunState
     step: int
     step_seconds: float | None  # what the last step took
@@ -59,7 +59,7 @@ class Standing:
     """The state of the newest launch, kept up from its events."""
 
     def __init__(self) -> None:
-        self.roster = Roster()
+        self.roster = ReplicaStates()
         self.slots: dict[str, events.SlotChanged] = {}
         self._recent: deque[Line] = deque(maxlen=_RECENT)
         self._step = 0
@@ -96,10 +96,10 @@ class Standing:
             case events.RunEnded():
                 self._exit_code = event.exit_code
 
-    def status(self, live: bool, now: float) -> Status:
+    def status(self, live: bool, now: float) -> RunStatus:
         state = run_state(live, self._outcome, self._exit_code)
         live = state == "live"
-        return Status(
+        return RunStatus(
             state=state,
             step=self._step,
             step_seconds=self._commit.seconds if self._commit else None,
@@ -135,7 +135,7 @@ class Watch:
         self._tail = Tail(self._run_dir)
         self._standing = Standing()
 
-    def look(self) -> Status:
+    def look(self) -> RunStatus:
         live = is_live(self._run_dir)
         for event in self._tail.read():
             self._standing.add(event)

@@ -7,7 +7,7 @@ from enum import IntEnum
 
 from paft import events
 from paft.goodput.log import precedes_launch
-from paft.goodput.roster import ReplicaState, Roster
+from paft.goodput.replicas import ReplicaState, ReplicaStates
 from paft.goodput.summary import Report
 
 COLUMNS = 1024
@@ -44,7 +44,7 @@ class Timeline:
         self.lowest_step: int | None = None
         self.checkpoints: set[int] = set()  # columns
         self._started = self._now = report.started
-        self._roster = Roster()
+        self._roster = ReplicaStates()
         self._since: dict[int, tuple[float, Shade]] = {}
         self._kept = 0  # the work before this column belongs to a launch that was done
         self._outcome: events.Outcome | None = None

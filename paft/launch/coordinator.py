@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 from paft.control import sockets
-from paft.control.run_folder import RunFolder
-from paft.launch import kin
-from paft.launch.machine import reserve_port
+from paft.control.store.run_folder import RunFolder
+from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
+from paft.launch.output.terminal import Terminal
 from paft.launch.restarts import STOPPED_AFTER, STUCK_AFTER, Restarts, ending
-from paft.launch.terminal import Terminal
+from paft.launch.workers import process_tree
 from paft.system.shortage import summary
 
 _OVERTAKEN = 3
@@ -66,7 +66,7 @@ class CoordinatorProcess:
         arguments = os.getpid(), self.address, run_dir, held or "", epoch
         try:
             self._process = subprocess.Popen(
-                [*kin.python("paft.launch.coordinator"), *map(str, arguments)],
+                [*process_tree.python("paft.launch.coordinator"), *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output[0],
                 stderr=self._output[1],
@@ -85,14 +85,14 @@ class CoordinatorProcess:
     def _has_died(self, process: subprocess.Popen[bytes], heard: float, now: float) -> bool:
         silence = now - max(heard, self._started)
         if process.poll() is None and silence > STOPPED_AFTER:  # noqa: SIM102
-            if silence > STUCK_AFTER or kin.is_stopped(process.pid):
+            if silence > STUCK_AFTER or process_tree.is_stopped(process.pid):
                 process.kill()
         return process.poll() not in (None, 0)
 
 
 def main() -> None:
     launcher, address, run_dir, held, epoch = sys.argv[1:]
-    kin.die_with(int(launcher))
+    process_tree.die_with(int(launcher))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may send it to every process
     from paft.control.service import serve
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from paft.control import ledger, sockets
+from paft.control import sockets
+from paft.control.store import files
 from paft.fleet.messages import Drain, Draining
 
 _ANSWER_WAIT = 15.0  # seconds; enough for a coordinator to restart
@@ -24,7 +25,7 @@ class DrainError(Exception):
 class Drainer:
     def __init__(self, run_dir: Path, timeout: float) -> None:
         self._run_dir, self._timeout = run_dir, timeout
-        if not ledger.is_live(run_dir):
+        if not files.is_live(run_dir):
             raise DrainError(f"no job is running in {run_dir}; give the run directory of one.")
 
     def drain(self, *names: str) -> None:
@@ -66,7 +67,7 @@ class Drainer:
 
     def _ask(self, request: Drain) -> Draining:
         deadline = time.monotonic() + _ANSWER_WAIT
-        while time.monotonic() < deadline and ledger.is_live(self._run_dir):
+        while time.monotonic() < deadline and files.is_live(self._run_dir):
             # Anew each time, since the coordinator may have moved.
             context: sockets.Context = zmq.Context()
             with context, self._connect(context) as socket:
@@ -80,5 +81,5 @@ class Drainer:
         raise DrainError(f"the job in {self._run_dir} has ended, or does not answer.")
 
     def _connect(self, context: sockets.Context) -> sockets.Socket:
-        address = ledger.address(self._run_dir) or ""
+        address = files.address(self._run_dir) or ""
         return sockets.connect(context, address, f"client:{secrets.token_hex(8)}")

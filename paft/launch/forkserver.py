@@ -22,9 +22,9 @@ from typing import NoReturn
 
 import msgspec
 
-from paft.fleet.worker import TICKET_VARIABLE, Ticket
-from paft.launch import entry, kin
-from paft.launch.forking import (
+from paft.fleet.worker import TICKET_VARIABLE, WorkerSpec
+from paft.launch.workers import entry, process_tree
+from paft.launch.workers.forking import (
     MOST_DESCRIPTORS,
     PACKET_BYTES,
     Complaint,
@@ -51,8 +51,8 @@ _WARM = (
     "torch._dynamo",  # the first optimizer imports it
     "torch.distributed.tensor",
     "torch.distributed.fsdp",
-    "paft.launch.health",
-    "paft.launch.rendezvous",
+    "paft.launch.host.health",
+    "paft.compat.rendezvous",
     "paft.training.job",
     "paft.checkpoint",
 )
@@ -121,7 +121,9 @@ class Server:
                 if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
                     self._tell(Paused(self._keys[pid], os.WIFSTOPPED(status)))
                 else:
-                    kin.signal_group(pid, signal.SIGKILL)  # its loader workers and its writer
+                    process_tree.signal_group(
+                        pid, signal.SIGKILL
+                    )  # its loader workers and its writer
                     self._tell(Ended(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
 
     def _fork(self, request: Fork, descriptors: list[int]) -> bool:
@@ -135,7 +137,7 @@ class Server:
             return False
         if not pid:
             try:
-                kin.die_with(server)
+                process_tree.die_with(server)
                 self._become(request, descriptors)
             except BaseException:
                 traceback.print_exc()
@@ -149,7 +151,8 @@ class Server:
         import numpy
         import torch
 
-        from paft.launch import health, rendezvous
+        from paft.compat import rendezvous
+        from paft.launch.host import health
 
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
@@ -174,7 +177,7 @@ class Server:
             health.check(task.command)
         channel, beacon, stacks, *listener = rest
         ticket = msgspec.structs.replace(
-            msgspec.json.decode(task.ticket, type=Ticket), channel=channel, beacon=beacon
+            msgspec.json.decode(task.ticket, type=WorkerSpec), channel=channel, beacon=beacon
         )
         os.environ[TICKET_VARIABLE] = msgspec.json.encode(ticket).decode()
         rendezvous.arrange(task.store_file, listener[0] if listener else None)
@@ -221,8 +224,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True)
-    kin.adopt_orphans()
-    kin.wake_with_death_of_parent()
+    process_tree.adopt_orphans()
+    process_tree.wake_with_death_of_parent()
     launcher = socket.socket(fileno=int(descriptor))
     for inherited in (
         descriptor,
@@ -238,7 +241,7 @@ def main() -> None:
             launcher.send(msgspec.msgpack.encode(complaint))
             entry.leave(1)  # the launcher lives, and its snapshots are for the next server
         Server(launcher, argv, imports).serve()
-    kin.end_descendants()
+    process_tree.end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
     entry.leave(0)
 

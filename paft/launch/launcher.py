@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from paft.control import sockets
-from paft.control.run_folder import RunFolder
+from paft.control.store.run_folder import RunFolder
 from paft.events import Event
 from paft.fleet.messages import (
     HEARTBEAT,
@@ -18,26 +18,27 @@ from paft.fleet.messages import (
     PREEMPTED,
     SCRIPT,
     Action,
+    ExitStatus,
     FromSupervisor,
-    News,
+    HostReport,
+    LoggedEvent,
     Orders,
-    Report,
     Stalled,
-    Verdict,
 )
-from paft.launch import kin, run_dir
-from paft.launch.checks import Checks
+from paft.launch import run_dir
 from paft.launch.coordinator import CoordinatorProcess
-from paft.launch.crew import Crew
+from paft.launch.host.checks import Checks
+from paft.launch.host.machine import Machine
+from paft.launch.host.probes import Prober
 from paft.launch.interrupts import INTERRUPTED, Interrupts, LeaveError
-from paft.launch.logs import Logs
 from paft.launch.loop import TICK, Loop
-from paft.launch.machine import Machine
 from paft.launch.options import LaunchError, Options
-from paft.launch.probes import Prober
-from paft.launch.processes import Processes
-from paft.launch.sabotage import Saboteur
-from paft.launch.terminal import Terminal
+from paft.launch.output.logs import Logs
+from paft.launch.output.terminal import Terminal
+from paft.launch.sabotage import FaultInjector
+from paft.launch.workers import process_tree
+from paft.launch.workers.group import WorkerGroup
+from paft.launch.workers.processes import Processes
 from paft.system.sources import Sources
 
 _MISSED_AFTER = 10.0  # seconds without the coordinator, before the terminal says so
@@ -67,7 +68,7 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
 class _Launcher:
     def __init__(self, options: Options, describe: Describe, stack: contextlib.ExitStack) -> None:
         self._options, self._describe = options, describe
-        self._verdict: Verdict | None = None
+        self._verdict: ExitStatus | None = None
         self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
         self._heard, self._reported = 0.0, -HEARTBEAT
@@ -100,18 +101,18 @@ class _Launcher:
                 stack.enter_context(self._await(partial(run_dir.claim, name, options)))
         self._machine: Machine = self._await(partial(Machine, options))
         stack.callback(self._machine.close)
-        kin.adopt_orphans()
-        stack.callback(kin.end_descendants)
+        process_tree.adopt_orphans()
+        stack.callback(process_tree.end_descendants)
         if self._coordinator:
             stack.callback(self._coordinator.close)
         machine, loop, terminal = self._machine, self._loop, self._terminal
         self._processes = Processes(options, machine, self._sources, loop, terminal)
         stack.callback(self._processes.close)
-        self._crew = Crew(options, machine, self._processes, loop, terminal)
+        self._crew = WorkerGroup(options, machine, self._processes, loop, terminal)
         self._checks = Checks(options.health_check, machine, self._processes, loop)
         self._prober = Prober(machine.address, loop)
         stack.callback(self._prober.close)
-        self._saboteur = Saboteur(self._crew, machine.memory, loop)
+        self._saboteur = FaultInjector(self._crew, machine.memory, loop)
         stack.callback(self._saboteur.close)
 
     def run(self) -> int:
@@ -121,7 +122,7 @@ class _Launcher:
             while not self._verdict:
                 self._turn()
         except LaunchError as error:
-            self._verdict = Verdict(1, str(error))
+            self._verdict = ExitStatus(1, str(error))
         verdict = self._verdict
         self._processes.close()
         for worker in self._crew.workers():
@@ -147,7 +148,7 @@ class _Launcher:
         self._processes.tend()
         self._loop.turn(self._socket)
         if self._interrupts.interrupted:
-            self._verdict = Verdict(INTERRUPTED, "interrupted")
+            self._verdict = ExitStatus(INTERRUPTED, "interrupted")
             return
         self._receive()
         self._obey()
@@ -168,7 +169,7 @@ class _Launcher:
                 message = _DECODER.decode(self._socket.recv())
             except msgspec.DecodeError:
                 continue
-            if isinstance(message, News):
+            if isinstance(message, LoggedEvent):
                 if line := self._describe(message.event):
                     self._terminal.say(line)
             elif isinstance(message, Stalled):
@@ -226,10 +227,10 @@ class _Launcher:
         if (terminated := self._interrupts.terminated_at) is not None:
             self._changed, self._leaving = self._changed or not self._leaving, True
             if not self._orders.epoch:
-                self._verdict = Verdict(PREEMPTED, "preempted before the first step")
+                self._verdict = ExitStatus(PREEMPTED, "preempted before the first step")
             elif now - terminated > options.grace:
                 text = f"preempted; ended by force after {options.grace:g} s (--grace)"
-                self._verdict = Verdict(PREEMPTED, text)
+                self._verdict = ExitStatus(PREEMPTED, text)
         if self._stalled and now - self._stalled[1] > patience:
             raise LaunchError(f"{self._stalled[0]}; gave up after {patience:g} s (--start-timeout)")
         missed = f"the coordinator at {self._address} does not answer"
@@ -244,7 +245,7 @@ class _Launcher:
     def _report(self) -> bool:
         options = self._options
         self._reported = self._loop.now
-        report = Report(
+        report = HostReport(
             host=options.host,
             name=self._machine.name,
             settings=options.settings,

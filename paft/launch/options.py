@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paft.fleet.fault import Fault
-from paft.fleet.layout import Layout
-from paft.fleet.messages import Settings
+from paft.fleet.messages import LaunchSettings
+from paft.fleet.topology.layout import Layout
 from paft.system.shortage import is_shortage
 
 
@@ -26,7 +26,7 @@ def refusal(action: str, error: OSError, remedy: str) -> LaunchError:
 
 @dataclass(frozen=True)
 class Options:
-    settings: Settings
+    settings: LaunchSettings
     command: tuple[str, ...]
     host: int = 0
     address: str = "127.0.0.1:0"  # the coordinator's

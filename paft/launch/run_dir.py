@@ -9,12 +9,12 @@ from typing import IO
 
 import msgspec
 
-from paft.control import ledger
 from paft.control.sockets import split_address
-from paft.fleet.messages import Verdict
-from paft.fleet.roster import Memo
-from paft.launch import logs
+from paft.control.store import files
+from paft.fleet.messages import ExitStatus
+from paft.fleet.state import SupervisorRecord
 from paft.launch.options import LaunchError, Options, refusal
+from paft.launch.output import logs
 
 DEFAULT_PARENT = Path("paft-runs")
 
@@ -44,7 +44,7 @@ def fresh() -> Path:
 def claim(run_dir: Path, options: Options) -> IO[bytes]:
     """Begin a launch here. The directory is this launcher's while the returned file is open."""
     path = run_dir / "launcher.lock"
-    taken = _answers(ledger.address(run_dir) or "") and ledger.is_live(run_dir)
+    taken = _answers(files.address(run_dir) or "") and files.is_live(run_dir)
     try:
         lock = path.open("ab")
     except OSError as error:
@@ -60,20 +60,20 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
         raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
     try:
         if not _goes_on(run_dir, options):
-            ledger.reset(run_dir)
+            files.reset(run_dir)
     except OSError as error:
         lock.close()
         raise _unwritable(run_dir, error) from None
     return lock
 
 
-def verdict(run_dir: Path, sender: str) -> Verdict | None:
+def verdict(run_dir: Path, sender: str) -> ExitStatus | None:
     """How this launcher's run ended, if the coordinator's record is in this directory."""
     try:
-        stored = ledger.memo(run_dir)
+        stored = files.memo(run_dir)
     except OSError:
         return None
-    memo = msgspec.msgpack.decode(stored, type=Memo) if stored else None
+    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord) if stored else None
     return memo.verdict if memo and sender in memo.senders.values() else None
 
 
@@ -87,9 +87,9 @@ def _answers(address: str) -> bool:
 
 def _goes_on(run_dir: Path, options: Options) -> bool:
     """Whether other hosts may still be running the job that this host coordinated."""
-    if options.settings.hosts == 1 or not (stored := ledger.memo(run_dir)):
+    if options.settings.hosts == 1 or not (stored := files.memo(run_dir)):
         return False
-    memo = msgspec.msgpack.decode(stored, type=Memo)
+    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord)
     same = (memo.settings, memo.command) == (options.settings, options.command)
     return same and not (memo.verdict or memo.preempting or memo.over)
 

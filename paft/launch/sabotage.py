@@ -10,14 +10,14 @@ from pathlib import Path
 import psutil
 
 from paft.fleet.fault import Fault
-from paft.launch.crew import Crew
 from paft.launch.loop import Loop
+from paft.launch.workers.group import WorkerGroup
 
 WRITER_MODULE = "paft.checkpoint.service"
 
 
-class Saboteur:
-    def __init__(self, crew: Crew, memory: Path, loop: Loop) -> None:
+class FaultInjector:
+    def __init__(self, crew: WorkerGroup, memory: Path, loop: Loop) -> None:
         self._crew, self._memory, self._loop = crew, memory, loop
         self._hidden: set[Path] = set()
 
@@ -91,8 +91,8 @@ def _hiding_place(folder: Path) -> Path:
 
 def _damage(folder: Path) -> None:
     """Invert bytes in the middle of the largest file of the newest checkpoint."""
-    from paft.checkpoint.catalog import DATA, MANIFESTS
-    from paft.checkpoint.format import Name
+    from paft.checkpoint.store.catalog import DATA, MANIFESTS
+    from paft.checkpoint.store.format import Name
 
     names = filter(None, (Name.parse(path.name) for path in (folder / MANIFESTS).glob("*")))
     files = list((folder / DATA / str(max(names, default=None))).glob("*"))

@@ -4,14 +4,15 @@ from collections.abc import Callable
 
 from paft import events
 from paft.events import Cause
-from paft.protocol import agreement, signals
+from paft.protocol import signals
 from paft.protocol.course import Course
 from paft.protocol.messages import Branch, State
-from paft.protocol.peers import Watch
+from paft.protocol.peers import HangDetector
 from paft.protocol.planning import Planner
 from paft.protocol.recovery import Ending
 from paft.protocol.roster import Effect, Roster
 from paft.protocol.rounds import Round
+from paft.protocol.rules import agreement
 
 
 class Commits:
@@ -20,7 +21,7 @@ class Commits:
         course: Course,
         roster: Roster,
         planner: Planner,
-        watch: Watch,
+        watch: HangDetector,
         effects: list[Effect],
         name_branch: Callable[[], str],
     ) -> None:

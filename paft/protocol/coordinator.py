@@ -7,13 +7,14 @@ check that the epoch still holds, before acting on the effects.
 from collections.abc import Callable
 
 from paft.events import Cause
-from paft.protocol import agreement, recovery, signals
+from paft.protocol import recovery, signals
 from paft.protocol.course import Course
 from paft.protocol.history import History
 from paft.protocol.messages import Dismiss, Greeting, Status
 from paft.protocol.peers import Peer
-from paft.protocol.recovery import Ending, Ledger
+from paft.protocol.recovery import Ending, ProtocolRecord
 from paft.protocol.roster import Effect, Roster, Send
+from paft.protocol.rules import agreement
 
 GREETING_INTERVAL = 1.0
 WATCH_INTERVAL = 0.05
@@ -21,7 +22,7 @@ WATCH_INTERVAL = 0.05
 
 class Coordinator:
     def __init__(
-        self, epoch: int, ledger: Ledger, now: float, name_branch: Callable[[], str]
+        self, epoch: int, ledger: ProtocolRecord, now: float, name_branch: Callable[[], str]
     ) -> None:
         self._epoch, self._born = epoch, now
         self._effects: list[Effect] = []
@@ -41,7 +42,7 @@ class Coordinator:
             for life, peer in self._roster.peers.items()
         )
 
-    def ledger(self) -> Ledger:
+    def ledger(self) -> ProtocolRecord:
         roster = self._roster
         members = {life: r for life, r in self._awaited.items() if life not in roster.gone}
         if roster.round:

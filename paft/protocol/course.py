@@ -2,20 +2,22 @@
 
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.messages import Plan, Settings
-from paft.protocol.recovery import Ending, Ledger
+from paft.protocol.messages import JobSettings, Plan
+from paft.protocol.recovery import Ending, ProtocolRecord
 from paft.protocol.roster import Effect, Roster, Send
-from paft.protocol.strikes import Strikes
+from paft.protocol.rules.strikes import Strikes
 
 
 class Course:
     """All of this outlives a coordinator, in the ledger."""
 
-    def __init__(self, epoch: int, ledger: Ledger, roster: Roster, effects: list[Effect]) -> None:
+    def __init__(
+        self, epoch: int, ledger: ProtocolRecord, roster: Roster, effects: list[Effect]
+    ) -> None:
         self._epoch, self._roster, self._effects = epoch, roster, effects
         self._finishers: dict[int, int] = {}  # life: replica
         self.config = signals.Configure(replicas=0, expected=0)
-        self.settings: Settings | None = ledger.settings
+        self.settings: JobSettings | None = ledger.settings
         self.leader, self.began, self.ending = ledger.leader, ledger.began, ledger.ending
         self.strikes = Strikes(ledger.strikes)
         self.generation = 0
@@ -24,8 +26,8 @@ class Course:
         if ledger.over:
             self.finish(dict(ledger.members))
 
-    def ledger(self, members: dict[int, int]) -> Ledger:
-        return Ledger(
+    def ledger(self, members: dict[int, int]) -> ProtocolRecord:
+        return ProtocolRecord(
             tuple((self._finishers if self.over else members).items()),
             self.leader,
             self.settings,

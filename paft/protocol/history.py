@@ -7,7 +7,7 @@ from paft.events import Cause
 from paft.protocol.commits import Commits
 from paft.protocol.course import Course
 from paft.protocol.messages import Status
-from paft.protocol.peers import Watch
+from paft.protocol.peers import HangDetector
 from paft.protocol.planning import Planner
 from paft.protocol.recovery import Ending, Resumed
 from paft.protocol.roster import Effect, Roster, Send
@@ -30,7 +30,7 @@ class History:
         name_branch: Callable[[], str],
     ) -> None:
         self._course, self._roster, self._effects = course, roster, effects
-        self._watch = Watch()
+        self._watch = HangDetector()
         self._stalls = Stalls(roster, self._watch, effects)
         self._planner = Planner(epoch, course, roster)
         self._commits = Commits(course, roster, self._planner, self._watch, effects, name_branch)

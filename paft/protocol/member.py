@@ -10,17 +10,17 @@ from paft.protocol.messages import (
     Activity,
     Dismiss,
     Introduction,
+    JobSettings,
     Order,
     Plan,
     PlanId,
-    Settings,
     StateId,
     Status,
     Vote,
 )
 
 
-class Tally(Struct, frozen=True):
+class MetricSums(Struct, frozen=True):
     """A step's sums over all replicas: of the microbatches' weights and of each metric."""
 
     weight: float = 0.0
@@ -29,19 +29,19 @@ class Tally(Struct, frozen=True):
     disputed: bool = False  # some batches must run again, to show how their writes add up
 
 
-class Report(Struct, frozen=True, tag=True, omit_defaults=True):
+class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     """All that one rank has to say."""
 
     rank: int
     host: str
-    settings: Settings
+    settings: JobSettings
     model: str = ""  # a fingerprint of its shard
     entered: int = 0  # the last step whose body it entered
     started: int = 0  # the last step whose batches it began
     healed: PlanId | None = None
     trouble: tuple[PlanId, str] | None = None
     vote: Vote | None = None
-    tally: Tally | None = None
+    tally: MetricSums | None = None
     quit: int | None = None  # it would stop after this step
     left: bool = False  # and it has broken out of the loop, so it cannot go on
     fatal: str = ""
@@ -52,7 +52,7 @@ class Planned(Struct, frozen=True, tag=True):
     """Every rank gets the same plans in the same order, so all compute the same microbatches."""
 
     plan: Plan
-    tally: Tally | None = None  # of the step that this plan commits
+    tally: MetricSums | None = None  # of the step that this plan commits
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -74,7 +74,7 @@ Notice = Planned | Ready | Stopping | Dismiss
 class Member:
     def __init__(self, life: int, replica: int, size: int) -> None:
         self._life, self._replica, self._size = life, replica, size
-        self._reports: dict[int, Report] = {}
+        self._reports: dict[int, RankReport] = {}
         self._sequence = 0
         self._holds: StateId | None = None
         self._ready: PlanId | None = None
@@ -100,7 +100,7 @@ class Member:
         tallies = [report.tally for report in self._in_order() if report.tally]
         return [Planned(order, _pool(tallies) if commits and tallies else None)]
 
-    def report(self, report: Report) -> list[Notice]:
+    def report(self, report: RankReport) -> list[Notice]:
         self._reports[report.rank] = report
         notices: list[Notice] = []
         plan, reports = self._plan, self._reports.values()
@@ -157,7 +157,7 @@ class Member:
             {(each.trouble, each.fatal, each.left, each.activity.allowance) for each in reports},
         )
 
-    def _in_order(self) -> list[Report]:
+    def _in_order(self) -> list[RankReport]:
         return [self._reports[rank] for rank in sorted(self._reports)]
 
     def _vote(self) -> Vote | None:
@@ -200,7 +200,7 @@ class Member:
         )
 
 
-def _pool(tallies: Sequence[Tally]) -> Tally:
+def _pool(tallies: Sequence[MetricSums]) -> MetricSums:
     """Ranks average their gradients, so their weights are averaged too.
 
     A rank that gave no weights, such as an early pipeline stage, takes those of the others.
@@ -212,4 +212,4 @@ def _pool(tallies: Sequence[Tally]) -> Tally:
             before = metrics.get(name, (0.0, 0.0))
             metrics[name] = before[0] + total, before[1] + weight
     disputed = any(tally.disputed for tally in tallies)
-    return Tally(math.fsum(weights) / len(weights), metrics=metrics, disputed=disputed)
+    return MetricSums(math.fsum(weights) / len(weights), metrics=metrics, disputed=disputed)

@@ -53,7 +53,7 @@ class State(Struct, frozen=True, array_like=True):
         return self.branch.name, self.step
 
 
-class Settings(Struct, frozen=True):
+class JobSettings(Struct, frozen=True):
     """What must be alike on all replicas."""
 
     steps: int
@@ -154,7 +154,7 @@ class Activity(Struct, frozen=True, omit_defaults=True):
 
 
 class Introduction(Struct, frozen=True):
-    settings: Settings
+    settings: JobSettings
     hosts: tuple[str, ...]
 
 

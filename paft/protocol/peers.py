@@ -37,7 +37,7 @@ class Peer:
         self.status, self.heard = status, now
 
 
-class Watch:
+class HangDetector:
     def __init__(self) -> None:
         self.chosen: float | None = None
         self._steps: deque[float] = deque(maxlen=100)

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 
-from paft.protocol import cadence
 from paft.protocol.course import Course
-from paft.protocol.messages import Keep, Kind, Settings, State, Vote
-from paft.protocol.pace import Pace
+from paft.protocol.messages import JobSettings, Keep, Kind, State, Vote
 from paft.protocol.roster import Roster
 from paft.protocol.rounds import Round
-from paft.protocol.shares import JOINER_COST, share_out, shrunk_count
+from paft.protocol.rules import cadence
+from paft.protocol.rules.shares import JOINER_COST, share_out, shrunk_count
+from paft.protocol.rules.stragglers import StragglerDetector
 
 
 class Planner:
     def __init__(self, epoch: int, course: Course, roster: Roster) -> None:
         self._epoch, self._course, self._roster = epoch, course, roster
-        self._cadence, self._pace = cadence.Cadence(), Pace()
+        self._cadence, self._pace = cadence.Cadence(), StragglerDetector()
         self._unable: set[int] = set()  # to stage a state
         self._group: tuple[int, ...] = ()
 
@@ -92,7 +92,7 @@ class Planner:
         round_.donors = [self._roster.peers[self._group[index]].replica for index in donors]
 
     @property
-    def _settings(self) -> Settings:
+    def _settings(self) -> JobSettings:
         assert self._course.settings
         return self._course.settings
 

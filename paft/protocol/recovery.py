@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from paft.events import Outcome
-from paft.protocol.messages import Settings, Status
+from paft.protocol.messages import JobSettings, Status
 from paft.protocol.rounds import Round
 
 WAIT_FOR_ALL = 10.0  # seconds to wait for missing members once an intact one has reported
@@ -21,7 +21,7 @@ class Ending(Struct, frozen=True):
     text: str = ""
 
 
-class Ledger(Struct, frozen=True):
+class ProtocolRecord(Struct, frozen=True):
     """Stored before any plan that depends on it is sent. It changes with membership, not steps.
 
     Whoever is not in ``members`` was dismissed and stays fenced, and those in it are at most one
@@ -30,7 +30,7 @@ class Ledger(Struct, frozen=True):
 
     members: tuple[tuple[int, int], ...] = ()  # life, replica
     leader: int | None = None
-    settings: Settings | None = None
+    settings: JobSettings | None = None
     ending: Ending | None = None
     began: bool = False
     over: bool = False  # the members were told to finish

@@ -8,7 +8,7 @@ from paft import events
 from paft.events import Cause
 from paft.protocol import signals
 from paft.protocol.messages import Dismiss, Order
-from paft.protocol.peers import Peer, Watch
+from paft.protocol.peers import HangDetector, Peer
 from paft.protocol.rounds import Round
 
 LAST_SILENCE = 30.0  # seconds to wait for the last intact replica's host, before a rollback
@@ -97,7 +97,7 @@ class Roster:
             if not self.is_last(life) or now - since >= LAST_SILENCE:
                 self.dismiss(life, signal.cause, now, signal.replica)
 
-    def dismiss_hung(self, watch: Watch, now: float) -> None:
+    def dismiss_hung(self, watch: HangDetector, now: float) -> None:
         assert self.round
         for life in [*self.round.shares, *self.parked]:
             peer, step = self.peers[life], self.round.step

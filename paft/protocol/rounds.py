@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from paft.events import Outcome
 from paft.protocol.messages import Keep, Kind, Plan, State, Vote
-from paft.protocol.shares import Shares
+from paft.protocol.rules.shares import Shares
 
 MAX_DONORS = 4
 

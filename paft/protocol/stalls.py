@@ -5,7 +5,7 @@ from collections import Counter
 from paft import events
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.peers import MIN_TIMEOUT, Watch
+from paft.protocol.peers import MIN_TIMEOUT, HangDetector
 from paft.protocol.roster import Effect, Roster
 
 FIRST_PAUSE = 0.5  # seconds for news of a death to explain a failed group; it doubles each try
@@ -19,7 +19,7 @@ class Stalls:
     Data that arrives counts as a member's progress, so a slow transfer is no stall.
     """
 
-    def __init__(self, roster: Roster, watch: Watch, effects: list[Effect]) -> None:
+    def __init__(self, roster: Roster, watch: HangDetector, effects: list[Effect]) -> None:
         self._roster, self._watch, self._effects = roster, watch, effects
         self._tries = 0
         self._issued = self._probed = 0.0

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from paft.collectives.reduction import Reduced, Reducer, Round
-from paft.protocol.member import Tally
+from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
+from paft.compat.backward import Scaling
+from paft.protocol.member import MetricSums
 from paft.training import tally
 from paft.training.errors import JobError
 from paft.training.state.train_state import TrainState
-from paft.training.state.writes import Note, Run, Writes
-from paft.training.tally import Entry, Notes
-from paft.training.weighting import Scaling
+from paft.training.state.writes import Run, WriteReport, Writes
+from paft.training.tally import MicrobatchRecord, MicrobatchRecords
 
-_NOTE = msgspec.msgpack.Decoder(tuple[list[Entry], Note])
+_NOTE = msgspec.msgpack.Decoder(tuple[list[MicrobatchRecord], WriteReport])
 
 
 class Accumulation:
@@ -38,8 +38,8 @@ class Accumulation:
         self._run: list[int] = []
         self._scaling: Scaling | None = None
         self.survey = False  # look for parameters that batches write, in the next step
-        self.entry: Entry | None = None  # of the batch that is running
-        self.notes = Notes()
+        self.entry: MicrobatchRecord | None = None  # of the batch that is running
+        self.notes = MicrobatchRecords()
         self.done: set[int] = set()
 
     @property
@@ -60,9 +60,9 @@ class Accumulation:
         state.parameter_writes.begin_step(state.rules, survey=self.survey)
         self._committed = state.statistics.copy()
         self.writes = Writes(state, exact=self._exact)
-        self.notes, self.done, self._runs, self._run = Notes(), set(), [], []
+        self.notes, self.done, self._runs, self._run = MicrobatchRecords(), set(), [], []
 
-    def begin_batch(self, last_in: Round | None) -> None:
+    def begin_batch(self, last_in: ReduceGroup | None) -> None:
         if self._exact and self.done and self._committed:
             self._state.statistics.load(self._committed)
         if last_in:
@@ -118,7 +118,7 @@ class Accumulation:
         if self._committed is not None:
             statistics.load(self._committed)
         kept = [(tensor, tensor.clone()) for tensor in statistics.live()]
-        self.notes = Notes()
+        self.notes = MicrobatchRecords()
         try:
             yield
         finally:
@@ -142,7 +142,7 @@ class Accumulation:
             self._scaling.close()
         self.entry = self._scaling = None
 
-    def reduce(self, round_: Round, first: int, *, leads: bool) -> tuple[Reduced, Tally]:
+    def reduce(self, round_: ReduceGroup, first: int, *, leads: bool) -> tuple[Reduced, MetricSums]:
         self._end_run()
         live = self._state.statistics.live
         statistics = self._first if self._exact and 0 in self.done else live()

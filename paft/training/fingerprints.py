@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from xxhash import xxh3_64
 
-from paft.checkpoint import generators
+from paft.checkpoint.state import generators
 from paft.collectives.digest import digest
-from paft.training import seeding
+from paft.training.data import seeding
 from paft.training.state import settings
 from paft.training.state.owners import is_wrapper
 

@@ -13,24 +13,26 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paft.checkpoint.errors import CheckpointError
-from paft.checkpoint.format import MAX_STEP
-from paft.checkpoint.group import Group
+from paft.checkpoint.group import ReplicaRanks
+from paft.checkpoint.store.format import MAX_STEP
 from paft.checkpoint.tiers import Tiers
-from paft.protocol.member import Report
-from paft.protocol.messages import Settings
-from paft.training import coordinates, fingerprints, seeding
+from paft.compat import data_access
+from paft.protocol.member import RankReport
+from paft.protocol.messages import JobSettings
+from paft.training import fingerprints
 from paft.training.accumulation import Accumulation
 from paft.training.arguments import whole
-from paft.training.batches import Batches
-from paft.training.channel import Channel
+from paft.training.connection.coordinator import CoordinatorClient
+from paft.training.connection.environment import Environment
+from paft.training.connection.launcher import LauncherClient
+from paft.training.data import coordinates, seeding
+from paft.training.data.batches import Batches
+from paft.training.data.source import Feed, SampleFeed
 from paft.training.errors import Ended, JobError
-from paft.training.feed import Feed, SampleFeed
 from paft.training.leaving import Bodies, Watched
-from paft.training.membership import Membership
 from paft.training.participant import Participant
-from paft.training.saving import Saving
-from paft.training.site import Site
-from paft.training.state import data_access, settings
+from paft.training.recovery.saving import Saving
+from paft.training.state import settings
 from paft.training.state.train_state import TrainState
 from paft.training.step import Step
 
@@ -93,13 +95,13 @@ class Job:
                 "samples of a step; leave one of them out"
             )
         self._state = TrainState(model, optimizer, state or {})
-        site = self._site = Site(self._state.device)
+        site = self._site = Environment(self._state.device)
         self._feed = _make_feed(data, seed, self._state, site)
         every = whole("checkpoint_every", checkpoint_every)
         snapshots = None if snapshot_every is None else whole("snapshot_every", snapshot_every, 0)
         keep = None if keep is None else whole("keep", keep)
         keep_every = None if keep_every is None else whole("keep_every", keep_every)
-        self._settings = Settings(
+        self._settings = JobSettings(
             steps=0,
             microbatches=self._feed.microbatches,
             exact=bool(exact),
@@ -222,15 +224,15 @@ class Job:
         state.start()
         resources.enter_context(data_access.listening(state.before_access))
         resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
-        self._channel = Channel(site.ticket, state.parameters)
+        self._channel = LauncherClient(site.ticket, state.parameters)
         resources.callback(self._channel.close)
         self._channel.mark(0)
         own = msgspec.structs.replace(self._settings, steps=steps, described=self._describe())
-        report = Report(site.rank, site.host, own, state.fingerprint)
-        membership = Membership(site.connect(), report, state.device, site.broadcast)
+        report = RankReport(site.rank, site.host, own, state.fingerprint)
+        membership = CoordinatorClient(site.connect(), report, state.device, site.broadcast)
         resources.callback(membership.close)
         self._saving.tell, self._saving.steps = membership.tell, steps
-        ranks = Group(site.rank, site.size)
+        ranks = ReplicaRanks(site.rank, site.size)
         self._participant = Participant(
             membership,
             self._channel,
@@ -330,7 +332,7 @@ class Job:
 
     def _finish(self, participant: Participant) -> None:
         self._finished = True
-        self._channel.trip(participant.step, "end")
+        self._channel.failpoint(participant.step, "end")
 
     def _lead(self, leads: bool) -> None:
         if leads != self._leads:
@@ -345,7 +347,7 @@ class Job:
             )
 
 
-def _make_feed(data: Batches | int, seed: int | None, state: TrainState, site: Site) -> Feed:
+def _make_feed(data: Batches | int, seed: int | None, state: TrainState, site: Environment) -> Feed:
     seed = None if seed is None else whole("seed", seed, None)
     if isinstance(data, Batches):
         place = coordinates.of_batches(data._mesh, state.parameters, site.rank, site.size)

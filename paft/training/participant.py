@@ -9,16 +9,16 @@ from typing import Any, NoReturn
 
 from paft import events
 from paft.checkpoint.errors import CheckpointError, listing
-from paft.checkpoint.group import Group
-from paft.collectives.group import GroupError
+from paft.checkpoint.group import ReplicaRanks
+from paft.collectives.transport.group import GroupError
 from paft.fleet.messages import PREEMPTED
-from paft.protocol.member import Tally
+from paft.protocol.member import MetricSums
 from paft.protocol.messages import Keep, Plan, State, StateId, Vote
-from paft.training.channel import Channel
+from paft.training.connection.coordinator import CoordinatorClient, Turn
+from paft.training.connection.launcher import LauncherClient
 from paft.training.errors import Ended, JobError
-from paft.training.healing import Healing
-from paft.training.membership import Membership, Turn
-from paft.training.saving import Saving
+from paft.training.recovery.healing import Healing
+from paft.training.recovery.saving import Saving
 from paft.training.state import digests
 from paft.training.state.digests import Digests
 from paft.training.state.train_state import TrainState
@@ -29,11 +29,11 @@ LONG_WAIT = 3600.0  # seconds allowed for a restore, or the code after a break
 class Participant:
     def __init__(
         self,
-        membership: Membership,
-        channel: Channel,
+        membership: CoordinatorClient,
+        channel: LauncherClient,
         state: TrainState,
         saving: Saving,
-        ranks: Group,
+        ranks: ReplicaRanks,
         lead: Callable[[bool], None],
         *,
         exact: bool,
@@ -81,7 +81,7 @@ class Participant:
         if plan.size == 1:  # there is nobody to compare the staged state with
             self._saving.settle(agreed=True)
         if plan.keep == "storage":
-            self.channel.trip(plan.state.step, "checkpoint")
+            self.channel.failpoint(plan.state.step, "checkpoint")
 
     def take_digests(self, plan: Plan) -> None:
         """Before batches write anything."""
@@ -146,7 +146,7 @@ class Participant:
     def vote(
         self,
         turn: Turn,
-        tally: Tally | None = None,
+        tally: MetricSums | None = None,
         corrupt: Mapping[str, int] | None = None,
         **fields: Any,
     ) -> None:
@@ -198,7 +198,7 @@ class Participant:
         return turn
 
     def _restore(self, plan: Plan) -> None:
-        self.channel.trip(0, "restore")
+        self.channel.failpoint(0, "restore")
         with self._or_fail(LONG_WAIT):
             found = self._saving.restore(rollback=plan.rollback)
             digest = digests.whole(self._state) if plan.size > 1 else 0
@@ -265,14 +265,14 @@ class Participant:
 
     def _trip_working(self, step: int) -> None:
         self.membership.work()
-        self.channel.trip(step, "heal")
+        self.channel.failpoint(step, "heal")
         self.membership.wait()
 
     def _donate(self, turn: Turn) -> None:
         plan = turn.plan
         self._healing.donate(turn)
         if plan.state and plan.index in plan.donors:
-            self.channel.trip(plan.state.step + 1, "donate")
+            self.channel.failpoint(plan.state.step + 1, "donate")
 
     def _close_round(self, turn: Turn, state: State) -> None:
         plan = turn.plan
@@ -283,7 +283,7 @@ class Participant:
             restarts = self._launched and plan.outcome != "failed"
             with self._or_fail(math.inf, unless=lambda: restarts and self._saving.unstaged):
                 self._saving.save_last(state, plan.keep, stopped=plan.outcome == "done")
-                self.channel.trip(state.step, "checkpoint")
+                self.channel.failpoint(state.step, "checkpoint")
                 self._vote_to_close(turn)
         else:
             self._vote_to_close(turn)

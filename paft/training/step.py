@@ -3,19 +3,19 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, SupportsFloat
 
 import msgspec
 
-from paft.collectives.reduction import Reduced, Round
+from paft.collectives.reduce.reduction import Reduced, ReduceGroup
 from paft.protocol.messages import Plan
-from paft.training import seeding, tally
+from paft.training import tally
 from paft.training.accumulation import Accumulation
+from paft.training.connection.coordinator import Turn
+from paft.training.data import seeding
+from paft.training.data.source import Feed
 from paft.training.errors import JobError
-from paft.training.feed import Feed
-from paft.training.membership import Turn
 from paft.training.participant import Participant
 from paft.training.state.train_state import TrainState
 from paft.training.state.writes import Pair, Run
@@ -105,7 +105,7 @@ class Step:
         work.begin_step(self._turn.plan.count)
         while True:
             plan = self._turn.plan
-            round_ = Round(self._turn.group, plan.shares)
+            round_ = ReduceGroup(self._turn.group, plan.shares)
             try:
                 yield from self._compute(round_)
             finally:
@@ -126,9 +126,9 @@ class Step:
         self._computed = plan.count - len(plan.missing)
         self._metrics = tally.means(self._turn.tally)
         seeding.seed_all(seeding.derive(self._feed.seed, "commit", self.number))
-        participant.channel.trip(self.number, "optimizer")
+        participant.channel.failpoint(self.number, "optimizer")
 
-    def _compute(self, round_: Round) -> Iterator[Any]:
+    def _compute(self, round_: ReduceGroup) -> Iterator[Any]:
         """Yield what is left of the plan's share.
 
         A newer plan does not cut this short: it reaches the ranks of a replica at different
@@ -145,10 +145,8 @@ class Step:
             batch = self._load(plan, position, partial(feed.load, plan, remaining[done:]))
             last = position == remaining[-1] and not membership.superseded
             work.begin_batch(round_ if last else None)
-            channel.trip(self.number, "forward")
-            with self._tripwire_in_backward():
+            with channel.batch_failpoints(self.number):
                 yield batch
-            channel.dawdle()
             work.end_batch(position)
             self._seconds += time.perf_counter() - start
         channel.mark(self.number)
@@ -184,9 +182,9 @@ class Step:
                     yield from self._rehearse(plan, run)
             pair = writes.dispute()
 
-    def _reduce_and_vote(self, round_: Round) -> Reduced | None:
+    def _reduce_and_vote(self, round_: ReduceGroup) -> Reduced | None:
         participant, plan, work = self._participant, self._turn.plan, self._work
-        participant.channel.trip(self.number, "reduce")
+        participant.channel.failpoint(self.number, "reduce")
         with participant.group_errors(plan):
             participant.membership.wait()
             reduced, sums = work.reduce(round_, plan.first, leads=plan.leads)
@@ -194,24 +192,9 @@ class Step:
             if pair := work.writes.dispute():
                 sums = msgspec.structs.replace(sums, disputed=True)
             self._disputed = pair
-            participant.channel.trip(self.number, "vote")
+            participant.channel.failpoint(self.number, "vote")
             pace = self._seconds / len(work.done)
             participant.vote(self._turn, sums, work.writes.corrupt, pace=pace)
-            participant.channel.trip(self.number, "commit")
+            participant.channel.failpoint(self.number, "commit")
             return reduced
         return None
-
-    def _tripwire_in_backward(self) -> ExitStack:
-        hooks, channel = ExitStack(), self._participant.channel
-        if channel.armed(self.number, "backward"):
-            tripped: list[bool] = []
-
-            def trip(_: object) -> None:
-                if not tripped:
-                    tripped.append(True)
-                    channel.trip(self.number, "backward")
-
-            for parameter in self._state.parameters:
-                if parameter.requires_grad:
-                    hooks.callback(parameter.register_post_accumulate_grad_hook(trip).remove)
-        return hooks

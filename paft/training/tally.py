@@ -8,10 +8,10 @@ from typing import SupportsFloat
 import msgspec
 from torch import Tensor
 
-from paft.protocol.member import Tally
+from paft.protocol.member import MetricSums
 
 
-class Entry(msgspec.Struct, array_like=True):
+class MicrobatchRecord(msgspec.Struct, array_like=True):
     """One microbatch."""
 
     weight: float | None = None
@@ -19,15 +19,15 @@ class Entry(msgspec.Struct, array_like=True):
     metrics: list[tuple[str, float]] = []
 
 
-class Notes:
+class MicrobatchRecords:
     """A member's entries for one step."""
 
     def __init__(self) -> None:
-        self._entries: list[Entry] = []
-        self._unread: list[tuple[Entry, str, SupportsFloat]] = []
+        self._entries: list[MicrobatchRecord] = []
+        self._unread: list[tuple[MicrobatchRecord, str, SupportsFloat]] = []
 
-    def begin(self) -> Entry:
-        self._entries.append(Entry())
+    def begin(self) -> MicrobatchRecord:
+        self._entries.append(MicrobatchRecord())
         return self._entries[-1]
 
     def record(self, name: str, value: SupportsFloat) -> None:
@@ -43,14 +43,14 @@ class Notes:
             raise TypeError(f"step.record({name}=...) takes a number, not {value!r}")
         self._unread.append((self._entries[-1], name, value))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[MicrobatchRecord]:
         for entry, name, value in self._unread:
             entry.metrics.append((name, float(value)))
         self._unread.clear()
         return self._entries
 
 
-def add_up(entries: Sequence[Entry]) -> Tally:
+def add_up(entries: Sequence[MicrobatchRecord]) -> MetricSums:
     weights = [1.0 if entry.weight is None else entry.weight for entry in entries]
     terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for entry, weight in zip(entries, weights, strict=True):
@@ -61,10 +61,10 @@ def add_up(entries: Sequence[Entry]) -> Tally:
         for name, pairs in sorted(terms.items())
     }
     weighted = any(entry.weight is not None for entry in entries)
-    return Tally(_sum(weights), weighted, metrics)
+    return MetricSums(_sum(weights), weighted, metrics)
 
 
-def means(tally: Tally) -> dict[str, float]:
+def means(tally: MetricSums) -> dict[str, float]:
     return {
         name: total / weight if weight else math.nan
         for name, (total, weight) in tally.metrics.items()

@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from paft.checkpoint import Checkpointer, catalog
-from paft.checkpoint.codec import Codec
-from paft.checkpoint.format import CHUNK_BYTES, Branch
-from paft.checkpoint.storage import Storage
+from paft.checkpoint import Checkpointer
+from paft.checkpoint.store import catalog
+from paft.checkpoint.store.codec import Codec
+from paft.checkpoint.store.format import CHUNK_BYTES, Branch
+from paft.checkpoint.store.storage import Storage
 from paft.checkpoint.tiers import Tiers
 from scripts.benchmarks.checkpoint_states import Live, Tensors
 

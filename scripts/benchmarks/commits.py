@@ -14,10 +14,10 @@ import zmq
 
 from paft.control import sockets, wire
 from paft.fleet import messages as fleet
-from paft.fleet.layout import Layout
+from paft.fleet.topology.layout import Layout
 from paft.launch.coordinator import CoordinatorProcess
-from paft.protocol.member import Member, Planned, Report
-from paft.protocol.messages import Dismiss, Found, Settings, Vote
+from paft.protocol.member import Member, Planned, RankReport
+from paft.protocol.messages import Dismiss, Found, JobSettings, Vote
 from scripts.benchmarks.figures import paired, row
 
 FEW, MANY = 51, 512
@@ -29,10 +29,12 @@ LINEAR = 1.25  # how much more a replica may cost among ten times as many
 class Replica:
     """A member with the real protocol and socket, and no model."""
 
-    def __init__(self, socket: sockets.Socket, given: fleet.Assignment, settings: Settings) -> None:
+    def __init__(
+        self, socket: sockets.Socket, given: fleet.Assignment, settings: JobSettings
+    ) -> None:
         self.socket, self.step = socket, 0
         self._member = Member(given.life, given.replica, 1)
-        self._report = Report(0, "host", settings)
+        self._report = RankReport(0, "host", settings)
         self._member.report(self._report)
 
     def speak(self) -> None:
@@ -61,8 +63,8 @@ class Fleet:
     def __init__(self, context: sockets.Context, address: str, size: int) -> None:
         self._context, self._address = context, address
         self._launcher = sockets.connect(context, address, "host:0:scripted", queue=True)
-        self._layout = fleet.Settings(Layout.from_flags(replicas=size))
-        self._settings = Settings(steps=10**9, microbatches=4 * size, verify_every=100)
+        self._layout = fleet.LaunchSettings(Layout.from_flags(replicas=size))
+        self._settings = JobSettings(steps=10**9, microbatches=4 * size, verify_every=100)
         self._replicas: dict[sockets.Socket, Replica] = {}
         self._running: tuple[fleet.Running, ...] = ()
         self._poller, self._reported = zmq.Poller(), 0.0
@@ -79,7 +81,7 @@ class Fleet:
                 sys.exit(f"the coordinator did not commit {steps} steps in {PATIENCE:.0f} s")
             if now - self._reported >= fleet.HEARTBEAT:
                 self._reported = now
-                report = fleet.Report(0, "host", self._layout, running=self._running)
+                report = fleet.HostReport(0, "host", self._layout, running=self._running)
                 self._launcher.send(wire.encode(report))
             for socket, _ in self._poller.poll(50):
                 if replica := self._replicas.get(socket):

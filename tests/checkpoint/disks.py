@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from fsspec.implementations.memory import MemoryFileSystem
 
-from paft.checkpoint import catalog
-from paft.checkpoint.storage import Storage
+from paft.checkpoint.store import catalog
+from paft.checkpoint.store.storage import Storage
 
 
 class Disk:

@@ -15,7 +15,9 @@ import torch
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, chunks, staging
+from paft.checkpoint import Checkpointer, CheckpointError
+from paft.checkpoint.memory import staging
+from paft.checkpoint.store import chunks
 from tests.checkpoint.disks import steps_in
 from tests.checkpoint.states import assert_same, frozen, train, training
 

@@ -15,26 +15,19 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import (
-    Checkpointer,
-    CheckpointError,
-    PerRank,
-    catalog,
-    chunks,
-    exchange,
-    reader,
-    rollcall,
-    series,
-    staging,
-)
+from paft.checkpoint import Checkpointer, CheckpointError, PerRank, rollcall, series
 from paft.checkpoint.errors import DamagedError, StorageError
-from paft.checkpoint.format import CHUNK_BYTES, Branch, Name
-from paft.checkpoint.group import Group
-from paft.checkpoint.layout import Layout, Shard, TensorInfo
-from paft.checkpoint.restoration import Target
-from paft.checkpoint.retention import Retention
-from paft.checkpoint.saver import Save, Saver, Settings
-from paft.checkpoint.storage import Storage
+from paft.checkpoint.group import ReplicaRanks
+from paft.checkpoint.memory import staging
+from paft.checkpoint.read import reader
+from paft.checkpoint.read.restoration import Target
+from paft.checkpoint.state.layout import Shard, StateLayout, TensorInfo
+from paft.checkpoint.store import catalog, chunks
+from paft.checkpoint.store.format import CHUNK_BYTES, Branch, Name
+from paft.checkpoint.store.retention import Retention
+from paft.checkpoint.store.storage import Storage
+from paft.checkpoint.write import exchange
+from paft.checkpoint.write.saver import Save, Saver, WriterSettings
 from tests.checkpoint.disks import flip_a_bit, steps_in, summary
 from tests.checkpoint.ranks import on_ranks
 from tests.checkpoint.states import Net, assert_same, frozen, train
@@ -238,7 +231,7 @@ def fail_together(rank):
         ((MemoryError, None), (MemoryError, CheckpointError)[rank]),
     ]:
         with pytest.raises(expected, match="the cause") as raised:
-            Group(rank, 2).together(partial(fail, kinds[rank]))
+            ReplicaRanks(rank, 2).together(partial(fail, kinds[rank]))
         assert raised.type is expected
 
 
@@ -254,8 +247,8 @@ def save_boxes(storage, whole, boxes):
     def save(rank):
         part = whole[boxes[rank]]
         shard = Shard(info, tuple(span.start for span in boxes[rank]), tuple(part.shape))
-        request = Save(branch, 1, {}, Layout({"w": {"tensor": "w"}}, [shard]))
-        saver = Saver(storage, Settings(rank, len(boxes), True, Retention(1)), lambda: None)
+        request = Save(branch, 1, {}, StateLayout({"w": {"tensor": "w"}}, [shard]))
+        saver = Saver(storage, WriterSettings(rank, len(boxes), True, Retention(1)), lambda: None)
         saver.save(request, part.numpy().copy().reshape(-1).view("u1"))
         saver.close()
 

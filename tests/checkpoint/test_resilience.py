@@ -15,19 +15,11 @@ import pytest
 import torch
 
 from paft import checkpoint
-from paft.checkpoint import (
-    Checkpointer,
-    CheckpointError,
-    backlog,
-    exchange,
-    saver,
-    snapshots,
-    staging,
-    storage,
-    uploads,
-    writer,
-)
+from paft.checkpoint import Checkpointer, CheckpointError, backlog, uploads
 from paft.checkpoint.backlog import Backlog
+from paft.checkpoint.memory import snapshots, staging
+from paft.checkpoint.store import storage
+from paft.checkpoint.write import client, exchange, saver
 from tests.checkpoint.disks import Faulty, steps_in
 from tests.checkpoint.states import assert_same, frozen, train, training
 from tests.checkpoint.test_tiers import Notices, found, keep
@@ -66,20 +58,20 @@ def test_a_writer_starts_and_is_replaced_whatever_forked_children_hold(
     for module, name in ((os, "pipe"), (socket, "socketpair")):
         make = getattr(module, name)
         monkeypatch.setattr(module, name, lambda make=make: (make(), fork())[0])
-    monkeypatch.setattr(writer, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(client, "POLL_SECONDS", 0.02)
     notices = Notices()
     store = new(tmp_path, None, notices)
     keep(store, 1)
     store.flush(60)
 
     (stopped := writer_process()).suspend()
-    monkeypatch.setattr(writer, "STOPPED_SECONDS", 0.1)
+    monkeypatch.setattr(client, "STOPPED_SECONDS", 0.1)
     keep(store, 2)
     assert "stopped by a signal" in notices.until("failed").text
     store.flush(60)
     assert not stopped.is_running()
 
-    monkeypatch.setattr(writer, "STOPPED_SECONDS", 600)
+    monkeypatch.setattr(client, "STOPPED_SECONDS", 600)
     monkeypatch.setattr(backlog, "REMINDER_SECONDS", 0.05)
     (killed := writer_process()).suspend()
     keep(store, 3)
@@ -128,7 +120,7 @@ def fail_once(monkeypatch, owner, name, error):
     monkeypatch.setattr(owner, name, fail)
 
 
-PLACES = [(staging, "_copy"), (saver, "digest"), (exchange, "merge"), (writer, "_start_message")]
+PLACES = [(staging, "_copy"), (saver, "digest"), (exchange, "merge"), (client, "_start_message")]
 
 
 @pytest.mark.parametrize("error", [MemoryError(), KeyError("a bug")], ids=repr)

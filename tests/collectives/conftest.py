@@ -1,6 +1,8 @@
 import pytest
 
-from paft.collectives import buckets, stripes, transfer
+from paft.collectives import transfer
+from paft.collectives.reduce import buckets
+from paft.collectives.sums import stripes
 
 
 @pytest.fixture(autouse=True)

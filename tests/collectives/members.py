@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from paft.collectives.group import Group, GroupError
+from paft.collectives.transport.group import Group, GroupError
 
 PATIENCE = 120
 
@@ -78,7 +78,7 @@ def run(size, body, *, victims=(), start="fork"):
     """Return `body(member)` of each member. Victims give None and are killed at the end."""
     context = multiprocessing.get_context(start)
     if start == "forkserver":
-        context.set_forkserver_preload(["torch._dynamo", "paft.collectives.reduction"])
+        context.set_forkserver_preload(["torch._dynamo", "paft.collectives.reduce.reduction"])
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
         try:

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from paft.collectives.reduction import Round
+from paft.collectives.reduce.reduction import ReduceGroup
 from tests.collectives.members import bits
 
 
@@ -38,7 +38,7 @@ def compute(reducer, round, model, positions, work=backward, weights=None):
 
 
 def step(reducer, group, model, shares, work=backward, weights=None):
-    count, round = sum(map(len, shares)), Round(group, shares)
+    count, round = sum(map(len, shares)), ReduceGroup(group, shares)
     reducer.begin_step(count)
     compute(reducer, round, model, shares[group.index], work, weights)
     reducer.reduce(round, b"", [], 0).apply(sum(weights) if weights else count)

@@ -1,7 +1,7 @@
 import torch
 
-from paft.collectives import cuda
 from paft.collectives.digest import digest
+from paft.collectives.transport import cuda
 from tests.collectives.members import run
 
 

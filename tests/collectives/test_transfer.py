@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from paft.collectives import transfer
-from paft.collectives.group import GroupError
-from paft.collectives.reduction import Reducer
+from paft.collectives.reduce.reduction import Reducer
 from paft.collectives.transfer import donate, receive
+from paft.collectives.transport.group import GroupError
 from tests.collectives.members import bits, run, until
 from tests.collectives.states import blank, state
 from tests.collectives.steps import assert_gradients, expected, mlp, share_out, step

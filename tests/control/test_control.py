@@ -2,11 +2,12 @@ import pytest
 import zmq
 
 from paft import events
-from paft.control import ledger, sockets
-from paft.control.boards import Boards
-from paft.control.news import News
+from paft.control import sockets
+from paft.control.checkpoint_events import CheckpointEvents
+from paft.control.rendezvous import RendezvousServer
+from paft.control.store import files
 from paft.control.wire import Entries, Fetch, Post
-from paft.protocol.recovery import Ledger
+from paft.protocol.recovery import ProtocolRecord
 
 
 @pytest.fixture
@@ -41,22 +42,22 @@ def test_listening_off_loopback_needs_a_secret(context, monkeypatch):
 
 def test_an_overtaken_coordinator_cannot_spoil_its_successors_ledger(tmp_path):
     def record(leader):
-        return ledger.Record(Ledger(leader=leader))
+        return files.Record(ProtocolRecord(leader=leader))
 
-    first = ledger.Epoch(tmp_path, "a:1")
+    first = files.Epoch(tmp_path, "a:1")
     first.store(record(1))
-    second = ledger.Epoch(tmp_path, "b:1")
+    second = files.Epoch(tmp_path, "b:1")
     assert (first.overtaken, second.overtaken, second.inherited) == (True, False, record(1))
     second.store(record(2))
     first.store(record(3))
-    assert ledger.Epoch(tmp_path, "c:1").inherited == record(2)
-    ledger.reset(tmp_path)
-    relaunch = ledger.Epoch(tmp_path, "d:1")
-    assert (relaunch.number, relaunch.inherited) == (4, ledger.Record())
+    assert files.Epoch(tmp_path, "c:1").inherited == record(2)
+    files.reset(tmp_path)
+    relaunch = files.Epoch(tmp_path, "d:1")
+    assert (relaunch.number, relaunch.inherited) == (4, files.Record())
 
 
 def test_a_board_answers_once_the_key_is_there_and_forgets_old_generations():
-    boards = Boards()
+    boards = RendezvousServer()
     assert boards.handle(b"a", Post((1, 1), 0, "x", b"old")) == []
     assert boards.handle(b"b", Fetch((1, 2), 0, "x", have=0)) == []
     assert boards.handle(b"a", Post((1, 1), 0, "x", b"late")) == []
@@ -65,7 +66,7 @@ def test_a_board_answers_once_the_key_is_there_and_forgets_old_generations():
 
 
 def test_the_ranks_news_of_a_checkpoint_makes_one_event():
-    news, part = News(), events.Saving("durable", 8, seconds=1.0, nbytes=10)
+    news, part = CheckpointEvents(), events.Saving("durable", 8, seconds=1.0, nbytes=10)
     assert news.hear(part, ranks=2) == []
     assert news.hear(part, ranks=2) == [events.Saving("durable", 8, seconds=1.0, nbytes=20)]
     damaged = events.Saving("damaged", 8)
@@ -73,6 +74,6 @@ def test_the_ranks_news_of_a_checkpoint_makes_one_event():
 
 
 def test_notices_of_one_step_that_say_different_things_are_each_told_once():
-    news = News()
+    news = CheckpointEvents()
     notices = [events.Saving("failed", 8, text) for text in ("no shared memory", "no storage")]
     assert [told for each in notices * 2 for told in news.hear(each, ranks=2)] == notices

@@ -5,9 +5,18 @@ import msgspec
 from paft import events
 from paft.events import Cause
 from paft.fleet import messages
-from paft.fleet.layout import Layout
-from paft.fleet.messages import Exited, Meeting, Orders, Report, Running, Send, Settings, Trip
+from paft.fleet.messages import (
+    Exited,
+    HostReport,
+    LaunchSettings,
+    Orders,
+    RendezvousAddress,
+    Running,
+    Send,
+    Trip,
+)
 from paft.fleet.supervisor import Supervisor
+from paft.fleet.topology.layout import Layout
 from paft.launch.faults import parse
 from paft.protocol import signals
 
@@ -33,7 +42,7 @@ class Host:
         dead = {(exited.life, exited.cause.rank) for exited in self.exited}
         seats = [(a.life, seat.rank) for a in self.orders.assignments for seat in a.seats]
         self.done |= {action.id: action for action in self.orders.actions}
-        return Report(
+        return HostReport(
             self.number,
             f"node{self.number}",
             settings,
@@ -48,7 +57,7 @@ class Host:
             ),
             exited=tuple(self.exited),
             meetings={
-                a.life: Meeting("node", a.life, None)
+                a.life: RendezvousAddress("node", a.life, None)
                 for a in self.orders.assignments
                 if a.group == 0
             },
@@ -64,7 +73,9 @@ class Cluster:
     def __init__(self, *, hosts=1, inject=(), min_replicas=1, arrive=True, absent=(), **flags):
         faults = tuple(map(parse, inject))
         layout = Layout.from_flags(**flags)
-        self.settings = Settings(layout, hosts, min_replicas, start_timeout=100, faults=faults)
+        self.settings = LaunchSettings(
+            layout, hosts, min_replicas, start_timeout=100, faults=faults
+        )
         self.now, self.epoch, self.stored = 0.0, 1, None
         self.supervisor = Supervisor(1, None, 0.0)
         self.hosts = {number: Host(number) for number in range(hosts)}

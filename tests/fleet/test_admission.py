@@ -4,8 +4,8 @@ import pytest
 
 from paft import events
 from paft.events import Cause
-from paft.fleet.lives import STRIKES
 from paft.fleet.messages import SCRIPT
+from paft.fleet.restarts import STRIKES
 from paft.protocol.signals import Dismissed, Lost, Over
 from tests.fleet.cluster import Cluster, Host
 

@@ -2,7 +2,7 @@ import pytest
 
 from paft import events
 from paft.events import Cause
-from paft.fleet.lives import ENDING_TRIES, STRIKES
+from paft.fleet.restarts import ENDING_TRIES, STRIKES
 from paft.fleet.supervisor import Supervisor
 from paft.protocol.signals import Audible, Configure, Dismissed, Lagging, Lost, Over, Retire, Silent
 from tests.fleet.cluster import Cluster

@@ -2,9 +2,9 @@ import msgspec
 import pytest
 
 from paft import events
-from paft.control.ledger import Epoch
-from paft.goodput.rackmap import draw_status
+from paft.control.store.files import Epoch
 from paft.goodput.status import Watch
+from paft.goodput.views.rackmap import draw_status
 from tests.goodput.logs import Log
 
 
@@ -13,7 +13,7 @@ def log(tmp_path):
     """A run whose coordinator counts as live for as long as any test takes."""
     Epoch(tmp_path, "")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("paft.control.ledger.LIVE_SECONDS", 3600)
+        patch.setattr("paft.control.store.files.LIVE_SECONDS", 3600)
         yield Log(tmp_path).launch()
 
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from paft import events
-from paft.launch import spool
+from paft.launch.output import spool
 from tests.launch.launches import PAFT, PATIENCE, scratch_of, until
 
 RUN = [*PAFT, "run", "--run-dir", "run"]

@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
-from paft.protocol.member import Member, Planned, Ready, Report, Stopping
+from paft.protocol.member import Member, Planned, RankReport, Ready, Stopping
 from paft.protocol.messages import Activity, Dismiss, Found, Plan, Vote
 
 
@@ -39,7 +39,7 @@ class Life:
 class Rank:
     def __init__(self, world, life, index):
         self.world, self.life, self.index = world, life, index
-        self.latest = Report(index, f"host{life.replica % 2}", world.settings)
+        self.latest = RankReport(index, f"host{life.replica % 2}", world.settings)
         self.plans, self.ready, self.stopping = deque(), None, None
         self.value = None  # one entry a step: who summed it, and which microbatches
         self.script, self.until = self.run(), None

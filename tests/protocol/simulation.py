@@ -17,8 +17,8 @@ from paft import events
 from paft.events import Cause
 from paft.protocol import signals
 from paft.protocol.coordinator import Coordinator
-from paft.protocol.messages import Settings
-from paft.protocol.recovery import Ledger
+from paft.protocol.messages import JobSettings
+from paft.protocol.recovery import ProtocolRecord
 from paft.protocol.roster import Send
 from tests.protocol.ranks import Life
 
@@ -33,7 +33,7 @@ class World:
         self.random, self.verbose = random.Random(seed), verbose
         pick = self.random.choice
         self.replicas, self.size = pick([1, 2, 2, 3, 3, 4]), pick([1, 1, 1, 2])
-        self.settings = Settings(
+        self.settings = JobSettings(
             steps=pick([3, 4, 5]),
             microbatches=self.replicas + pick([0, 1, 3]),
             shrink=pick([False, False, True]),
@@ -47,7 +47,7 @@ class World:
         self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
         self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
         self.boards = defaultdict(lambda: SimpleNamespace(values={}, waiters=[]))
-        self.epoch, self.ledger, self.coordinator = 0, Ledger(), None
+        self.epoch, self.ledger, self.coordinator = 0, ProtocolRecord(), None
         self.leaders, self.done = set(), False
 
     def run(self):

@@ -2,11 +2,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paft.events import Cause
-from paft.protocol import agreement, cadence
-from paft.protocol.messages import Branch, Cursor, Found, Settings, Vote
-from paft.protocol.pace import PATIENCE, Pace
-from paft.protocol.shares import JOINER_COST, share_out, shrunk_count
-from paft.protocol.strikes import Strikes
+from paft.protocol.messages import Branch, Cursor, Found, JobSettings, Vote
+from paft.protocol.rules import agreement, cadence
+from paft.protocol.rules.shares import JOINER_COST, share_out, shrunk_count
+from paft.protocol.rules.stragglers import PATIENCE, StragglerDetector
+from paft.protocol.rules.strikes import Strikes
 
 PLAN = (1, 1, 1)
 
@@ -64,8 +64,8 @@ def test_the_newest_state_follows_the_latest_branch_and_not_the_highest_step():
 
 
 def test_a_difference_in_settings_is_named_with_both_values():
-    ours = Settings(10, 4, described=(("lr", "0.1"),))
-    assert agreement.difference(ours, Settings(10, 4, described=(("lr", "0.2"),))) == (
+    ours = JobSettings(10, 4, described=(("lr", "0.1"),))
+    assert agreement.difference(ours, JobSettings(10, 4, described=(("lr", "0.2"),))) == (
         "lr is 0.2, not 0.1"
     )
 
@@ -77,14 +77,14 @@ def test_a_second_snapshot_goes_to_a_replica_on_other_hosts():
 
 
 def test_snapshots_take_a_hundredth_of_the_time():
-    timer, by_cost = cadence.Cadence(), Settings(10, 4, snapshot_every=None)
+    timer, by_cost = cadence.Cadence(), JobSettings(10, 4, snapshot_every=None)
     assert timer.keep(by_cost, 1, now=0.0) == "memory"
     timer.record([Vote(PLAN, snapshot_cost=0.1)])
     assert [timer.keep(by_cost, 2, now) for now in (9.0, 10.5, 11.0)] == ["", "memory", ""]
 
 
 def test_one_slow_snapshot_does_not_delay_the_next_and_two_do():
-    timer, by_cost = cadence.Cadence(), Settings(10, 4, snapshot_every=None)
+    timer, by_cost = cadence.Cadence(), JobSettings(10, 4, snapshot_every=None)
     assert timer.keep(by_cost, 1, now=0.0) == "memory"
     for cost in 0.1, 0.0, 5.0:
         timer.record([Vote(PLAN, snapshot_cost=cost)])
@@ -94,7 +94,7 @@ def test_one_slow_snapshot_does_not_delay_the_next_and_two_do():
 
 
 def test_a_replica_is_slow_only_after_many_slow_steps_and_can_recover():
-    pace = Pace()
+    pace = StragglerDetector()
     found = [pace.record({1: 0.1, 2: 0.1, 3: 0.5}) for _ in range(2 * PATIENCE)]
     assert [step for step, slow in enumerate(found, 1) if slow] == [PATIENCE]
     assert pace.cost(3) == 5.0

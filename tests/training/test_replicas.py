@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paft import checkpoint, events
-from paft.training.seeding import shuffled
+from paft.training.data.seeding import shuffled
 from tests import jobs
 
 PHASES = ["forward", "backward", "reduce", "vote", "commit", "optimizer"]

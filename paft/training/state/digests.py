@@ -6,13 +6,13 @@ import msgspec
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from paft.checkpoint import image, values
-from paft.checkpoint.capture import Changes, flatten
 from paft.checkpoint.errors import listing
-from paft.checkpoint.layout import Node
-from paft.collectives import notes
+from paft.checkpoint.state import image, values
+from paft.checkpoint.state.capture import Changes, flatten
+from paft.checkpoint.state.layout import Node
 from paft.collectives.digest import digest
-from paft.collectives.group import Group
+from paft.collectives.reduce import notes
+from paft.collectives.transport.group import Group
 from paft.training.state.owners import spell
 from paft.training.state.train_state import TrainState
 

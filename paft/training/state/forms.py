@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from paft.checkpoint import generators
-from paft.checkpoint.layout import DTYPES
+from paft.checkpoint.state import generators
+from paft.checkpoint.state.layout import DTYPES
 from paft.collectives import packing
 
 Form: TypeAlias = Any

@@ -8,8 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from xxhash import xxh3_64_hexdigest
 
-from paft.checkpoint import moments, objects
-from paft.checkpoint.layout import OWN
+from paft.checkpoint.read import moments
+from paft.checkpoint.state import objects
+from paft.checkpoint.state.layout import OWN
 from paft.training.state.owners import Key, is_wrapper, spell
 
 _WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")

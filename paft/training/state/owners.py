@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 from xxhash import xxh3_64_intdigest
 
-from paft.checkpoint import image
 from paft.checkpoint.errors import listing
+from paft.checkpoint.state import image
 from paft.training.state import forms
 from paft.training.state.forms import Form
 from paft.training.state.gates import Gate

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from paft.checkpoint import moments, objects
 from paft.checkpoint.errors import listing
+from paft.checkpoint.read import moments
+from paft.checkpoint.state import objects
 from paft.training.errors import JobError
 from paft.training.state.inventory import Inventory
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from paft.checkpoint import objects
 from paft.checkpoint.errors import listing
+from paft.checkpoint.state import objects
 from paft.collectives import packing
 from paft.training.state import forms
 from paft.training.state.forms import Form

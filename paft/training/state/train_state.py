@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from paft.checkpoint import moments, objects
 from paft.checkpoint.errors import CheckpointError, listing
-from paft.checkpoint.layout import OWN
+from paft.checkpoint.read import moments
+from paft.checkpoint.state import objects
+from paft.checkpoint.state.layout import OWN
 from paft.training.errors import JobError
 from paft.training.state import settings
 from paft.training.state.freezing import Freezing

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from paft.checkpoint import image
-from paft.collectives import notes
-from paft.collectives.group import Group
+from paft.checkpoint.state import image
+from paft.collectives.reduce import notes
+from paft.collectives.transport.group import Group
 from paft.training.state import forms, merging
 from paft.training.state.forms import Form
 from paft.training.state.merging import RULES, Rule, Write
@@ -19,7 +19,7 @@ Run = tuple[int, ...]  # positions whose batches ran one after another, from the
 Pair = tuple[Run, Run]
 
 
-class Note(msgspec.Struct, array_like=True):
+class WriteReport(msgspec.Struct, array_like=True):
     """What a member tells its peers."""
 
     digest: int  # of the attributes and buffers that it began the step with
@@ -58,7 +58,7 @@ class Writes:
                 value = own[-1][1]  # so that it travels once
             own.append((run, value, undone))
 
-    def note(self, *, leads: bool, first: Run | None) -> Note:
+    def note(self, *, leads: bool, first: Run | None) -> WriteReport:
         """``first`` is this member's first run, if it has the step's first batch."""
         wanted = {}
         for key, own in self._own.items():
@@ -69,9 +69,9 @@ class Writes:
                 own = own[:1] if rules == ["first"] else own[-1:]
             if own:
                 wanted[key] = [(run, tuple(value), undone) for run, value, undone in own]
-        return Note(self._digest, leads, image.to_bytes(wanted) if wanted else b"")
+        return WriteReport(self._digest, leads, image.to_bytes(wanted) if wanted else b"")
 
-    def gather(self, group: Group, heard: Sequence[Note]) -> None:
+    def gather(self, group: Group, heard: Sequence[WriteReport]) -> None:
         """Take in all members' notes, and find out more if they began with different values."""
         self._all, self._bases, self._tried, self.corrupt = {}, {}, set(), {}
         for member, note in enumerate(heard):

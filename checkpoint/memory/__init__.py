@@ -1,0 +1,1 @@
+"""Staging buffers and snapshots in host memory."""

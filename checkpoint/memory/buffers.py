@@ -1,0 +1,132 @@
+"""Shared memory for staging. It is reserved before it is touched, so it never raises SIGBUS."""
+
+import contextlib
+import errno
+import io
+import mmap
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import psutil
+import torch
+
+from ..errors import CheckpointError
+from ..state.layout import Shard, StateLayout
+from . import cuda
+
+_LEAST_ROOM = 1 << 20
+
+
+class Buffer:
+    """A file in memory that only grows. Without a path it is anonymous, and cannot leak."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        self._file = _anonymous() if path is None else _open(path)
+        self.shortage = ""  # Why the file at `path` was given up for anonymous memory.
+        self._lock = threading.Lock()
+        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._pinned: torch.device | None = None
+        self._views: tuple[list[Shard], list[torch.Tensor]] | None = None
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def ready(self, nbytes: int, device: torch.device | None) -> bool:
+        """Whether `reserve` has nothing to do."""
+        return len(self.memory) >= max(nbytes, 1) and (device is None or self._pinned is not None)
+
+    def reserve(self, nbytes: int, device: torch.device | None) -> None:
+        """Make room and fault it in. With a CUDA device, pin it too."""
+        with self._lock, torch.inference_mode(False):
+            if len(self.memory) < max(nbytes, 1):
+                self._unmap()
+                self.memory = self._map(nbytes)
+            if device is not None and self._pinned is None:
+                cuda.pin(self.memory, device)
+                self._pinned = device
+
+    def views(self, layout: StateLayout) -> list[torch.Tensor]:
+        """A contiguous tensor in this buffer for each shard."""
+        if self._views is None or self._views[0] != layout.shards:
+            with torch.inference_mode(False):
+                self._views = layout.shards, views(self.memory, layout)
+        return self._views[1]
+
+    def make_private(self, shortage: str) -> None:
+        """Move the contents to anonymous memory, where no other replica can overwrite them."""
+        with self._lock, torch.inference_mode(False):
+            shared, contents = self._file, self.memory
+            self._unmap()
+            self._file, self.shortage = _anonymous(), shortage
+            shared.close()
+            self.memory = self._map(len(contents))
+            self.memory[: len(contents)].copy_(contents)
+
+    def return_to_path(self) -> None:
+        """Drop the contents and use the file at `path` again, if there is room for it by now."""
+        if self._path is None or not self.shortage:
+            return
+        with self._lock, contextlib.suppress(OSError):
+            held = self._path.stat().st_size if self._path.exists() else 0
+            if shutil.disk_usage(self._path.parent).free > max(
+                len(self.memory) - held, _LEAST_ROOM
+            ):
+                private, self._file, self.shortage = self._file, _open(self._path), ""
+                self._unmap()
+                with private:
+                    private.truncate(0)  # The writer still maps it, and would keep its pages.
+
+    def close(self) -> None:
+        with self._lock:
+            self._unmap()
+            self._file.close()
+
+    def _map(self, nbytes: int) -> torch.Tensor:
+        held = os.fstat(self.fileno()).st_size
+        # The slack lets small state grow without a new mapping each time.
+        size = held if held > nbytes else nbytes + nbytes // 256 + mmap.PAGESIZE
+        needs = f"a snapshot needs {-(-size >> 20):,} MiB"
+        try:
+            if size - held > psutil.virtual_memory().available:
+                raise OSError("this host has too little free")
+            os.posix_fallocate(self.fileno(), 0, size)
+            memory = mmap.mmap(self.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        except OSError as error:
+            if self._path is None or self.shortage or error.errno != errno.ENOSPC:
+                cause = error.strerror or error
+                raise CheckpointError(f"{needs} of memory ({cause}); free some") from None
+            # Anonymous memory has no such limit, and still carries checkpoints to storage.
+            shared, self._file = self._file, _anonymous()
+            shared.close()
+            self.shortage = (
+                f"{needs} of shared memory, up to three are held for each rank, and "
+                f"{self._path.parent} is full; enlarge /dev/shm (docker run --shm-size)"
+            )
+            return self._map(nbytes)
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def _unmap(self) -> None:
+        if self._pinned is not None:
+            cuda.unpin(self.memory, self._pinned)
+        self._pinned = self._views = None
+        self.memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def _open(path: Path) -> io.FileIO:
+    return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+")
+
+
+def _anonymous() -> io.FileIO:
+    return io.FileIO(os.memfd_create("paft-staging"), "r+")
+
+
+def views(memory: torch.Tensor, layout: StateLayout) -> list[torch.Tensor]:
+    return [
+        memory[start : start + shard.nbytes]
+        .view(getattr(torch, shard.tensor.dtype))
+        .view(shard.shape)
+        for shard, start in zip(layout.shards, layout.addresses(), strict=False)
+    ]

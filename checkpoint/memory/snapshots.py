@@ -1,0 +1,221 @@
+"""The host-memory tier: one rank's staging buffers, in a folder that outlives the workers.
+
+Slot i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever fills a slot locks
+`i.lock` alone, and whoever reads or uploads it shares that lock, so replicas can take turns.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import torch
+
+from ..errors import CheckpointError, DamagedError
+from ..read.reader import Ready
+from ..read.restoration import Restoration
+from ..state.layout import StateLayout
+from ..store.format import Branch, Name, digest, seal, unseal
+from ..store.lineage import Lineage
+from . import pages
+from .buffers import Buffer, views
+
+_BLOCK_BYTES = 32 << 20
+
+
+class Header(msgspec.Struct):
+    branch: Branch
+    meta: dict[str, Any]
+    layout: StateLayout
+    digests: list[str]
+    lineage: Lineage
+
+
+class SnapshotBuffer:
+    def __init__(self, index: int, folder: Path | None) -> None:
+        self.index = index
+        self.buffer = Buffer(folder and folder / str(index))
+        self.in_use = False
+        self._lock = folder and _open_lock(folder, index)
+
+    def acquire(self, mode: int) -> bool:
+        try:
+            if self._lock:
+                fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        self.in_use = True
+        return True
+
+    def release(self) -> None:
+        if self._lock:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        self.in_use = False
+
+    def drop_lock(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+
+_locks: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
+_forks = 0
+
+
+def _open_lock(folder: Path, index: int) -> BinaryIO:
+    """A lock file that no forked child holds open."""
+    while True:
+        before = _forks
+        lock = (folder / f"{index}.lock").open("ab", buffering=0)
+        _locks.add(lock)
+        if _forks == before:
+            return lock
+        lock.close()
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+def _drop_locks() -> None:
+    """A data loader's process would otherwise keep the locks of its worker, even a killed one."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_drop_locks)
+
+
+class SnapshotStore:
+    """Without a folder the slots are anonymous, and serve only to stage uploads."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self._slots: dict[int, SnapshotBuffer] = {}
+        self._anonymous: dict[int, Name] = {}
+
+    def names(self) -> dict[int, Name]:
+        """The state in each slot that has one."""
+        return self.snapshots() | self._anonymous
+
+    def snapshots(self) -> dict[int, Name]:
+        """Those that outlive this process."""
+        if self.folder is None:
+            return {}
+        files = (path.name.partition("+") for path in self.folder.glob("*+*"))
+        return {int(index): name for index, _, text in files if (name := Name.parse(text))}
+
+    def slot(self, index: int) -> SnapshotBuffer:
+        if index not in self._slots:
+            if self.folder is not None:
+                self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._slots[index] = SnapshotBuffer(index, self.folder)
+        return self._slots[index]
+
+    def take(self, count: int, branch: Branch) -> SnapshotBuffer | None:
+        """Lock and empty one of the first `count` slots, sparing the newest snapshot."""
+        for index in range(count):
+            if index == self._newest(branch) or self.slot(index).in_use:
+                continue
+            slot = self.slot(index)
+            if not slot.acquire(fcntl.LOCK_EX):
+                continue
+            if index == self._newest(branch):  # Another replica has just filled it.
+                slot.release()
+                continue
+            self._anonymous.pop(index, None)
+            for path in self.folder.glob(f"{index}+*") if self.folder else ():
+                path.unlink()
+            slot.buffer.return_to_path()
+            return slot
+        return None
+
+    def hold(self, slot: SnapshotBuffer, name: Name) -> bool:
+        """Keep `name` in its slot until that is released. False if it has already gone."""
+        if not slot.acquire(fcntl.LOCK_SH):
+            return False
+        if self.names().get(slot.index) != name:
+            slot.release()
+        return slot.in_use
+
+    def publish(self, slot: SnapshotBuffer, name: Name, header: Header) -> None:
+        if self.folder is not None and not slot.buffer.shortage:
+            partial = self.folder / f"{slot.index}.partial"
+            try:
+                partial.write_bytes(seal(header))
+                partial.replace(self.folder / f"{slot.index}+{name}")
+                return
+            except OSError as error:
+                slot.buffer.make_private(f"cannot write to {self.folder}: {error.strerror}")
+        self._anonymous[slot.index] = name
+
+    def prepare(
+        self, name: Name, state: Mapping[str, object], gradients: bool, stack: contextlib.ExitStack
+    ) -> tuple[Ready, Lineage]:
+        """Verify a snapshot. It stays locked until `stack` is closed."""
+        header, memory = self._open(name, stack)
+        with ThreadPoolExecutor(4, "paft-verify") as pool:
+            found = list(pool.map(digest, _blocks(memory, header.layout)))
+        if found != header.digests:
+            raise DamagedError("it does not match its checksum")
+        layout = header.layout
+        infos = {shard.tensor.name: shard.tensor for shard in layout.shards}
+        restoration = Restoration(layout.entries, infos, state, gradients=gradients)
+        copies = []
+        for shard, view in zip(layout.shards, views(memory, layout), strict=True):
+            if (target := restoration.targets.get(shard.tensor.name)) is None:
+                continue
+            if (target.offset, target.tensor.shape) != (shard.offset, shard.shape):
+                raise CheckpointError(f"{shard.tensor.name!r} was sharded otherwise when saved")
+            if not target.live:
+                pages.prefer_huge(target.tensor)
+            copies.append((target.tensor, view))
+
+        def apply() -> None:
+            pages.copy_all(copies)
+            restoration.apply()
+
+        return Ready(header.branch, header.meta, apply, [], []), header.lineage
+
+    def close(self) -> None:
+        for slot in self._slots.values():
+            slot.drop_lock()
+            slot.buffer.close()
+        self._slots.clear()
+
+    def _open(self, name: Name, stack: contextlib.ExitStack) -> tuple[Header, torch.Tensor]:
+        for index, found in self.snapshots().items():
+            if found != name or self.folder is None:
+                continue
+            with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.
+                lock = stack.enter_context(_open_lock(self.folder, index))
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                header = unseal((self.folder / f"{index}+{name}").read_bytes(), Header)
+                with (self.folder / str(index)).open("r+b") as file:
+                    memory = mmap.mmap(file.fileno(), 0)  # The verifying threads fault it in.
+                return header, torch.frombuffer(memory, dtype=torch.uint8)
+        raise DamagedError("it is no longer there")
+
+    def _newest(self, branch: Branch) -> int | None:
+        # What lies past the point where this branch began was not whole, or was rolled back.
+        history = [
+            (name, index)
+            for index, name in self.names().items()
+            if name.branch == branch.name or name.step <= branch.parent_step
+        ]
+        return max(history)[1] if history else None
+
+
+def digests(memory: torch.Tensor, layout: StateLayout) -> list[str]:
+    return list(map(digest, _blocks(memory, layout)))
+
+
+def _blocks(memory: torch.Tensor, layout: StateLayout) -> list[Any]:
+    used = memory.numpy()[: layout.addresses()[-1]]
+    return [used[start : start + _BLOCK_BYTES] for start in range(0, len(used), _BLOCK_BYTES)]

@@ -1,0 +1,180 @@
+"""The copy of a rank's state into a staging buffer, overlapped with the next forward pass."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..errors import CheckpointError, listing
+from ..state import sharding
+from ..state.capture import Captured, Changes
+from ..threads import TaskThread
+from .buffers import Buffer
+from .cuda import CopyStreams
+
+T = TypeVar("T")
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+
+REMINDER_SECONDS = 60.0
+# Up to this much is cloned, to spare the caller the wait for a new buffer's pages.
+MOST_CLONED_BYTES = 64 << 20
+
+logger = logging.getLogger("paft.checkpoint")
+
+
+class Stager:
+    """Owns the copy thread, and holds `optimizer.step()` while that thread reads its tensors.
+
+    torch counts a write when it has ended, so one that is under way as the copy ends shows only
+    later. With `linger`, the thread gives it as long as the copy took, unless the caller waits.
+    """
+
+    def __init__(self, *, linger: bool) -> None:
+        self._thread = TaskThread("paft-copy")
+        self._streams = CopyStreams()
+        self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
+        self._copy: Future[float] | None = None
+        self._linger = linger
+        self._caller_waits = threading.Event()
+        self._defers = True
+        self._pid = os.getpid()
+
+    def start(
+        self, captured: Captured, buffer: Buffer, deferred: Collection[Changes]
+    ) -> "Future[float]":
+        """Secure what may change at once, and copy the `deferred` kinds in the background.
+
+        The future gives the CPU seconds of the background copy, without the making of the buffer.
+        It fails if a deferred tensor was written meanwhile.
+        """
+        self._thread.start()
+        self._pid = os.getpid()
+        if not captured.optimizers or not self._defers:
+            deferred = ()  # Nothing could be held back.
+        layout, tensors = captured.layout, list(captured.tensors)
+        nbytes = layout.addresses()[-1]
+        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        device = next(iter(devices), None)
+        now = [index for index, kind in enumerate(captured.changes) if kind not in deferred]
+        later = [index for index, kind in enumerate(captured.changes) if kind in deferred]
+        versions = _Versions(captured, later)
+        if self._caller_waits.is_set():
+            self._caller_waits = threading.Event()
+        caller_waits = self._caller_waits
+        lingers = self._linger and any(tensors[index].is_cpu for index in later)
+        if not later or sum(tensors[index].nbytes for index in now) > MOST_CLONED_BYTES:
+            buffer.reserve(nbytes, device)
+
+        if buffer.ready(nbytes, device):
+            views = buffer.views(layout)
+            _copy([(views[index], tensors[index]) for index in now])
+        else:
+            for index in now:
+                tensors[index] = tensors[index].clone()
+            later += now
+        self._streams.follow(devices)
+
+        def copy() -> float:
+            buffer.reserve(nbytes, device)
+            views = buffer.views(layout)
+            pairs = [(views[index], tensors[index]) for index in later]
+            try:
+                self._streams.copy([], devices)  # The device's backlog is no cost of the copy.
+                started, began = time.thread_time(), time.monotonic()
+                _copy([pair for pair in pairs if not pair[1].is_cuda])
+                self._streams.copy(pairs, devices)
+            except RuntimeError as error:
+                raise CheckpointError(f"the state could not be copied: {error}") from error
+            seconds = time.thread_time() - started
+            if lingers:
+                caller_waits.wait(time.monotonic() - began)
+            if written := versions.written():
+                self._defers = False
+                raise CheckpointError(
+                    f"{listing(written, most=3)} changed outside optimizer.step() while the state "
+                    "was being copied in the background; later states are copied at once. To keep "
+                    "the overlap, make that change after optimizer.step() and before the save"
+                )
+            return seconds
+
+        for optimizer in captured.optimizers if later else ():
+            if optimizer not in self._hooks:
+                self._hooks[optimizer] = optimizer.register_step_pre_hook(self._hold)
+        self._copy = self._thread.submit(copy)
+        return self._copy
+
+    def then(self, task: Callable[[], T]) -> "Future[T]":
+        """Run `task` on the copy thread, after all that was started before."""
+        return self._thread.submit(task)
+
+    def expect_wait(self) -> None:
+        """The caller is about to wait, so no write of its own is under way."""
+        self._caller_waits.set()
+
+    def drain(self) -> None:
+        if self._thread.started:
+            self.expect_wait()
+            _wait_for(self.then(lambda: None))
+
+    def close(self) -> None:
+        self.expect_wait()
+        self._thread.close()
+        for hook in self._hooks.values():
+            hook.remove()
+        self._hooks.clear()
+
+    def _hold(self, *_: Any) -> None:
+        if self._copy is not None and not self._copy.done() and os.getpid() == self._pid:
+            self.expect_wait()
+            _wait_for(self._copy)
+
+
+class _Versions:
+    """torch's counts of in-place writes. They miss those through `.data`, numpy or a raw kernel."""
+
+    def __init__(self, captured: Captured, indices: list[int]) -> None:
+        self._shards = captured.layout.shards
+        counted = [(index, captured.tensors[index]) for index in indices]
+        if any(self._shards[index].tensor.split is not None for index in indices):
+            # A DTensor counts its writes itself, and its local part does not.
+            index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
+            for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
+                if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
+                    counted.append((index, tensor))
+        self._before = [(i, t, t._version) for i, t in counted if not t.is_inference()]
+
+    def written(self) -> list[str]:
+        indices = {index for index, tensor, before in self._before if tensor._version != before}
+        return [self._shards[index].tensor.name for index in sorted(indices)]
+
+
+def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            yield from group["params"]
+        for moments in optimizer.state.values():
+            yield from moments.values() if isinstance(moments, dict) else ()
+
+
+def _wait_for(task: "Future[Any]") -> None:
+    """It has no limit: only swapping or a busy device slows a copy, and training waits on both."""
+    while not task.done() and wait([task], REMINDER_SECONDS).not_done:
+        logger.warning("still waiting for the copy of the last checkpoint")
+
+
+def _copy(pairs: Pairs) -> None:
+    on_cpu = [pair for pair in pairs if pair[1].is_cpu]
+    if on_cpu:
+        # One call, as each would have to win the GIL back from the training thread.
+        torch._foreach_copy_([pair[0] for pair in on_cpu], [pair[1] for pair in on_cpu])
+    for destination, source in pairs:
+        if not source.is_cpu:
+            destination.copy_(source, non_blocking=source.is_cuda)

@@ -1,0 +1,1 @@
+"""From a stored checkpoint to live state."""

@@ -1,0 +1,184 @@
+"""Read a stored checkpoint into live state, or into new tensors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import CheckpointError, DamagedError
+from ..memory import pages
+from ..state import values
+from ..state.capture import GRADIENTS
+from ..state.layout import DTYPES, Node
+from ..store import catalog, chunks
+from ..store.chunks import Progress, Wanted
+from ..store.format import CHUNK_BYTES, Branch, Manifest, Name, Piece, Stored
+from ..store.storage import Storage
+from . import aliases, selection
+from .restoration import Restoration, Target
+
+
+class Ready(NamedTuple):
+    """A state that has been read and verified. Live state is untouched until `apply`."""
+
+    branch: Branch
+    meta: dict[str, Any]
+    apply: Callable[[], None]
+    borrowed: list[str]
+    non_finite: list[str]
+
+
+def prepare(
+    storage: Storage,
+    name: Name,
+    state: Mapping[str, object],
+    rank: int,
+    size: int,
+    gradients: bool,
+) -> Ready:
+    manifest = catalog.read_manifest(storage, name)
+    chosen = selection.select(manifest, [*state, GRADIENTS] if gradients else state, rank, size)
+    infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
+    try:
+        restoration = Restoration(chosen.entries, infos, state, gradients=gradients)
+    except CheckpointError:
+        from_live = manifest.meta or any(info.parameter or info.buffer for info in infos.values())
+        if from_live or (entries := aliases.rekeyed(chosen.entries, state)) == chosen.entries:
+            raise
+        restoration = Restoration(entries, infos, state, gradients=gradients)
+    plan = _Plan()
+    for key, target in restoration.targets.items():
+        plan.add(chosen.tensors[key], target)
+    chunks.read(storage, manifest, plan.wanted)
+
+    def apply() -> None:
+        pages.copy_all(plan.copies)
+        restoration.apply()
+
+    return Ready(manifest.branch, manifest.meta, apply, chosen.borrowed, manifest.non_finite or [])
+
+
+def read_whole(
+    storage: Storage, manifest: Manifest, progress: Progress | None = None
+) -> tuple[dict[str, Any], list[str]]:
+    """Every entry, with whole tensors on the CPU, and the buffers that are rank 0's."""
+    whole = _Whole(manifest)
+    by_name: dict[str, list[tuple[list[int] | None, Node]]] = {}
+    for entry in manifest.entries:
+        by_name.setdefault(entry.name, []).append((entry.ranks, entry.value))
+    try:
+        state = {name: whole.value(variants) for name, variants in by_name.items()}
+    except RecursionError:
+        raise DamagedError("its manifest is nested too deeply") from None
+    chunks.read(storage, manifest, whole.plan.wanted, progress)
+    pages.copy_all(whole.plan.copies)
+    return state, whole.borrowed
+
+
+class _Plan:
+    """The chunks to read, and the copies that then carry them to their targets."""
+
+    def __init__(self) -> None:
+        self.wanted: list[Wanted] = []
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def add(self, stored: Stored, target: Target) -> None:
+        if not target.tensor.numel():
+            return
+        covered = sum(self._add_piece(stored, p, target) for p in stored.pieces if p.chunks)
+        if covered != target.tensor.numel():
+            raise CheckpointError(
+                f"{stored.tensor.name!r} differs by rank, so it can be restored only with the "
+                "sharding that it was saved with"
+            )
+
+    def _add_piece(self, stored: Stored, piece: Piece, target: Target) -> int:
+        tensor = target.tensor
+        starts = list(map(max, piece.offset, target.offset))
+        ends = [
+            min(a + m, b + n)
+            for a, m, b, n in zip(
+                piece.offset, piece.shape, target.offset, tensor.shape, strict=True
+            )
+        ]
+        if any(start >= end for start, end in zip(starts, ends, strict=True)):
+            return 0
+        inside = _box(starts, ends, piece.offset)
+        destination = tensor[_box(starts, ends, target.offset)]
+        itemsize = DTYPES[stored.tensor.dtype][0]
+        direct = destination.shape == piece.shape and destination.is_contiguous()
+        if direct and tensor.is_cpu and not target.live:
+            pages.prefer_huge(destination)
+            flat = destination.as_strided([destination.numel()], [1]).view(torch.uint8).numpy()
+        else:
+            # Pages that no wanted chunk falls on are never touched, and so cost nothing.
+            flat = np.empty(stored.tensor.bytes_in(piece.shape), np.uint8)
+            source = torch.from_numpy(flat).view(tensor.dtype).view(piece.shape)
+            self.copies.append((destination, source[inside]))
+        first = last = 0
+        for part, size in zip(inside, piece.shape, strict=True):
+            first, last = first * size + part.start, last * size + part.stop - 1
+        for index, (chunk, size) in enumerate(stored.sizes(piece)):
+            start = index * CHUNK_BYTES
+            if start <= last * itemsize and first * itemsize < start + size:
+                self.wanted.append(Wanted(stored.tensor, chunk, size, flat[start : start + size]))
+        return destination.numel()
+
+
+def _box(starts: list[int], ends: list[int], origin: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(a - at, b - at) for a, b, at in zip(starts, ends, origin, strict=True))
+
+
+class _Whole:
+    """Joins what the ranks saved. Where they differ, the value is a dict by rank."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.plan = _Plan()
+        self.borrowed: list[str] = []
+        self._size = manifest.size
+        self._stored = selection.Tensors(manifest)
+        self._made: dict[object, torch.Tensor] = {}
+        self._budget = pages.Budget()
+
+    def value(self, variants: list[tuple[list[int] | None, Node]]) -> Any:
+        node = variants[0][1]
+        marked = any(values.untag(other)[0] == "per_rank" for _, other in variants)
+        if not marked and all(other == node for _, other in variants) and self._agreed(node):
+            return values.decode(node, lambda name: self._tensor(name, None))
+        if all(values.untag(other)[0] == "dict" for _, other in variants):
+            by_key: dict[object, list[tuple[list[int] | None, Node]]] = {}
+            for ranks, other in variants:
+                for key, child in (values.children(other) or {}).items():
+                    by_key.setdefault(key, []).append((ranks, child))
+            return {key: self.value(children) for key, children in by_key.items()}
+        by_rank = {rank: other for ranks, other in variants for rank in ranks or range(self._size)}
+        return {rank: self._of_rank(by_rank[rank], rank) for rank in sorted(by_rank)}
+
+    def _agreed(self, node: Node) -> bool:
+        names = values.tagged(node, "tensor", "ndarray")
+        return not list(values.tagged(node, "per_rank")) and all(
+            self._stored.shared(name) or self._stored.first_buffer(name) for name in names
+        )
+
+    def _of_rank(self, node: Node, rank: int) -> Any:
+        self._budget.spend(256 * len(repr(node)))  # One stored value may stand for every rank's.
+        return values.decode(node, lambda name: self._tensor(name, rank))
+
+    def _tensor(self, name: str, rank: int | None) -> torch.Tensor:
+        stored = self._stored.shared(name)
+        key = name if stored else (name, rank)
+        if key not in self._made:
+            if stored is None and rank is None:
+                self.borrowed.append(name)
+            stored = stored or self._stored.own(name, rank or 0)
+            if stored is None:
+                raise DamagedError(f"the tensor {name!r} is named but not stored")
+            shape, offset = stored.tensor.shape, (0,) * len(stored.tensor.shape)
+            if not selection.is_whole(stored):  # This rank's shard is all that is known of it.
+                shape, offset = stored.pieces[0].shape, stored.pieces[0].offset
+            self._budget.spend(stored.tensor.bytes_in(shape))
+            dtype = getattr(torch, stored.tensor.dtype)
+            self._made[key] = torch.empty(shape, dtype=dtype, device="cpu")
+            self.plan.add(stored, Target(self._made[key], offset, live=False))
+        return self._made[key]

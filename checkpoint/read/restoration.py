@@ -1,0 +1,347 @@
+"""Match stored entries with live state: find a place for every tensor, then load the objects."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..errors import CheckpointError, DamagedError, listing
+from ..memory import pages
+from ..state import objects, sharding, values
+from ..state.capture import GRADIENTS
+from ..state.layout import OWN, Node, TensorInfo
+from . import moments
+
+Finish = Callable[[], Any]
+"""Gives a restored value, and loads it into its live object, once the tensors are filled."""
+
+
+class Target(NamedTuple):
+    """Where this rank's box of a stored tensor goes."""
+
+    tensor: torch.Tensor
+    offset: tuple[int, ...]
+    live: bool
+
+
+class Restoration:
+    """Making one changes nothing, and fails if the entries do not fit the state.
+
+    Fill `targets`, then call `apply`. Stored entries that `state` does not name are left out.
+    """
+
+    def __init__(
+        self,
+        entries: Mapping[str, Node],
+        tensors: Mapping[str, TensorInfo],
+        state: Mapping[str, object],
+        *,
+        gradients: bool = False,
+    ) -> None:
+        objects.check_state(state)
+        self.targets: dict[str, Target] = {}
+        self._state = state
+        self._infos = tensors
+        if isinstance(state, objects.Described):
+            entries = {OWN: values.mapping_node({}), **entries}
+            state.fit(values.decode(entries[OWN], self._placeholder))
+        self._placed: dict[str, torch.Tensor] = {}
+        self._same_type: dict[int, bool] = {}  # as it was stored, by a live tensor's id
+        self._offsets = sharding.Offsets()
+        self._claims = pages.Claims()
+        self._budget = pages.Budget()
+        self._neighbours: list[torch.Tensor] | None = None
+        self._problems = [
+            f"{name!r} is not stored; the stored entries are {listing(list(map(repr, entries)))}"
+            for name in state
+            if name not in entries
+        ]
+        self._finishes = {
+            name: self._bind(entries[name], state[name], name)
+            for name in _objects_first(state, state)
+            if name in entries
+        }
+        self._gradients: list[tuple[nn.Parameter, Finish]] = []
+        if gradients and GRADIENTS in entries and not self._problems:
+            self._bind_gradients(entries[GRADIENTS])
+        if self._problems:
+            problems = listing(self._problems, "\n  ")
+            raise CheckpointError(f"the stored state does not fit this one:\n  {problems}")
+
+    def apply(self) -> None:
+        for name, finish in self._finishes.items():
+            try:
+                with torch.no_grad():
+                    value = finish()
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                raise CheckpointError(f"{name!r} refused its stored state: {error!r}") from error
+            if value is not self._state[name] and isinstance(self._state, MutableMapping):
+                self._state[name] = value
+        for parameter, finish in self._gradients:
+            parameter.grad = finish()
+
+    def _bind(self, node: Node, live: Any, path: str, in_place: bool = True) -> Finish:
+        """Without `in_place`, `live` only shows which devices and sharding the result needs."""
+        tag, body = values.untag(node)
+        if isinstance(live, values.PerRank):
+            return self._bind_per_rank(body if tag == "per_rank" else node, live, path, in_place)
+        if tag == "per_rank":
+            return self._bind(body, live, path, in_place)
+        if isinstance(live, nn.Module):
+            return self._bind_module(node, live, path)
+        if isinstance(live, Optimizer):
+            return self._bind_optimizer(node, live, path)
+        if objects.is_stateful(live):
+            return _then(self._bind(node, objects.state_of(live), path, False), live)
+        if tag == "tensor":
+            return self._bind_tensor(body, live, path, in_place)
+        nodes = values.children(node)
+        if nodes is not None and isinstance(live, MutableMapping | list | tuple):
+            return self._bind_container(node, nodes, live, path, in_place)
+        self._require_plain(live, path)
+        for name in values.tagged(node, "tensor", "ndarray"):
+            self._place(name, None, False)
+        values.decode(node, self._placed.__getitem__)  # Fail now, while nothing has changed.
+        return lambda: values.decode(node, self._placed.__getitem__)
+
+    def _bind_tensor(self, name: str, live: Any, path: str, in_place: bool) -> Finish:
+        tensor = self._place(name, live, in_place)
+        if in_place and isinstance(live, torch.Tensor):
+            self._same_type[id(live)] = live.dtype == tensor.dtype
+        # Others refer to a parameter, and the state's own dict may be thrown away after the call.
+        lasting = isinstance(live, nn.Parameter) or (torch.is_tensor(live) and path in self._state)
+        if tensor is live or not in_place or not lasting or not self._claims.take(live):
+            return lambda: tensor
+        if tensor.shape != live.shape:
+            self._problems.append(f"{path}: {_shape(tensor)} stored, {_shape(live)} here")
+        return lambda: live.copy_(tensor)
+
+    def _bind_per_rank(self, node: Node, live: Any, path: str, in_place: bool) -> Finish:
+        value = self._bind(node, live.value, path, in_place)
+
+        def finish() -> object:
+            live.value = value()
+            return live
+
+        return finish
+
+    def _bind_container(
+        self, node: Node, nodes: dict[Any, Node], live: Any, path: str, in_place: bool
+    ) -> Finish:
+        held = live if isinstance(live, Mapping) else dict(enumerate(live))
+        for key in held.keys() - nodes.keys():
+            self._require_plain(held[key], f"{path}/{key}")
+        finishes = {
+            key: self._bind(nodes[key], held.get(key), f"{path}/{key}", in_place)
+            for key in _objects_first(nodes, held)
+        }
+        tag, body = values.untag(node)
+        hollow = {tag: [body[0], []] if tag == "default_dict" else []}
+        empty = values.decode(hollow, self._placed.__getitem__)
+
+        def finish() -> object:
+            items = {key: finishes[key]() for key in nodes}
+            if tag == "tuple":
+                return tuple(items.values())
+            kind = list if tag == "list" else MutableMapping
+            result: Any = live if in_place and isinstance(live, kind) else empty
+            result.clear()
+            if tag == "list":
+                result.extend(items.values())
+            else:
+                result.update(items)
+            return result
+
+        return finish
+
+    def _require_plain(self, live: object, path: str) -> None:
+        self._problems += [f"{at} is not stored" for at, _ in objects.stateful_objects(live, path)]
+
+    def _bind_module(self, node: Node, module: nn.Module, path: str) -> Finish:
+        state = objects.module_state(module)
+        keys = objects.plain_keys(module, state)
+        nodes = values.children(node) or {}
+        finishes, described = {}, isinstance(self._state, objects.Described)
+        for key, live in state.items():
+            at = f"{path}/{keys[key]}"
+            if keys[key] not in nodes:
+                if not (described and objects.is_left_to_owner(live)):
+                    self._problems.append(f"{at}: not stored, {_shape(live)} here")
+                continue
+            child = nodes.pop(keys[key])
+            if nn.parameter.is_lazy(live):
+                live = None  # A lazy module takes its shapes from what it loads.
+            elif isinstance(live, torch.Tensor) and not key.endswith("_extra_state"):
+                if live.is_meta:
+                    self._problems.append(f"{at}: on the meta device; call to_empty() first")
+                    continue
+                if self._stored_shape(child) != _shape(live) and not _resizes(module, key):
+                    self._problems.append(
+                        f"{at}: {self._stored_shape(child)} stored, {_shape(live)} here"
+                    )
+                    continue
+            finishes[key] = self._bind(child, live, at, isinstance(live, torch.Tensor))
+        for key, child in nodes.items():
+            self._problems.append(f"{path}/{key}: {self._stored_shape(child)} stored, none here")
+
+        def finish() -> object:
+            loaded = {key: item() for key, item in finishes.items()}
+            # load_state_dict takes time quadratic in a module's children, so skip it if it is idle.
+            if _loads_specially(module) or any(loaded[key] is not state[key] for key in loaded):
+                state.update(loaded)  # This keeps the versions that `state` carries.
+                _load_module(module, state)
+            return module
+
+        return finish
+
+    def _bind_optimizer(self, node: Node, optimizer: Optimizer, path: str) -> Finish:
+        live = optimizer.state_dict()
+        nodes = values.children(node) or {}
+        if not {"state", "param_groups"} <= live.keys():
+            return _then(self._bind(node, live, path, False), optimizer)
+        modules = objects.parameters_by_path(self._state).items()
+        named = {f"{at}/{key}": value for at, held in modules for key, value in held.items()}
+        matched, problems = moments.match(optimizer, nodes, self._info, named, path)
+        self._problems += problems
+        parameters = moments.parameters_of(optimizer)
+        for index, parameter in parameters.items():
+            for key, name in moments.tensors_in(matched.get(index)).items():
+                held = live["state"].get(index, {}).get(key)
+                if isinstance(held, torch.Tensor) and held.shape == self._info(name).shape:
+                    self._place(name, held, True)
+                elif key != "step":
+                    self._place(name, parameter, False)
+        reordered = values.mapping_node(nodes | {"state": values.mapping_node(matched)})
+        state = self._bind(reordered, live, path, False)
+
+        def finish() -> object:
+            moments.load(optimizer, state(), self._same_type)
+            return optimizer
+
+        return finish
+
+    def _bind_gradients(self, node: Node) -> None:
+        stored = values.children(node) or {}
+        for path, parameters in objects.parameters_by_path(self._state).items():
+            for key, child in (values.children(stored.get(path)) or {}).items():
+                if key in parameters:
+                    finish = self._bind(child, parameters[key], f"{path}/{key}", False)
+                    self._gradients.append((parameters[key], finish))
+
+    def _place(self, name: str, live: object, in_place: bool) -> torch.Tensor:
+        """Choose the tensor that receives `name`: `live` itself if it can, else one like it."""
+        info = self._info(name)
+        if name in self._placed:
+            return self._placed[name]
+        dtype = getattr(torch, info.dtype)
+        if not isinstance(live, torch.Tensor) or live.is_meta or nn.parameter.is_lazy(live):
+            tensor = self._fresh(info, None)
+        elif live.shape != info.shape:
+            tensor = self._fresh(info, live)
+        elif in_place and live.dtype == dtype and _writable(live) and self._claims.take(live):
+            tensor = live
+        else:
+            tensor = torch.empty_like(live, dtype=dtype)
+        self._placed[name] = tensor
+        offset = self._offsets.of(tensor)
+        self.targets[name] = Target(sharding.local(tensor), offset, tensor is live)
+        return tensor
+
+    def _fresh(self, info: TensorInfo, near: torch.Tensor | None) -> torch.Tensor:
+        if info.split is not None:
+            if self._neighbours is None:
+                modules = objects.parameters_by_path(self._state).values()
+                self._neighbours = [
+                    p for m in modules for p in m.values() if sharding.is_sharded(p)
+                ]
+            neighbours = [near] if sharding.is_sharded(near) else self._neighbours
+            if neighbours and (tensor := sharding.empty_among(info, neighbours)) is not None:
+                return tensor
+        self._budget.spend(info.bytes_in(info.shape))
+        device = None if near is None else near.device
+        if near is None and info.accelerator:
+            device = torch.accelerator.current_accelerator(check_available=True)
+        return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device=device or "cpu")
+
+    def _placeholder(self, name: str) -> torch.Tensor:
+        info = self._info(name)
+        pages.Budget().spend(info.bytes_in(info.shape))
+        return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+
+    def _info(self, name: object) -> TensorInfo:
+        if not isinstance(name, str) or name not in self._infos:
+            raise DamagedError(f"the tensor {name!r} is named but not stored")
+        return self._infos[name]
+
+    def _stored_shape(self, node: Node) -> str:
+        tag, name = values.untag(node)
+        return str(list(self._info(name).shape)) if tag == "tensor" else "a value"
+
+
+def _objects_first(keys: Iterable[Any], live: Mapping[Any, object]) -> list[Any]:
+    """A module has the first claim on its memory, which a plain dict may alias."""
+    return sorted(
+        keys,
+        key=lambda key: (key == OWN, not any(objects.stateful_objects(live.get(key)))),
+    )
+
+
+def _shape(value: object) -> str:
+    if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value):
+        return "a value"
+    return str(list(value.shape))
+
+
+def _resizes(module: nn.Module, key: str) -> bool:
+    """Whether a buffer's own module decides what shapes it loads, as an observer does."""
+    path, _, name = key.rpartition(".")
+    owner = dict(module.named_modules(remove_duplicate=False)).get(path)
+    if owner is None or name not in owner._buffers:
+        return False
+    return not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
+
+
+def _load_module(module: nn.Module, state: dict[str, Any]) -> None:
+    # torch copies into every buffer, and refuses that for an expanded one, even its own values.
+    expanded = [
+        (buffer, buffer.data)
+        for buffer in module.buffers()
+        if not objects.is_left_to_owner(buffer) and 0 in buffer.stride() and not _writable(buffer)
+    ]
+    for buffer, view in expanded:
+        buffer.data = view.contiguous()
+    module.load_state_dict(state)
+    for buffer, view in expanded:
+        if torch.equal(buffer, view):
+            buffer.data = view
+
+
+def _then(state: Finish, live: Any) -> Finish:
+    def finish() -> object:
+        objects.load(live, state())
+        return live
+
+    return finish
+
+
+def _writable(tensor: torch.Tensor) -> bool:
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
+        return False
+    if tensor.is_inference():
+        return False
+    return all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def _loads_specially(module: nn.Module) -> bool:
+    return any(
+        part._load_state_dict_pre_hooks
+        or part._load_state_dict_post_hooks
+        or type(part).load_state_dict is not nn.Module.load_state_dict
+        or type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
+        or type(part).set_extra_state is not nn.Module.set_extra_state
+        or type(part).state_dict is not nn.Module.state_dict
+        or part._state_dict_hooks
+        for part in module.modules()
+    )

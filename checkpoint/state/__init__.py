@@ -1,0 +1,1 @@
+"""Live objects as tensors and plain values, and back."""

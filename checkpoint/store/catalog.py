@@ -1,0 +1,126 @@
+"""What a checkpoint directory holds: its checkpoints, their manifests and the branch claims."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..errors import CheckpointError, DamagedError, StorageError, listing
+from .format import MAX_MANIFEST_BYTES, File, Manifest, Name, parse_manifest
+from .storage import Storage
+
+MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
+
+_CLAIM = re.compile(r"(\d{1,9})-([\w-]{1,64})", re.ASCII)
+
+
+class Summary(NamedTuple):
+    raw_bytes: int
+    stored_bytes: int  # What this checkpoint added to storage.
+    bases: list[Name]  # The other checkpoints whose data it needs.
+
+
+def listed(storage: Storage, folder: str = MANIFESTS) -> list[Name]:
+    """What one listing shows, oldest first. It proves nothing absent."""
+    return sorted(filter(None, map(Name.parse, storage.list(folder))))
+
+
+def names(storage: Storage) -> list[Name]:
+    """The complete checkpoints, oldest first. One listing that is stale or empty hides none."""
+    return look(storage)[0]
+
+
+def look(storage: Storage) -> tuple[list[Name], list[Name]]:
+    """The complete checkpoints, and those that have a folder of data."""
+    found = set(listed(storage))
+    folders = listed(storage, DATA)
+    found.update(listed(storage))
+    later = [name for name in folders if not found or name > max(found)]
+    found.update(name for name in later if storage.has(f"{MANIFESTS}/{name}"))
+    return sorted(found), folders
+
+
+def listed_afresh(storage: Storage) -> list[Name]:
+    """The complete checkpoints, with the proof that there are no others. It needs to write."""
+    # Named like an abandoned upload, so that pruning removes one that a kill leaves.
+    found = storage.list_afresh(MANIFESTS, str(Name(0, "probe", 0)))
+    return sorted(filter(None, map(Name.parse, found)))
+
+
+def find(storage: Storage, step: int | None = None) -> Name:
+    """The newest checkpoint, or the newest of a step."""
+    return candidates(storage, names(storage), step)[0]
+
+
+def candidates(storage: Storage, stored: list[Name], step: int | None) -> list[Name]:
+    """The checkpoints to try, in order. A step that was asked for has no substitute."""
+    if not stored:
+        raise CheckpointError(f"there is no checkpoint in {storage}")
+    newest_first = sorted(stored, reverse=True)
+    if step is None:
+        return newest_first
+    if found := [name for name in newest_first if name.step == step]:
+        return found[:1]
+    steps = listing(sorted({name.step for name in stored}, reverse=True))
+    raise CheckpointError(f"{storage} has no checkpoint of step {step!r}; it has {steps}")
+
+
+def read_manifest(storage: Storage, name: Name) -> Manifest:
+    path = f"{MANIFESTS}/{name}"
+    if (size := storage.size(path)) > MAX_MANIFEST_BYTES:
+        raise DamagedError(f"its manifest is over the limit of {MAX_MANIFEST_BYTES >> 30} GiB")
+    if len(data := storage.read(path)) < size:
+        raise StorageError(f"{storage} gave only part of {path}")
+    manifest = parse_manifest(data)
+    if manifest.name != name:
+        raise DamagedError("its manifest is that of another checkpoint")
+    return manifest
+
+
+def summarize(manifest: Manifest) -> Summary:
+    own = str(manifest.name)
+    raw = sum(
+        stored.tensor.bytes_in(piece.shape)
+        for stored in manifest.tensors
+        for piece in stored.pieces
+    )
+    added = sum(file.size for file in manifest.files.values() if file.checkpoint == own)
+    others = {file.checkpoint for file in manifest.files.values()} - {own}
+    bases = sorted(filter(None, map(Name.parse, others)))
+    return Summary(raw, added, bases)
+
+
+def data_path(file_id: str, file: File) -> str:
+    return f"{DATA}/{file.checkpoint}/{file_id}"
+
+
+def absent(storage: Storage, files: Iterable[tuple[str, File]]) -> list[str]:
+    """The ids of those files that one listing lacks, or shows with another size."""
+    folders: dict[str, dict[str, int]] = {}
+    missing = []
+    for file_id, file in files:
+        if file.checkpoint not in folders:
+            folders[file.checkpoint] = storage.list(f"{DATA}/{file.checkpoint}")
+        if folders[file.checkpoint].get(file_id) != file.size:
+            missing.append(file_id)
+    return missing
+
+
+def check_files(storage: Storage, files: Mapping[str, File]) -> None:
+    for file_id in absent(storage, files.items()):
+        path = data_path(file_id, files[file_id])
+        if storage.size(path) != files[file_id].size:
+            raise DamagedError(f"{path} has the wrong size")
+
+
+def claims(storage: Storage) -> list[tuple[int, str]]:
+    """The serial and name of each branch that has begun to write here, earliest first."""
+    return sorted(filter(None, map(parse_claim, storage.list(BRANCHES))))
+
+
+def parse_claim(file: str) -> tuple[int, str] | None:
+    match = _CLAIM.fullmatch(file)
+    return (int(match[1]), match[2]) if match else None
+
+
+def latest_serial(storage: Storage, stored: list[Name]) -> int:
+    return max([0, *(serial for serial, _ in claims(storage)), *(name.serial for name in stored)])

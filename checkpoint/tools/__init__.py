@@ -1,0 +1,1 @@
+"""What the `paft checkpoint` commands do."""

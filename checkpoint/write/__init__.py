@@ -1,0 +1,1 @@
+"""From a staging buffer to a committed checkpoint. Needs no torch."""

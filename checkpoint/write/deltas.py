@@ -1,0 +1,196 @@
+"""Write a rank's chunks: refer to the unchanged, and code the changed against their base."""
+
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, as_completed, wait
+from typing import NamedTuple
+
+import numpy as np
+
+from ..store import catalog
+from ..store.codec import SMALLEST_CODED, Bytes, Codec
+from ..store.format import DELTA, RAW, Chunk, Extent, File, Name
+from ..store.storage import Storage
+
+FILE_BYTES = 32 << 20
+# A file is kept for its unchanged chunks only while they make up this much of it.
+LEAST_LIVE_SHARE = 0.25
+
+
+class Source(NamedTuple):
+    """A chunk in the staging buffer. `key` identifies its place in the state across saves."""
+
+    key: int
+    digest: str
+    raw: Bytes
+    width: int
+
+
+class Written(NamedTuple):
+    chunks: dict[int, Chunk]
+    files: dict[str, File]
+
+
+class Deltas:
+    """Remembers, for one branch, the last version of each chunk that was stored in full."""
+
+    def __init__(self, storage: Storage, pool: Executor, compress: bool) -> None:
+        self._storage = storage
+        self._pool = pool
+        self._compress = compress
+        self._local = threading.local()
+        self._bases: dict[int, Chunk] = {}
+        self._copies: dict[int, Bytes] = {}
+        self._files: dict[str, File] = {}
+        self._delta_sizes: list[int] = []
+        self._paying = True
+        self._uncommitted: tuple[Name, Written] | None = None
+
+    def write(self, name: Name, sources: list[Source], progress: Callable[[], None]) -> Written:
+        """Store what is new. Call `adopt` once the checkpoint is committed."""
+        if (written := self._written_before(name, sources)) is not None:
+            return written
+        self._uncommitted = None
+        unchanged, moved, changed = self._sort(sources)
+        if self._compress:
+            self._make_room(sources)
+        written = Written(unchanged, {})
+        # What has stopped changing gets files of its own, which stay wholly in use.
+        batches = {secrets.token_hex(6): each for each in (*_batches(changed), *_batches(moved))}
+        tasks: list[Future[tuple[str, File, dict[int, Chunk]]]] = []
+        try:
+            for file_id, batch in batches.items():
+                tasks.append(self._pool.submit(self._write_file, name, file_id, batch))
+            for task in as_completed(tasks):
+                file_id, file, chunks = task.result()
+                written.files[file_id] = file
+                written.chunks.update(chunks)
+                progress()
+        except BaseException:
+            # The buffer is handed back next, so nothing may still be reading it.
+            wait([task for task in tasks if not task.cancel()])
+            # On a full disk, these would take the room that the next try needs.
+            self._storage.discard(f"{catalog.DATA}/{name}/{file_id}" for file_id in batches)
+            raise
+        for chunk in written.chunks.values():
+            for extent in chunk.extents():
+                if extent.file not in written.files:
+                    written.files[extent.file] = self._files[extent.file]
+        self._uncommitted = name, written
+        return written
+
+    def adopt(self, written: Written) -> None:
+        self._uncommitted = None
+        deltas = [chunk for chunk in written.chunks.values() if chunk.base is not None]
+        self._bases = {
+            key: chunk if chunk.base is None else self._bases[key]
+            for key, chunk in written.chunks.items()
+        }
+        self._files = written.files
+        # The cost per save is least if a base is taken once a delta exceeds the mean so far.
+        size = sum(chunk.data.length for chunk in deltas)
+        base = sum(chunk.extents()[-1].length for chunk in deltas)
+        self._delta_sizes = [*self._delta_sizes, size] if deltas else []
+        self._paying = size * (len(self._delta_sizes) + 1) <= base + sum(self._delta_sizes)
+
+    def _written_before(self, name: Name, sources: list[Source]) -> Written | None:
+        """The files of a try that failed after writing them. A manifest may yet name them."""
+        if self._uncommitted is None or self._uncommitted[0] != name:
+            return None
+        written = self._uncommitted[1]
+        digests = {key: chunk.digest for key, chunk in written.chunks.items()}
+        same = digests == {source.key: source.digest for source in sources}
+        return (
+            written if same and not catalog.absent(self._storage, written.files.items()) else None
+        )
+
+    def _sort(self, sources: list[Source]) -> tuple[dict[int, Chunk], list[Source], list[Source]]:
+        """Forget the bases that will not serve, and say which chunks need writing."""
+        held = {chunk.data.file for chunk in self._bases.values()}
+        gone = set(catalog.absent(self._storage, ((file, self._files[file]) for file in held)))
+        keep_changed = self._compress and self._paying
+        bases = {
+            source.key: base
+            for source in sources
+            if (base := self._bases.get(source.key))
+            and base.data.file not in gone
+            and (keep_changed or base.digest == source.digest)
+        }
+        live: Counter[str] = Counter()
+        for base in bases.values():
+            live[base.data.file] += base.data.length
+        unchanged = {}
+        moved: list[Source] = []
+        changed: list[Source] = []
+        for source in sources:
+            base = bases.get(source.key)
+            same = base is not None and base.digest == source.digest
+            if base and live[base.data.file] < LEAST_LIVE_SHARE * self._files[base.data.file].size:
+                del bases[source.key]
+                (moved if same else changed).append(source)
+            elif base and same:
+                unchanged[source.key] = base
+            else:
+                changed.append(source)
+        self._bases = bases
+        return unchanged, moved, changed
+
+    def _make_room(self, sources: list[Source]) -> None:
+        """Give each chunk a lasting place for a copy of its base."""
+        coded = [source for source in sources if len(source.raw) >= SMALLEST_CODED]
+        self._copies = {s.key: self._copies[s.key] for s in coded if s.key in self._copies}
+        new = [source for source in coded if source.key not in self._copies]
+        # One large array gets huge pages, which are many times faster to touch first.
+        room = np.empty(sum(len(source.raw) + 63 & ~63 for source in new), np.uint8)
+        for source in new:
+            self._copies[source.key] = room[: len(source.raw)]
+            room = room[len(source.raw) + 63 & ~63 :]
+
+    def _write_file(
+        self, name: Name, file_id: str, batch: list[Source]
+    ) -> tuple[str, File, dict[int, Chunk]]:
+        chunks: dict[int, Chunk] = {}
+        size = 0
+
+        def blocks() -> Iterator[memoryview]:
+            nonlocal size
+            for source in batch:
+                codec, data = self._encode(source)
+                base = self._bases[source.key].data if codec == DELTA else None
+                extent = Extent(file_id, size, len(data), codec)
+                chunks[source.key] = Chunk(source.digest, extent, base)
+                size += len(data)
+                yield data
+
+        self._storage.write(f"{catalog.DATA}/{name}/{file_id}", blocks())
+        return file_id, File(str(name), size), chunks
+
+    def _encode(self, source: Source) -> tuple[int, memoryview]:
+        copy = self._copies.get(source.key)
+        if copy is None:
+            return RAW, source.raw.data
+        if not hasattr(self._local, "codec"):
+            self._local.codec = Codec()
+        codec: Codec = self._local.codec
+        chosen, data = codec.encode(
+            source.raw, source.width, copy if source.key in self._bases else None
+        )
+        if chosen != DELTA:
+            self._bases.pop(source.key, None)  # If this save fails, the copy matches no base.
+            copy[:] = source.raw
+        return chosen, data
+
+
+def _batches(sources: list[Source]) -> Iterator[list[Source]]:
+    batch: list[Source] = []
+    size = 0
+    for source in sources:
+        batch.append(source)
+        size += len(source.raw)
+        if size >= FILE_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

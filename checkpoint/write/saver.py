@@ -1,0 +1,217 @@
+"""One rank's share of writing checkpoints, from a staging buffer to the commit. Needs no torch."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import starmap
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from ..errors import CheckpointError
+from ..state.layout import DTYPES, StateLayout, TensorInfo
+from ..store import catalog, finite, lineage, retention
+from ..store.codec import Bytes
+from ..store.format import (
+    CHUNK_BYTES,
+    FORMAT,
+    MAX_MANIFEST_BYTES,
+    Branch,
+    Manifest,
+    Name,
+    digest,
+    seal,
+)
+from ..store.lineage import Lineage
+from ..store.retention import Contents, Retention
+from ..store.storage import Storage
+from . import exchange
+from .deltas import Deltas, Source
+
+THREADS = 4
+
+
+class WriterSettings(msgspec.Struct, frozen=True):
+    rank: int
+    size: int
+    compress: bool
+    retention: Retention
+
+
+class Save(msgspec.Struct, frozen=True, tag=True):
+    branch: Branch
+    step: int
+    meta: dict[str, Any]
+    layout: StateLayout
+    roles: dict[str, finite.Role] = {}  # Of the weights, by name. If empty, they are guessed.
+    lineage: Lineage = Lineage()
+    final: bool = False
+
+    @property
+    def name(self) -> Name:
+        return Name.of(self.branch, self.step)
+
+
+class Saved(NamedTuple):
+    nbytes: int  # That this rank wrote.
+    non_finite: list[str]  # The weights of all ranks that are not finite. Only rank 0 is told.
+
+
+class Saver:
+    """`progress` is called while work gets done, and `waiting` while another rank is awaited."""
+
+    def __init__(
+        self,
+        storage: Storage,
+        settings: WriterSettings,
+        progress: Callable[[], None],
+        waiting: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._polled = storage
+        self._storage = storage.watched(progress)
+        self._settings = settings
+        self._progress = progress
+        self._waiting = waiting
+        self._pool = ThreadPoolExecutor(THREADS, "paft-encode")
+        self._deltas: dict[Branch, Deltas] = {}
+        self._contents = Contents(self._storage)
+        self._last: tuple[Branch, Lineage] | None = None
+        self._failed = False
+
+    def save(self, request: Save, buffer: Bytes) -> Saved:
+        """Return once the checkpoint is durable for all ranks."""
+        names = lineage.claim(self._storage, request.branch, request.lineage)
+        self._last = request.branch, request.lineage
+        if self._failed:
+            self._make_room(request.name, names)
+        self._failed, saved = True, Saved(0, [])
+        try:
+            with contextlib.suppress(exchange.AlreadyStoredError):
+                if not exchange.is_stored(names, request.name):
+                    saved = self._save(request, buffer)
+        except CheckpointError:
+            raise
+        except BaseException:
+            # Tasks may still be queued, and what is remembered of the base may be half changed.
+            self._pool.shutdown(cancel_futures=True)
+            self._pool, self._deltas = ThreadPoolExecutor(THREADS, "paft-encode"), {}
+            raise
+        self._failed = False
+        return saved
+
+    def prune(self) -> None:
+        self._prune(self._settings.retention, None)
+
+    def announce(self, name: Name) -> None:
+        exchange.announce(self._storage, name, self._settings.rank)
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _prune(self, rule: Retention, abandoned_before: Name | None) -> None:
+        if self._settings.rank == 0 and self._last is not None:
+            retention.prune(
+                self._storage,
+                rule,
+                abandoned_before=abandoned_before,
+                contents=self._contents,
+                vet=partial(lineage.check_names, self._storage, *self._last),
+            )
+
+    def _make_room(self, name: Name, names: list[Name]) -> None:
+        """What failed saves and prunes have left may be why the disk is full."""
+        # Until a branch has a checkpoint of its own, the one that it began from must stay.
+        ours = bool(names) and names[-1][:2] == name[:2]
+        with contextlib.suppress(CheckpointError):  # The save itself meets whatever stands.
+            self._prune(self._settings.retention if ours else Retention(), name)
+
+    def _save(self, request: Save, buffer: Bytes) -> Saved:
+        name, rank, size = request.name, self._settings.rank, self._settings.size
+        if request.branch not in self._deltas:
+            self._deltas = {
+                request.branch: Deltas(self._storage, self._pool, self._settings.compress)
+            }
+        deltas = self._deltas[request.branch]
+        by_shard, spoiled = self._sources(request, buffer)
+        sources = [source for shard in by_shard for source in shard]
+        peers = exchange.Exchange(
+            self._polled, name, rank, size, request.final, self._progress, self._waiting
+        )
+        written = deltas.write(name, sources if size == 1 else peers.share(sources), self._progress)
+        chunks = [[written.chunks.get(s.key, s.digest) for s in shard] for shard in by_shard]
+        part = exchange.Part(request.layout, chunks, written.files, spoiled)
+        if rank == 0:
+            spoiled = self._commit(request, [part] if size == 1 else peers.collect(part))
+        else:
+            peers.hand_in(part)
+        deltas.adopt(written)
+        nbytes = sum(file.size for file in written.files.values() if file.checkpoint == str(name))
+        return Saved(nbytes, [] if rank else spoiled)
+
+    def _sources(self, request: Save, buffer: Bytes) -> tuple[list[list[Source]], list[str]]:
+        """The chunks of each shard, and the weights that are not finite."""
+        layout, spoiled = request.layout, set()
+        roles = request.roles or finite.guess_roles([shard.tensor for shard in layout.shards])
+        pieces = [
+            [
+                buffer[start : min(start + CHUNK_BYTES, address + shard.nbytes)]
+                for start in range(address, address + shard.nbytes, CHUNK_BYTES)
+            ]
+            for shard, address in zip(layout.shards, layout.addresses(), strict=False)
+        ]
+
+        def examine(info: TensorInfo, raw: Bytes) -> str:
+            found = digest(raw)  # That brings the chunk into the cache, so the check costs little.
+            if info.name in roles and finite.is_spoiled(raw, info.dtype, roles[info.name]):
+                spoiled.add(info.name)
+            return found
+
+        raws = [
+            (s.tensor, raw) for s, own in zip(layout.shards, pieces, strict=True) for raw in own
+        ]
+        run = len(raws) // THREADS + 1
+        runs = [raws[start : start + run] for start in range(0, len(raws), run)]
+        digests = (
+            d for ds in self._pool.map(lambda r: list(starmap(examine, r)), runs) for d in ds
+        )
+        sources = []
+        for shard, piece in zip(layout.shards, pieces, strict=True):
+            # Consecutive keys make the ranks that hold a tensor take its chunks in turn.
+            first = xxhash.xxh3_64_intdigest(msgspec.json.encode(shard)) >> 1
+            width = DTYPES[shard.tensor.dtype][1]
+            sources.append(
+                [Source(first + at, next(digests), raw, width) for at, raw in enumerate(piece)]
+            )
+        return sources, sorted(spoiled)
+
+    def _commit(self, request: Save, parts: list[exchange.Part]) -> list[str]:
+        spoiled = sorted({name for part in parts for name in part.non_finite})
+        files, entries, tensors = exchange.merge(parts)
+        manifest = Manifest(
+            format=FORMAT,
+            step=request.step,
+            branch=request.branch,
+            size=len(parts),
+            created=time.time(),
+            meta=request.meta,
+            files=files,
+            entries=entries,
+            tensors=tensors,
+            non_finite=spoiled,
+        )
+        data = seal(manifest)
+        if len(data) > MAX_MANIFEST_BYTES:
+            raise CheckpointError(
+                f"the manifest would take {len(data):,} bytes, and the limit is "
+                f"{MAX_MANIFEST_BYTES:,}; keep large values in tensors, not in lists or bytes"
+            )
+        names = lineage.check(self._storage, request.branch, request.lineage)
+        if exchange.is_stored(names, manifest.name):
+            raise exchange.AlreadyStoredError  # Later checkpoints may lean on that one's files.
+        catalog.check_files(self._storage, files)
+        self._storage.publish(f"{catalog.MANIFESTS}/{manifest.name}", data)
+        self._contents.note(manifest)
+        return spoiled

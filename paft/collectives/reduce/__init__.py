@@ -1,0 +1,1 @@
+"""A step's gradients, from the backward pass to their sum."""

@@ -1,0 +1,171 @@
+"""One try at summing a step's gradients over one group, from the first hook to the last bucket."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from torch import Tensor
+
+from paft.collectives.reduce import notes
+from paft.collectives.reduce.buckets import Bucket
+from paft.collectives.reduce.gradients import Gradient, Seal
+from paft.collectives.reduce.local_sum import Chain, Term, evaluate
+from paft.collectives.sums.stripes import StripedSum
+from paft.collectives.transport import cuda
+from paft.collectives.transport.group import Group
+
+
+class Attempt:
+    """Every member sends every bucket, in `order`. How early it sends them is its own affair."""
+
+    def __init__(
+        self,
+        group: Group,
+        gradients: Sequence[Gradient],
+        buckets: Sequence[Bucket],
+        order: Sequence[int],
+        summation: StripedSum,
+        *,
+        exact: bool,
+    ) -> None:
+        self.group, self.order = group, list(order)
+        self._gradients, self._buckets = gradients, buckets
+        self._sum, self._exact = summation, exact
+        self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
+        self._chains: list[Chain] = []
+        self._running: Term | None = None
+        self._lock = threading.Lock()  # autograd has a thread for each device
+        self._seals: dict[int, Seal] = {}
+        self._staged: set[int] = set()
+        self._missing = [len(bucket.members) for bucket in buckets]
+        self._streams: list[set[cuda.Stream]] = [set() for _ in buckets]
+        self._turns: dict[int, int] = {}  # when each complete bucket became so
+        self._changed: set[int] = set()  # buckets that changed after they were complete
+        self._sent: set[int] = set()
+        self._dirty: set[int] = set()  # buckets that changed after they were sent
+        self._watched = False
+
+    @property
+    def watching(self) -> bool:
+        return self._running is not None
+
+    @property
+    def under_way(self) -> bool:
+        return bool(self._sent)
+
+    def watch(self, running: Term, chains: list[Chain]) -> None:
+        """Send buckets as the running microbatch completes them. `chains` include `running`."""
+        self._running, self._watched = running, True
+        self._use(chains)
+
+    def on_gradient(self, at: int) -> None:
+        # Whatever goes wrong here happens again in take() or reduce(), where it can be raised.
+        with self._lock, suppress(Exception):
+            if self._running is not None and self._gradients[at].final_in_hook:
+                self._accept(at, self._running)
+
+    def reweigh(self, weight: float) -> None:
+        if self._running is not None and weight != self._running.weight:
+            self._running.weight = weight
+            self.spoil_all()
+
+    def stop_watching(self, values: Sequence[Tensor | None]) -> None:
+        """The microbatch has ended with these values: find out what was staged too early."""
+        with self._lock:
+            for at, seal in self._seals.items():
+                if not seal.holds(self._gradients[at].parameter.grad, values[at]):
+                    self._spoil(at)
+            self._running, self._chains = None, []
+            self._seals.clear()
+        for number in self._turns:
+            self._buckets[number].observe(changed=number in self._changed)
+
+    def spoil_all(self) -> None:
+        for at in list(self._staged):
+            self._spoil(at)
+
+    def finish(
+        self, chains: list[Chain], used: bytearray, note: bytes, extras: Tensor, extras_from: int
+    ) -> tuple[notes.Gathered, list[int]]:
+        """Complete the sum; return what was gathered, and which parameters any member used."""
+        self._use(chains)
+        for number in self.order[len(self._sent) :]:
+            self._stage_and_send(number)
+        count = len(self._buckets)
+        flags = [*(n in self._dirty for n in range(count)), *map(self._turn, range(count)), *used]
+        gather = partial(notes.gather, self.group, note, flags, extras, extras_from)
+        gathered = self.group.submit(gather).wait()
+        agreed: list[int] = gathered.flags.tolist()
+        dirty, turns = agreed[:count], agreed[count : 2 * count]
+
+        if any(dirty):
+            self._staged.clear()
+            for number in self.order:
+                if dirty[number]:
+                    self._stage_and_send(number)
+            self.group.submit(lambda link: link.exchange(self.group.peers)).wait()
+        self.order.sort(key=turns.__getitem__)
+        return gathered, agreed[2 * count :]
+
+    def _use(self, chains: list[Chain]) -> None:
+        self._chains = chains
+        for bucket in self._buckets:
+            bucket.provide(max(len(chains), 1))
+
+    def _accept(self, at: int, running: Term) -> None:
+        gradient, number = self._gradients[at], self._bucket_of[at]
+        grad, first = gradient.parameter.grad, at not in self._seals
+        if not first:
+            self._spoil(at)
+        if number in self._sent or grad is None or not gradient.is_ready(grad):
+            return
+        values = running.values[at] = gradient.values(grad)
+        self._seals[at] = Seal(grad, values)
+        if self._buckets[number].trusted:
+            self._stage(at, self._buckets[number])
+            if values.is_cuda:  # FSDP2 runs hooks on a stream of its own
+                self._streams[number].add(cuda.stream_of(values))
+        self._missing[number] -= first
+        if not self._missing[number]:
+            self._turns.setdefault(number, len(self._turns))
+            self._send_complete()
+
+    def _send_complete(self) -> None:
+        for number in self.order[len(self._sent) :]:
+            if not self._staged.issuperset(self._buckets[number].members):
+                return
+            self._send(number)
+
+    def _spoil(self, at: int) -> None:
+        number = self._bucket_of[at]
+        self._staged.discard(at)
+        if number in self._turns:
+            self._changed.add(number)
+        if number in self._sent:
+            self._dirty.add(number)
+
+    def _stage(self, at: int, bucket: Bucket) -> None:
+        for chain, views in zip(self._chains, bucket.views, strict=False):
+            evaluate(chain, at, views[at], exact=self._exact)
+        self._staged.add(at)
+
+    def _stage_and_send(self, number: int) -> None:
+        self.group.check()
+        bucket = self._buckets[number]
+        for at in bucket.members:
+            if at not in self._staged:
+                self._stage(at, bucket)
+        self._send(number)
+
+    def _send(self, number: int) -> None:
+        buffers = list(self._buckets[number].buffers)
+        self.group.submit(partial(self._sum, buffers), self._streams[number])
+        self._sent.add(number)
+
+    def _turn(self, number: int) -> int:
+        """Where this member would like the bucket in the next step's order."""
+        if not self._watched:
+            return 0
+        last = len(self._buckets)
+        return self._turns.get(number, last) if self._buckets[number].trusted else last

@@ -1,0 +1,204 @@
+"""Summing a step's gradients over the replicas, out of place and overlapped with backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import xxhash
+from torch import Tensor
+
+from paft.collectives import packing
+from paft.collectives.reduce import notes
+from paft.collectives.reduce.attempt import Attempt
+from paft.collectives.reduce.buckets import make_buckets
+from paft.collectives.reduce.gradients import Gradient
+from paft.collectives.reduce.local_sum import LocalSum, Term
+from paft.collectives.sums import tree
+from paft.collectives.sums.stripes import Scratch, StripedSum
+from paft.collectives.transport.group import Group
+from paft.compat import heap
+
+
+@dataclass(frozen=True)
+class ReduceGroup:
+    """One generation's try at one step. Rounds are told apart by identity."""
+
+    group: Group
+    shares: tuple[tuple[int, ...], ...]
+    """If exact, every member's positions, by group index."""
+
+
+@dataclass(frozen=True)
+class Reduced:
+    notes: list[bytes]
+    """Every member's note, by group index."""
+    extras: list[Tensor]
+    """Copies of the chosen member's extras."""
+    _apply: Callable[[float], None]
+
+    def apply(self, divisor: float) -> None:
+        """After the commit, once: set each `.grad` to the sum over `divisor`, or None if unused."""
+        self._apply(divisor)
+
+
+class Reducer:
+    """Owns the parameters' gradients from `begin_step` until `Reduced.apply`."""
+
+    def __init__(self, parameters: Sequence[Tensor], *, exact: bool, sharded: bool) -> None:
+        self._exact = exact
+        self._gradients = [Gradient(parameter, sharded=sharded) for parameter in parameters]
+        self._buckets = make_buckets(self._gradients)
+        heap.retain(sum(g.nbytes for g in self._gradients if g.device.type == "cpu"))
+        self._scratch = Scratch()
+        self._local = LocalSum(self._gradients, 0, exact=exact)
+        self._weight = 1.0
+        self._round: ReduceGroup | None = None
+        self._attempt: Attempt | None = None
+        # The members agree on the order of the buckets, so it holds only for as long as the group.
+        self._group: Group | None = None
+        self._order: list[int] = []
+        self._hooks = [
+            gradient.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, at))
+            for at, gradient in enumerate(self._gradients)
+            if gradient.final_in_hook
+        ]
+
+    def begin_step(self, microbatches: int) -> None:
+        """Forget all local work and clear every `.grad`."""
+        self._drop_attempt()
+        self._local = LocalSum(self._gradients, microbatches, exact=self._exact)
+        self._end_microbatch()
+
+    def overlap(self, round: ReduceGroup) -> None:
+        """The next microbatch is this member's last: send buckets as backward completes them."""
+        if round.group.size == 1 or round is self._round:
+            return
+        attempt, position = self._start(round), 0
+        self._local.settle()
+        if self._exact:
+            remaining = set(round.shares[round.group.index]) - self._local.positions
+            if len(remaining) != 1:
+                return
+            position = remaining.pop()
+        running = Term([None] * len(self._gradients), self._weight)
+        attempt.watch(running, self._local.chains((position, running)))
+
+    def set_weight(self, weight: float) -> None:
+        """Weigh the running microbatch."""
+        self._weight = float(weight)
+        if self._attempt is not None:
+            self._attempt.reweigh(self._weight)
+
+    def take(self, position: int) -> bool:
+        """Move the gradients of the microbatch that ended into the local sum. False if none."""
+        if self._exact and (position in self._local.positions or not self._in_step(position)):
+            raise ValueError(f"position {position} is outside the step, or was taken before")
+        term = Term([gradient.read() for gradient in self._gradients], self._weight)
+        found = any(values is not None for values in term.values)
+        attempt = self._attempt
+        overlapped = attempt is not None and attempt.watching
+        if attempt is not None and overlapped:
+            attempt.stop_watching(term.values)
+        elif attempt is not None:
+            attempt.spoil_all()
+        self._end_microbatch()
+        self._local.add(position, term, defer=overlapped)
+        return found
+
+    def reduce(
+        self, round: ReduceGroup, note: bytes, extras: Sequence[Tensor], extras_from: int
+    ) -> Reduced:
+        """Block until this member holds the global sum. The local work is left intact."""
+        group, local = round.group, self._local
+        group.check()
+        if self._exact and local.positions != set(round.shares[group.index]):
+            raise ValueError(f"took {sorted(local.positions)}, not {round.shares[group.index]}")
+        extras = [packing.local(extra) for extra in extras]
+        if group.size == 1:
+            self._drop_attempt()
+            return Reduced([note], [extra.clone() for extra in extras], self._apply_own)
+
+        attempt = self._attempt if self._attempt and round is self._round else self._start(round)
+        if attempt.watching:  # the microbatch that was announced never ended
+            attempt.stop_watching([None] * len(self._gradients))
+        if group.index == extras_from:
+            packed = packing.pack(extras, group.device)
+        else:
+            packed = packing.empty(packing.packed_size(extras), group.device)
+        gathered, used = attempt.finish(local.chains(), local.used, note, packed, extras_from)
+        self._order, self._round, self._attempt = attempt.order, None, None
+        views = packing.unpack(gathered.extras, extras)
+        copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
+        return Reduced(gathered.notes, copies, partial(self._apply_shared, used))
+
+    def close(self) -> None:
+        """Remove the hooks and free the buffers. Each `.grad` stays as it is."""
+        self._drop_attempt()
+        for hook in self._hooks:
+            hook.remove()
+        for bucket in self._buckets:
+            bucket.provide(0)
+        self._scratch, self._group = Scratch(), None
+        self._forget_local()
+
+    def _on_gradient(self, at: int, _: Tensor) -> None:
+        if (attempt := self._attempt) is not None:
+            attempt.on_gradient(at)
+
+    def _in_step(self, position: int) -> bool:
+        return 0 <= position < self._local.root[1]
+
+    def _end_microbatch(self) -> None:
+        self._weight = 1.0
+        for gradient in self._gradients:
+            gradient.parameter.grad = None
+
+    def _start(self, round: ReduceGroup) -> Attempt:
+        self._drop_attempt()
+        group, root = round.group, self._local.root
+        covers = None
+        if self._exact:
+            if sorted(p for share in round.shares for p in share) != list(range(root[1])):
+                raise ValueError(f"{round.shares} do not hold each of {root[1]} positions once")
+            covers = [tree.cover(root, share) for share in round.shares]
+        if group is not self._group:
+            self._group, self._order = group, list(range(len(self._buckets)))
+            layout = repr([(g.dtype, g.shape, g.strides) for g in self._gradients]).encode()
+            group.submit(
+                partial(notes.compare_layouts, group, xxhash.xxh3_64_intdigest(layout) >> 1)
+            )
+        summation = StripedSum(group, covers, self._scratch)
+        self._round = round
+        self._attempt = Attempt(
+            group, self._gradients, self._buckets, self._order, summation, exact=self._exact
+        )
+        return self._attempt
+
+    def _drop_attempt(self) -> None:
+        attempt, self._round, self._attempt = self._attempt, None, None
+        if attempt is not None and attempt.under_way:
+            # Its peers expect the remaining buckets, and its thread may be using the buffers.
+            attempt.group.abandon()
+
+    def _apply_shared(self, used: Sequence[int], divisor: float) -> None:
+        self._forget_local()
+        for bucket in self._buckets:
+            _divide(bucket.buffers[0], divisor)
+            for at, view in bucket.views[0].items():
+                if used[at]:
+                    self._gradients[at].assign(view)
+
+    def _apply_own(self, divisor: float) -> None:
+        local = self._local
+        for gradient, total, used in zip(self._gradients, local.whole(), local.used, strict=True):
+            if used:
+                values = gradient.empty().fill_(-0.0) if total is None else total
+                gradient.assign(_divide(values, divisor))
+        self._forget_local()
+
+    def _forget_local(self) -> None:
+        self._local = LocalSum(self._gradients, 0, exact=self._exact)
+
+
+def _divide(values: Tensor, divisor: float) -> Tensor:
+    return values if divisor == 1 else values.div_(divisor)

@@ -1,0 +1,1 @@
+"""The ways to sum a bucket over a group."""

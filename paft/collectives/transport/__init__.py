@@ -1,0 +1,1 @@
+"""Groups that can be aborted, over gloo or NCCL."""

@@ -1,0 +1,236 @@
+"""All that is particular to GPUs: the side stream, the NCCL link and the on-device digest."""
+
+import ipaddress
+import os
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
+
+Stream = torch.cuda.Stream
+
+_FOREVER = timedelta(days=3650)
+_POLL_SECONDS = 50e-6
+_ROW_WORDS = 4096
+
+
+class SideStream:
+    """The stream on which a group's thread works. On the CPU it does nothing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = _side_stream(device) if device.type == "cuda" else None
+
+    def adopt(self) -> None:
+        """Make it the calling thread's stream."""
+        if self._stream is not None:
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
+
+    def mark(self, streams: Iterable[Stream]) -> list[torch.cuda.Event]:
+        """Mark the work queued so far on `streams` and on the caller's own."""
+        if self._stream is None:
+            return []
+        own = torch.cuda.current_stream(self._stream.device)
+        return [stream.record_event() for stream in {own, *streams}]
+
+    def follow(self, marks: Iterable[torch.cuda.Event]) -> None:
+        if self._stream is not None:
+            for mark in marks:
+                self._stream.wait_event(mark)
+
+    def join(self) -> None:
+        """Order the caller's stream after it, without blocking the host."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+
+@cache
+def _side_stream(device: torch.device) -> Stream:
+    # One for all generations, because the allocator caches memory per stream.
+    return Stream(device, priority=-1)
+
+
+def indexed(device: torch.device) -> torch.device:
+    """Spell out a bare "cuda", which another thread would read as another GPU."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def stream_of(tensor: Tensor) -> Stream:
+    return torch.cuda.current_stream(tensor.device)
+
+
+class NcclLink:
+    def __init__(
+        self, meet: Meet, index: int, size: int, address: str, device: torch.device
+    ) -> None:
+        self._meet, self._store = meet, _UniqueId(meet)
+        self._index, self._size, self._address, self._device = index, size, address, device
+        self._group: Any = None
+        self._interrupted = threading.Event()
+        self._under_way: deque[torch.cuda.Event] = deque()  # one after each queued operation
+        self.exchanges = 0
+
+    @blames_peers
+    def connect(self) -> None:
+        self._meet("nccl", b"")  # NCCL holds nothing, and no timeout runs, while a peer is late
+        if ipaddress.ip_address(self._address).is_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes no address
+
+        options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout = _FOREVER
+        options.config.blocking = 0
+        # An abort waits for a communicator that is still connecting, so that needs a bound.
+        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "300")
+        # On an error torch's watchdog must neither end the process nor sleep on the group's lock.
+        with _variables(
+            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
+            TORCH_NCCL_DUMP_ON_TIMEOUT="0",
+            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="0",
+        ):
+            backend = dist.ProcessGroupNCCL(self._store, self._index, self._size, options)
+        group: Any = dist.ProcessGroup(self._store, self._index, self._size)
+        group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
+        group._register_backend(self._device, dist.ProcessGroup.BackendType.NCCL, backend)
+        self._group = group
+        self._check()
+        with _variables(TORCH_NCCL_RANKS_PER_ROOT=str(max(128, self._size))):  # one unique id
+            backend.eager_connect_single_device(self._device)
+        # NCCL connects on first use, under a timeout, so use it now while everyone is here.
+        words = torch.zeros(self._size, 1, device=self._device)
+        peers = [member for member in range(self._size) if member != self._index]
+        self.all_reduce(words)
+        self.exchange(
+            peers, [(p, words[self._index]) for p in peers], [(p, words[p]) for p in peers]
+        )
+        self._drain()
+
+    @blames_peers
+    def exchange(
+        self, peers: Sequence[int], sends: Sequence[Message] = (), receives: Sequence[Message] = ()
+    ) -> None:
+        self._check()
+        if not sends and not receives:
+            return self._drain()
+        outgoing = [(peer, self._on_device(tensor)) for peer, tensor in sends]
+        incoming = [
+            (peer, tensor if tensor.is_cuda else torch.empty_like(tensor, device=self._device))
+            for peer, tensor in receives
+        ]
+        self._group._start_coalescing(self._device)
+        for peer, tensor in outgoing:
+            self._group.send([tensor], peer, 0)
+        for peer, tensor in incoming:
+            self._group.recv([tensor], peer, 0)
+        self._group._end_coalescing(self._device).wait()
+        self._mark()
+        if not all(tensor.is_cuda for _, tensor in receives):
+            self._drain()
+            for (_, tensor), (_, received) in zip(receives, incoming, strict=True):
+                if tensor is not received:
+                    tensor.copy_(received)
+        return None
+
+    @blames_peers
+    def all_reduce(self, tensor: Tensor) -> None:
+        self._check()
+        self._group.allreduce([tensor]).wait()  # the stream waits, not the host
+        self._mark()
+
+    def received(self) -> int:
+        return 0
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+        if self._group is not None:
+            self._group.abort()
+
+    def release(self) -> None:
+        """Aborted kernels end by themselves, and `SideStream.join` orders later work after them."""
+
+    def close(self) -> None:
+        self._group = None
+
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        # From pageable memory the copy would hold the host until the stream gets to it.
+        if tensor.is_cuda:
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _mark(self) -> None:
+        self._under_way.append(torch.cuda.current_stream().record_event())
+
+    def _drain(self) -> None:
+        self._mark()
+        while self._under_way:
+            if self._under_way[0].query():
+                self._under_way.popleft()
+                self.exchanges += 1
+            elif self._interrupted.wait(_POLL_SECONDS):
+                break
+        # An aborted kernel ends as if it had succeeded, and leaves rubbish.
+        self._check()
+
+    def _check(self) -> None:
+        if self._interrupted.is_set():
+            raise GroupError("the group was aborted")
+
+
+@contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    """Settings for this group, and not for the user's."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+class _UniqueId(Store):
+    """Carries NCCL's unique id, which member 0 sets and the others get."""
+
+    def __init__(self, meet: Meet) -> None:
+        super().__init__()
+        self._meet = meet
+
+    def set(self, key: str, value: Any) -> None:
+        if key != "exception_dump":  # the watchdog's signal, for which no peer would come
+            self._meet(f"nccl/{key}", bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._meet(f"nccl/{key}", b"")[0]
+
+    def check(self, keys: list[str]) -> bool:
+        """torch polls for requests to dump its flight recorder; none comes this way."""
+        return False
+
+
+def row_sums(data: Tensor) -> Tensor:
+    """Condense bytes on their own device, 2048 to 1, such that any flipped bit shows.
+
+    Each 32-bit word is multiplied by an odd key, which is invertible modulo 2**64.
+    """
+    if data.numel() % (4 * _ROW_WORDS) or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(-data.numel() % (4 * _ROW_WORDS))])
+    return (data.view(torch.int32).view(-1, _ROW_WORDS) * _keys(data.device)).sum(dim=1)
+
+
+@cache
+def _keys(device: torch.device) -> Tensor:
+    keys = [xxhash.xxh3_64_intdigest(b"", seed=word) >> 1 | 1 for word in range(_ROW_WORDS)]
+    return torch.tensor(keys, dtype=torch.int64, device=device)

@@ -1,0 +1,212 @@
+"""A group of rank i of every replica, for one generation, that can be abandoned at any moment."""
+
+import atexit
+import os
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Generic, TypeVar
+
+import torch
+
+from paft.collectives.transport import cuda
+from paft.collectives.transport.gloo import GlooLink
+from paft.collectives.transport.interface import GroupError, Meet, RendezvousStore, Transport
+from paft.collectives.transport.traffic import Gauge, Traffic
+from paft.system import threads
+
+__all__ = ["Group", "GroupError", "RendezvousStore", "Task"]
+
+T = TypeVar("T")
+
+# How long the end of the process waits for a group to close: one that is connected always does.
+_EXIT_SECONDS_CONNECTED = 10.0
+_EXIT_SECONDS_CONNECTING = 0.2
+
+_unclosed: set["Group"] = set()
+
+
+class Task(Generic[T]):
+    """Something queued on a group's thread."""
+
+    def __init__(self, group: "Group") -> None:
+        self._group = group
+        self._result: list[T] = []
+
+    def wait(self) -> T:
+        """Block until it has run. Raises GroupError if the group ends first, or has ended."""
+        group = self._group
+        with group._finished:
+            group._finished.wait_for(lambda: self._result or group._failure)
+        group.check()
+        group._stream.join()
+        return self._result[0]
+
+
+class Group:
+    """Runs communication in order on its own thread, so that callers wait only on what aborts."""
+
+    def __init__(
+        self, board: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
+    ) -> None:
+        self.index, self.size, self.device = index, size, cuda.indexed(device)
+        self.peers = [member for member in range(size) if member != index]
+        self._failure: str | threads.ThreadError | None = None
+        self._ended = threading.Event()
+        self._queue: deque[Callable[[Transport], None]] = deque()
+        self._queued = threading.Semaphore(0)
+        self._finished = threading.Condition()
+        self._running = threading.Lock()
+        self._connected = self._closed = False
+        self._stream = cuda.SideStream(self.device)
+        self._gauge: Gauge | None = None
+        if size == 1:
+            return
+        link = _link_for(partial(self._meet, board), index, size, address, self.device)
+        self._gauge = Gauge(link)
+        # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
+        self._worker = threads.start("paft-group", partial(self._work, link), self._fail)
+        try:
+            # Should it fail, nothing can stop the backend writing to tensors but the process's end.
+            self._closer = threads.start("paft-group-closer", partial(self._close, link))
+        except threads.ThreadError as error:
+            self._fail(error)
+            raise
+        _unclosed.add(self)
+        if self._closed:
+            _unclosed.discard(self)
+
+    def abort(self) -> None:
+        """End the group: every current and later wait raises GroupError. Never blocks."""
+        self._fail("the group was aborted")
+
+    def check(self) -> None:
+        """Raise GroupError if the group has ended, or ThreadError if by this process's fault."""
+        if isinstance(self._failure, threads.ThreadError):
+            raise self._failure
+        if self._failure is not None:
+            raise GroupError(self._failure)
+
+    def traffic(self) -> Traffic:
+        """How data has moved since the last call."""
+        if not self._gauge or self._failure:
+            return "still"
+        return self._gauge.look(busy=self._running.locked())
+
+    def submit(self, job: Callable[[Transport], T], streams: Iterable[cuda.Stream] = ()) -> Task[T]:
+        """Queue `job`, to run after what is now queued on the caller's stream and on `streams`.
+
+        Members that communicate must submit their matching jobs in the same order. A job that
+        raises ends the group. Unless that is a GroupError, another group would not mend it.
+        """
+        task: Task[T] = Task(self)
+        marks = self._stream.mark(streams)
+
+        def run(link: Transport) -> None:
+            self._stream.follow(marks)
+            task._result.append(job(link))
+
+        if self._failure is None:
+            self._queue.append(run)
+            self._queued.release()
+        return task
+
+    def abandon(self) -> None:
+        """Abort, and wait the few milliseconds until no job can touch its tensors any more."""
+        self.abort()
+        with self._running:
+            self._stream.join()
+
+    def _fail(self, reason: str | threads.ThreadError) -> None:
+        with self._finished:
+            self._failure = self._failure or reason
+            self._finished.notify_all()
+        self._queued.release()
+        self._ended.set()
+
+    def _meet(self, board: RendezvousStore, name: str, value: bytes) -> list[bytes]:
+        task: Task[list[bytes]] = Task(self)
+
+        def visit() -> None:
+            try:
+                board.put(f"{name}/{self.index}", value)
+                values = [board.get(f"{name}/{peer}") for peer in self.peers]
+            except GroupError as error:
+                self._fail(f"member {self.index} of {self.size} could not meet its peers: {error}")
+            else:
+                values.insert(self.index, value)
+                with self._finished:
+                    task._result.append(values)
+                    self._finished.notify_all()
+
+        # The caller is inside a backend's constructor, which an abort must free whatever the board
+        # does. An abandoned visit ends with the board's generation.
+        visitor = threads.start("paft-group-visitor", visit, self._fail)
+        values = task.wait()
+        visitor.join()
+        return values
+
+    def _work(self, link: Transport) -> None:
+        self._stream.adopt()
+        self._connected = self._attempt(link.connect)
+        while self._failure is None:
+            self._queued.acquire()
+            with self._running:
+                if self._failure is None:
+                    self._attempt(partial(self._queue.popleft(), link))
+                if self._failure is not None:
+                    link.release()
+            with self._finished:
+                self._finished.notify_all()
+        self._queue.clear()
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        try:
+            action()
+            return True
+        except GroupError as error:
+            self._fail(f"member {self.index} of {self.size}: {error}")
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or they would keep the backend open
+            self._fail(threads.ThreadError("paft-group", error))
+        return False
+
+    def _close(self, link: Transport) -> None:
+        self._ended.wait()
+        with suppress(RuntimeError):  # a backend that has already failed may say so again
+            link.interrupt()
+        self._worker.join()
+        with suppress(RuntimeError):  # it may have finished connecting in between
+            link.interrupt()
+        link.release()
+        link.close()
+        self._closed = True
+        _unclosed.discard(self)
+
+
+def _link_for(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
+    backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
+    if backend not in ("", "gloo", "nccl"):
+        raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
+    if device.type == "cuda" and backend != "gloo":
+        return cuda.NcclLink(meet, index, size, address, device)
+    return GlooLink(meet, index, size, address)
+
+
+@atexit.register
+def _close_all() -> None:
+    # A thread that returns from torch while the interpreter shuts down aborts the process.
+    groups, start = list(_unclosed), time.monotonic()
+    for group in groups:
+        group.abort()
+    for group in groups:
+        group._closer.join(max(0, start + _EXIT_SECONDS_CONNECTING - time.monotonic()))
+        if group._connected:
+            group._closer.join(_EXIT_SECONDS_CONNECTED)
+
+
+os.register_at_fork(after_in_child=_unclosed.clear)

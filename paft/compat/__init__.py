@@ -1,0 +1,1 @@
+"""Every patch and private name of torch and the C library."""

@@ -1,0 +1,238 @@
+"""A rank's connection to the job. Rank 0 speaks for its replica and relays for the other ranks."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import msgspec
+import zmq
+
+from paft.control import sockets, wire
+from paft.protocol.member import Member, Notice, RankReport
+from paft.protocol.messages import Dismiss, Greeting, Plan
+from paft.system import threads
+
+BEAT = 0.25
+RANK_BEAT = 1.0
+RANK_SILENCE = 5.0  # after this, a rank no longer counts as waiting for others
+COORDINATOR_SILENCE = 120.0
+RELAY_SILENCE = 600.0
+GREETING_BEATS = 240
+LINGER_MS = 500
+
+Deliver = Callable[[Notice | wire.Entries], None]
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """Where a process stands in the job."""
+
+    coordinator: str
+    life: int
+    replica: int
+    rank: int
+    size: int
+    address: str  # the IP address to listen on
+
+
+class Listener(Protocol):
+    """What a link calls, on its thread."""
+
+    def deliver(self, message: Notice | wire.Entries) -> None: ...
+
+    def has_moved(self) -> bool:
+        """Whether data has come from peers since the last beat."""
+
+    def fail(self, error: threads.ThreadError) -> None:
+        """The link is dead."""
+
+
+class Connection:
+    """Owns a thread that does all the talking."""
+
+    def __init__(
+        self,
+        place: RankInfo,
+        report: RankReport,
+        listener: Listener,
+        broadcast: Callable[[str], str],
+    ) -> None:
+        """``broadcast`` hands rank 0's text to every rank of the replica."""
+        self.report = report  # replace it at will: it goes out with the next beat, or a push
+        self._listener = listener
+        self._moves = 0  # beats in which data moved
+        self._context = zmq.Context()
+        self._outbox: deque[wire.Relayed | Literal["report", "close"]] = deque(["report"])
+        self._bell = os.eventfd(1, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._end: _Relay | _Rank
+        if place.rank:
+            self._end = _Rank(self._context, broadcast(""), place.rank, listener.deliver)
+        else:
+            self._end = _Relay(self._context, place, listener.deliver, broadcast)
+        self._thread = threads.start("paft-link", self._run, listener.fail)
+
+    def push(self) -> None:
+        self._post("report")
+
+    def send(self, message: wire.Relayed) -> None:
+        self._post(message)
+
+    def close(self) -> None:
+        self._post("close")
+        self._thread.join()
+        bell, self._bell = self._bell, -1
+        os.close(bell)
+        self._context.destroy(LINGER_MS)
+
+    def _post(self, message: wire.Relayed | Literal["report", "close"]) -> None:
+        self._outbox.append(message)
+        if self._bell >= 0:
+            os.eventfd_write(self._bell, 1)
+
+    def _run(self) -> None:
+        end, poller, beaten = self._end, zmq.Poller(), time.monotonic()
+        poller.register(self._bell, zmq.POLLIN)
+        for socket in end.sockets:
+            poller.register(socket, zmq.POLLIN)
+        while True:
+            # Until it is connected a socket takes nothing, so wake as soon as it does.
+            poller.modify(end.sockets[0], zmq.POLLIN | (zmq.POLLOUT if end.owes else 0))
+            ready = dict(poller.poll(int(end.beat * 1000)))
+            if self._bell in ready:
+                os.eventfd_read(self._bell)
+            end.receive()
+            while self._outbox:
+                if (message := self._outbox.popleft()) == "close":
+                    end.flush()
+                    return
+                end.take(self._report() if isinstance(message, str) else message)
+            if (now := time.monotonic()) - beaten >= end.beat:
+                beaten = now
+                self._moves += self._listener.has_moved()
+                end.pulse(self._report())
+            end.flush()
+
+    def _report(self) -> RankReport:
+        """Data that moves is progress, although the training thread stands and waits for it."""
+        report, replace = self.report, msgspec.structs.replace
+        progress = report.activity.progress + self._moves
+        return replace(report, activity=replace(report.activity, progress=progress))
+
+
+class _Rank:
+    beat = RANK_BEAT
+    owes = False
+
+    def __init__(self, context: sockets.Context, relay: str, rank: int, deliver: Deliver) -> None:
+        self.sockets = [sockets.connect(context, relay, str(rank), queue=True)]
+        self._relay, self._deliver = relay, deliver
+        self._unanswered = 0
+
+    def receive(self) -> None:
+        for (data,) in sockets.drain(self.sockets[0]):
+            self._unanswered = 0
+            if not isinstance(message := wire.from_relay.decode(data), Greeting):
+                self._deliver(message)
+
+    def take(self, message: RankReport | wire.Relayed) -> None:
+        sockets.offer(self.sockets[0], wire.encode(message))
+
+    def pulse(self, report: RankReport) -> None:
+        self.take(report)
+        self._unanswered += 1
+        if self._unanswered * RANK_BEAT > RELAY_SILENCE:
+            self._deliver(Dismiss(0, f"waited {RELAY_SILENCE:.0f} s for rank 0 at {self._relay}"))
+
+    def flush(self) -> None:
+        pass
+
+
+class _Relay:
+    beat = BEAT
+
+    def __init__(
+        self,
+        context: sockets.Context,
+        place: RankInfo,
+        deliver: Deliver,
+        broadcast: Callable[[str], str],
+    ) -> None:
+        self._place, self._deliver = place, deliver
+        self._member = Member(place.life, place.replica, place.size)
+        name = f"{wire.MEMBER_PREFIX}{place.life}"
+        self.sockets = [sockets.connect(context, place.coordinator, name)]
+        if place.size > 1:
+            router, address = sockets.listen(context, f"{place.address}:0")
+            self.sockets.append(router)
+            broadcast(address)
+        self._relayed: deque[wire.Relayed] = deque()
+        self._due = False  # a status is to be sent
+        self._said: object = None
+        self._beats = self._answered = 0  # beats, not seconds: a stopped process blames nobody
+        self._ranks: dict[int, tuple[int, RankReport]] = {}
+
+    @property
+    def owes(self) -> bool:
+        return self._due or bool(self._relayed)
+
+    def receive(self) -> None:
+        for (data,) in sockets.drain(self.sockets[0]):
+            message, self._answered = wire.from_coordinator.decode(data), self._beats
+            if isinstance(message, wire.Entries):
+                self._send(message.rank, message)
+                continue
+            finish = isinstance(message, Plan) and message.kind == "finish"
+            self._due |= finish or message.epoch > self._member.epoch
+            self._announce(self._member.hear(message))
+        if self._place.size > 1:
+            for _, data in sockets.drain(self.sockets[1]):
+                self.take(wire.from_rank.decode(data))
+
+    def take(self, message: RankReport | wire.Relayed) -> None:
+        if not isinstance(message, RankReport):
+            self._relayed.append(message)
+            return
+        self._ranks[message.rank] = self._beats, message
+        self._announce(self._member.report(message))
+        news = self._member.news()
+        self._due |= news != self._said
+        self._said = news
+
+    def pulse(self, report: RankReport) -> None:
+        self._beats += 1
+        self.take(report)
+        self._due = True
+        if self._beats % GREETING_BEATS == 0:
+            for rank in range(1, self._place.size):
+                self.sockets[1].send_multipart([str(rank).encode(), wire.encode(Greeting(0))])
+        for heard, last in self._ranks.values():
+            if (self._beats - heard) * BEAT > RANK_SILENCE:
+                busy = msgspec.structs.replace(last.activity, waiting=False)
+                self._member.report(msgspec.structs.replace(last, activity=busy))
+        if (self._beats - self._answered) * BEAT > COORDINATOR_SILENCE:
+            self._answered = self._beats
+            where = self._place.coordinator
+            reason = f"waited {COORDINATOR_SILENCE:.0f} s for the coordinator at {where}"
+            self._announce([Dismiss(self._member.epoch, reason)])
+
+    def flush(self) -> None:
+        dealer = self.sockets[0]
+        if self._due:
+            status = self._member.status()
+            self._due = status is not None and not sockets.offer(dealer, wire.encode(status))
+        while self._relayed and sockets.offer(dealer, wire.encode(self._relayed[0])):
+            self._relayed.popleft()
+
+    def _announce(self, notices: list[Notice]) -> None:
+        for notice in notices:
+            for rank in reversed(range(self._place.size)):
+                self._send(rank, notice)
+
+    def _send(self, rank: int, message: Notice | wire.Entries) -> None:
+        if rank:
+            self.sockets[1].send_multipart([str(rank).encode(), wire.encode(message)])
+        else:
+            self._deliver(message)

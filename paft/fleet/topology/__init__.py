@@ -1,0 +1,1 @@
+"""Platforms, racks and slots, and which replica runs where."""

@@ -1,0 +1,1 @@
+"""A run's accounts and status as text, a page or metrics."""

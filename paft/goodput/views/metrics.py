@@ -1,0 +1,119 @@
+"""Serves a live run's accounts to Prometheus."""
+
+from __future__ import annotations
+
+import copy
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Self, get_args
+
+from paft.events import SlotState
+from paft.goodput.accounting import Accountant
+from paft.goodput.log import Tail
+from paft.goodput.replicas import ReplicaState
+from paft.goodput.status import Standing
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+class MetricsError(Exception):
+    """The metrics cannot be served."""
+
+
+def serve(run_dir: Path, port: int) -> MetricsServer:
+    """Serve on loopback from a thread, until ``close``. The log need not exist yet."""
+    return MetricsServer(run_dir, port)
+
+
+class MetricsServer:
+    def __init__(self, run_dir: Path, port: int) -> None:
+        try:
+            import prometheus_client
+        except ImportError:
+            raise MetricsError(
+                "--metrics-port needs prometheus-client; run `pip install prometheus-client`."
+            ) from None
+        if not 0 <= port <= 65535:
+            raise MetricsError(f"--metrics-port {port} is not a port; give one up to 65535.")
+        registry = prometheus_client.CollectorRegistry()
+        registry.register(_Collector(run_dir))
+        try:
+            self._server, self._thread = prometheus_client.start_http_server(
+                port, "127.0.0.1", registry
+            )
+        except OSError as error:
+            raise MetricsError(
+                f"cannot serve metrics on port {port}: {error.strerror}; "
+                "choose another --metrics-port."
+            ) from None
+        except RuntimeError as error:  # its thread
+            raise MetricsError(f"cannot serve metrics: {error}; raise `ulimit -u`.") from None
+        self.port = self._server.server_port
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Collector:
+    """Reads on in the log at each scrape, so that it costs nothing in between."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._tail = Tail(run_dir)
+        self._accountant = Accountant(listed=0)
+        self._standing = Standing()
+        self._lock = threading.Lock()  # each scrape has its own thread
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        with self._lock:
+            for event in self._tail.read():
+                self._accountant.add(event)
+                self._standing.add(event)
+            report = copy.deepcopy(self._accountant).close(time.time())
+            replicas = Counter(each.state for each in self._standing.roster.replicas.values())
+            slots = Counter(each.state for each in self._standing.slots.values())
+
+        yield GaugeMetricFamily("paft_goodput", "Productive over wall time", report.goodput)
+        yield GaugeMetricFamily("paft_step", "The newest committed step", report.step)
+        if report.mtbi_slot_hours is not None:
+            yield GaugeMetricFamily(
+                "paft_mtbi_slot_hours", "Mean time between interruptions", report.mtbi_slot_hours
+            )
+        for name, text, value in (
+            ("wall_seconds", "Wall time", report.wall_seconds),
+            ("commits", "Steps committed, including those lost later", report.commits),
+            ("retried_steps", "Steps that were retried", report.retried_steps),
+            ("lost_steps", "Steps undone by rollbacks and relaunches", report.lost_steps),
+            ("rollbacks", "Rollbacks", report.rollbacks),
+            ("checkpoints", "Checkpoints that became durable", report.checkpoints),
+        ):
+            yield CounterMetricFamily(f"paft_{name}", text, value)
+
+        causes = CounterMetricFamily("paft_interruptions", "Interruptions", labels=["cause"])
+        for cause, tally in report.causes.items():
+            causes.add_metric([cause], tally.count)
+        yield causes
+
+        # The parts are gauges, as a rollback moves time from productive to lost_work.
+        for name, text, label, values in (
+            ("time_seconds", "Wall time by part", "part", report.parts.items()),
+            ("replicas", "Replicas", "state", [(s, replicas[s]) for s in get_args(ReplicaState)]),
+            ("slots", "Slots", "state", [(s, slots[s]) for s in get_args(SlotState)]),
+        ):
+            gauge = GaugeMetricFamily(f"paft_{name}", text, labels=[label])
+            for key, amount in values:
+                gauge.add_metric([key], amount)
+            yield gauge

@@ -1,0 +1,95 @@
+"""A run's status on the terminal: the step, the replicas and a map of the racks."""
+
+import time
+from collections import Counter
+
+from rich.text import Text
+
+from paft.events import SlotState
+from paft.goodput.status import RackStatus, ReplicaStatus, RunStatus
+from paft.text import counted, duration, name_slots, printable
+
+_GLYPHS: dict[SlotState, tuple[str, str]] = {
+    "active": ("#", "green"),
+    "spare": ("o", "cyan"),
+    "reserve": (".", "dim"),
+    "quarantined": ("Q", "bold yellow"),
+    "retired": ("X", "bold red"),
+    "drained": ("D", "bold magenta"),
+    "away": ("-", "red"),
+}
+_SOUND = ("active", "spare", "reserve")
+_COLOURS = {"training": "green", "starting": "yellow", "down": "red", "ended": "dim"}
+_MOST_ROWS = 16  # of replicas, and of racks; beyond that, those in trouble go first
+
+
+def draw_status(status: RunStatus) -> Text:
+    """As ``Text``, so that rich reads no markup in what workers wrote."""
+    blocks = [[_headline(status)], _replicas(status.replicas), _racks(status.racks)]
+    blocks.append(
+        [
+            Text.assemble(
+                (time.strftime("%H:%M:%S  ", time.localtime(line.time)), "dim"), line.text
+            )
+            for line in status.recent
+        ]
+    )
+    return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
+
+
+def _headline(status: RunStatus) -> Text:
+    facts = []
+    if status.step_seconds is not None and status.seconds_since_commit is not None:
+        ago = duration(status.seconds_since_commit)
+        facts.append(f"last step {duration(status.step_seconds)}, {ago} ago")
+    if status.checkpoint_step is not None:
+        facts.append(f"checkpoint at step {status.checkpoint_step:,}")
+    if status.waiting_for is not None:
+        facts.append(f"waiting for {counted(status.waiting_for, 'replica')}")
+    head = f"{status.state}, at step {status.step:,}"
+    return Text.assemble((head, "bold"), *(f"; {fact}" for fact in facts))
+
+
+def _replicas(replicas: list[ReplicaStatus]) -> list[Text]:
+    if not replicas:
+        return []
+    states = Counter(replica.state for replica in replicas)
+    tally = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+    lines = [Text(f"{counted(len(replicas), 'replica')}: {tally}")]
+    shown = sorted(replicas, key=lambda replica: replica.state == "training")[:_MOST_ROWS]
+    for replica in sorted(shown, key=lambda replica: replica.replica):
+        restarts = f"; {counted(replica.restarts, 'restart')}" if replica.restarts else ""
+        lines.append(
+            Text.assemble(
+                f"{replica.replica:>6}  ",
+                (f"{replica.state:<10}", _COLOURS[replica.state]),
+                printable(name_slots(replica.slots)) + restarts,
+            )
+        )
+    return lines + _rest(len(replicas) - len(shown))
+
+
+def _racks(racks: list[RackStatus]) -> list[Text]:
+    if not racks:
+        return []
+    states = Counter(slot.state for rack in racks for slot in rack.slots)
+    legend = Text(", ").join(
+        Text.assemble(f"{states[state]:,} {state} ", glyph)
+        for state, glyph in _GLYPHS.items()
+        if states[state]
+    )
+    lines = [Text.assemble(f"{counted(len(racks), 'rack')}: ", legend)]
+    shown = sorted(racks, key=lambda rack: all(slot.state in _SOUND for slot in rack.slots))
+    shown = shown[:_MOST_ROWS]
+    building = None if racks[0].building != racks[-1].building else racks[0].building
+    for rack in sorted(shown, key=lambda rack: rack.rack):
+        if rack.building != building:
+            building = rack.building
+            lines.append(Text(f"  building {building}"))
+        glyphs = (_GLYPHS[slot.state] for slot in rack.slots)
+        lines.append(Text.assemble(f"{rack.rack:>6}  ", *glyphs))
+    return lines + _rest(len(racks) - len(shown))
+
+
+def _rest(count: int) -> list[Text]:
+    return [Text(f"        and {count:,} more; --json lists all", "dim")] if count else []

@@ -1,0 +1,98 @@
+"""A report as rows of words, which the terminal and the page both show."""
+
+import shlex
+from dataclasses import dataclass
+
+from paft.goodput.summary import PART_NAMES, Interruption, Part, Report
+from paft.text import counted, duration, name_replicas, printable, shortened
+
+_FEW_STEPS = 5
+_LONGEST_TEXT = 200  # characters
+_ONLY_IF_ANY: tuple[Part, ...] = ("between_launches", "under_way")
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    prose: tuple[int, ...]  # the columns that are not numbers
+    note: str = ""
+
+
+def headline(report: Report) -> str:
+    launches = f", in {report.launches} launches" if report.launches > 1 else ""
+    replicas = name_replicas(report.replicas, report.replica_size)
+    return f"{report.state}, at step {report.step:,}, with {replicas}{launches}"
+
+
+def command(report: Report) -> str:
+    return printable(shlex.join(report.command))
+
+
+def mtbi(report: Report) -> str | None:
+    hours = report.mtbi_slot_hours
+    if hours is None:
+        return None
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def shown_parts(report: Report) -> list[Part]:
+    return [part for part, seconds in report.parts.items() if seconds or part not in _ONLY_IF_ANY]
+
+
+def parts_table(report: Report) -> Table:
+    timed = [(PART_NAMES[part], report.parts[part]) for part in shown_parts(report)]
+    rows: list[tuple[str, ...]] = [
+        (name, duration(seconds), f"{seconds / (report.wall_seconds or 1):.1%}")
+        for name, seconds in [*timed, ("wall time", report.wall_seconds)]
+    ]
+    note = ""
+    if report.undisturbed_steps < min(_FEW_STEPS, report.commits - 1):
+        steps = counted(report.undisturbed_steps, "undisturbed step")
+        note = f"With {steps} to measure by, this split is rough."
+    return Table(("part", "time", "share"), rows, (0,), note)
+
+
+def costs_table(report: Report) -> Table:
+    costs = report.costs
+    means = {
+        "an undisturbed step": costs.step_seconds,
+        "the stall of a retried step": costs.stall_seconds,
+        "until a lost replica is back": costs.rejoin_seconds,
+        "a rollback, without lost work": costs.rollback_seconds,
+        "the stall of a checkpoint": costs.checkpoint_stall_seconds,
+    }
+    rows: list[tuple[str, ...]] = [
+        (name, "-" if seconds is None else duration(seconds)) for name, seconds in means.items()
+    ]
+    return Table(("of", "time"), rows, (0,))
+
+
+def causes_table(report: Report) -> Table:
+    tallies = sorted(report.causes.items(), key=lambda item: -item[1].cost_seconds)
+    rows: list[tuple[str, ...]] = [
+        (cause, f"{tally.count:,}", duration(tally.cost_seconds)) for cause, tally in tallies
+    ]
+    return Table(("cause", "interruptions", "cost"), rows, (0,))
+
+
+def interruptions_table(report: Report, most: int) -> Table:
+    rows = [_row(loss) for loss in report.interruptions[-most:]]
+    note = ""
+    if report.interruption_count > len(rows):
+        note = f"The last {len(rows)} of {report.interruption_count:,}; --json lists more."
+    return Table(("at", "step", "replica", "slot", "cost", "back in", "cause"), rows, (3, 6), note)
+
+
+def _row(loss: Interruption) -> tuple[str, ...]:
+    text = shortened(loss.text, _LONGEST_TEXT)
+    notes = ["injected"] * loss.injected + ["rollback"] * loss.rolled_back
+    return (
+        duration(loss.at_seconds),
+        f"{loss.step:,}",
+        "all" if loss.replica is None else str(loss.replica),
+        printable(loss.slot or "-"),
+        duration(loss.cost_seconds),
+        "-" if loss.rejoin_seconds is None else duration(loss.rejoin_seconds),
+        printable(f"{loss.cause}: {text}") + (f" ({', '.join(notes)})" if notes else ""),
+    )

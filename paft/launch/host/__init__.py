@@ -1,0 +1,1 @@
+"""What this machine offers, and checks of its health."""

@@ -1,0 +1,79 @@
+"""Runs the health checks that the supervisor asks for."""
+
+import os
+import signal
+from contextlib import ExitStack, suppress
+
+from paft.fleet.messages import Check
+from paft.launch.host.machine import Machine
+from paft.launch.loop import Loop
+from paft.launch.output.logs import Logs
+from paft.launch.restarts import ending
+from paft.launch.workers.forking import HealthCheck
+from paft.launch.workers.processes import FROZEN_AFTER, Process, Processes
+
+PATIENCE = 600.0  # seconds for the slot to fall vacant and the check to end
+_MOST_OUTPUT = 1 << 20  # bytes, from its end
+
+
+class Checks:
+    def __init__(
+        self, command: str | None, machine: Machine, processes: Processes, loop: Loop
+    ) -> None:
+        self._command, self._machine, self._processes = command, machine, processes
+        self._loop = loop
+        self._deadlines: dict[int, float] = {}
+        self._running: dict[int, Process] = {}
+        self.results: dict[int, str] = {}  # the flaw, or nothing
+        self.changed = False
+
+    def match(self, checks: tuple[Check, ...], logs: Logs) -> None:
+        for number in self._deadlines.keys() - {check.id for check in checks}:
+            del self._deadlines[number]
+            self.results.pop(number, None)
+            if process := self._running.pop(number, None):
+                self._processes.signal(process, signal.SIGKILL)
+        for check in checks:
+            deadline = self._deadlines.setdefault(check.id, self._loop.now + PATIENCE)
+            if check.id in self.results:
+                continue
+            if self._loop.now > deadline:
+                self._finish(check, f"no answer in {PATIENCE:g} s")
+            elif process := self._running.get(check.id):
+                stopped = process.stopped_at
+                if stopped is not None and self._loop.now - stopped > FROZEN_AFTER:
+                    self._finish(check, "it was stopped")
+            elif self._processes.ready and check.slot not in self._processes.occupied():
+                with suppress(OSError):  # no flaw of the slot, so it is tried again
+                    self._start(check, logs)
+
+    def _start(self, check: Check, logs: Logs) -> None:
+        with ExitStack() as undo:
+            # In memory, or a full disk would fail any check that prints.
+            descriptors = [os.memfd_create("paft-check")]
+            undo.callback(os.close, descriptors[0])
+            for _ in "stdout", "stderr":
+                descriptors.append(os.dup(descriptors[0]))
+                undo.callback(os.close, descriptors[-1])
+            undo.pop_all()
+        output, *streams = descriptors
+
+        def on_end(code: int) -> None:
+            said = os.pread(output, _MOST_OUTPUT, max(0, os.fstat(output).st_size - _MOST_OUTPUT))
+            os.close(output)
+            logs.replace(f"check-slot{check.slot.replace('/', '-')}.log", said)
+            if self._running.pop(check.id, None):
+                self._finish(check, _flaw(code, said) if code else "")
+
+        variables = self._machine.slot_variables(check.slot, [check.device])
+        self._running[check.id] = self._processes.fork(
+            HealthCheck(self._command), variables, streams, on_end
+        )
+
+    def _finish(self, check: Check, flaw: str) -> None:
+        self.results[check.id] = flaw
+        self.changed = True
+
+
+def _flaw(code: int, said: bytes) -> str:
+    return said.decode(errors="replace").strip().rpartition("\n")[2][:300] or ending(code)

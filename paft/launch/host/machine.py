@@ -1,0 +1,136 @@
+"""What this machine gives its workers: an address, devices, shared memory and variables."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import secrets
+import shutil
+import socket
+from pathlib import Path
+
+import psutil
+
+from paft.control import sockets
+from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
+from paft.launch.options import Options, refusal
+
+SHARED_MEMORY = Path("/dev/shm")
+_PREFIX = "paft-launcher-"
+_MEETING_BYTES = 1 << 20
+
+
+class Machine:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.name = socket.gethostname()
+        if options.settings.hosts > 1:
+            self.name += f"-{options.host}"
+        coordinator = sockets.split_address(options.address.split(",")[0])[0]
+        self.loopback = sockets.is_loopback(coordinator)
+        self.address = "127.0.0.1" if self.loopback else sockets.address_towards(coordinator)
+        self._devices = _devices()
+        # A rank holds a socket for each of its peers, and the launcher five files for each rank.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+        _sweep()
+        self.scratch = SHARED_MEMORY / f"{_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
+        self.memory = self.scratch / "memory"
+        try:
+            with contextlib.ExitStack() as undo:
+                self.scratch.mkdir(mode=0o700)
+                undo.callback(self.scratch.rmdir)
+                self._lock = os.open(self.scratch, os.O_RDONLY)
+                undo.callback(os.close, self._lock)
+                fcntl.flock(self._lock, fcntl.LOCK_EX)
+                self.memory.mkdir()
+                undo.pop_all()
+        except OSError as error:
+            raise refusal(f"write to {SHARED_MEMORY}", error, "mount a tmpfs there") from None
+
+    def store_file(self, life: int) -> str | None:
+        """Where a replica's ranks can meet. With None they use TCP."""
+        with contextlib.suppress(OSError):
+            if self.loopback and shutil.disk_usage(self.scratch).free >= _MEETING_BYTES:
+                return str(self.scratch / f"{life}.store")
+        return None
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        os.close(self._lock)
+
+    def environment(self) -> dict[str, str]:
+        """For the fork server, and so for every worker."""
+        defaults, settings = {"OMP_NUM_THREADS": "1"}, self._options.settings
+        if self._devices:
+            # Else an error between replicas makes the script's own NCCL group end the process.
+            defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+            # Else torch.cuda.is_available() in a preloaded module spoils CUDA for every fork.
+            defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+            if settings.hosts == 1 and len(self._devices) < settings.slots_a_host:
+                defaults["PAFT_BACKEND"] = "gloo"  # NCCL refuses two ranks on one GPU
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self.address for address in addresses):
+                defaults["GLOO_SOCKET_IFNAME"] = interface
+        # An outer torchrun's store is for the launchers, not for a replica.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        return defaults | inherited
+
+    def rank_variables(
+        self, assignment: Assignment, seat: RankAssignment, at: RendezvousAddress
+    ) -> dict[str, str]:
+        size = self._options.settings.layout.replica_size
+        variables = {
+            "RANK": seat.rank,
+            "WORLD_SIZE": size,
+            "LOCAL_RANK": assignment.seats.index(seat),
+            "LOCAL_WORLD_SIZE": len(assignment.seats),
+            "GROUP_RANK": assignment.group,
+            "GROUP_WORLD_SIZE": assignment.groups,
+            "ROLE_RANK": seat.rank,
+            "ROLE_WORLD_SIZE": size,
+            "MASTER_ADDR": at.address,
+            "MASTER_PORT": at.port,
+            "PAFT_REPLICA": assignment.replica,
+        }
+        devices = [other.device for other in assignment.seats]
+        return {k: str(v) for k, v in variables.items()} | self.slot_variables(seat.slot, devices)
+
+    def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
+        """With these, ``LOCAL_RANK`` selects the slot's GPU. Surplus slots share the GPUs."""
+        if not self._devices:
+            return {"PAFT_SLOT": slot}
+        first = self._options.neighbour * self._options.settings.slots_a_host
+        chosen = (self._devices[(first + device) % len(self._devices)] for device in devices)
+        return {"PAFT_SLOT": slot, "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(chosen))}
+
+
+def reserve_port(address: str, port: int = 0) -> socket.socket:
+    """While it is open the kernel gives the port to nobody else, yet a server can bind it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind((address, port))
+    except OSError:
+        holder.close()
+        raise
+    return holder
+
+
+def _devices() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name.strip() for name in visible.split(",") if name.strip()]
+    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def _sweep() -> None:
+    """Remove what was left when a launcher and its fork server were both killed."""
+    for memory in SHARED_MEMORY.glob(f"{_PREFIX}*/memory"):
+        with contextlib.suppress(OSError):
+            folder = os.open(memory.parent, os.O_RDONLY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(memory.parent)
+            finally:
+                os.close(folder)

@@ -1,0 +1,1 @@
+"""The launcher's terminal and its workers' logs."""

@@ -1,0 +1,138 @@
+"""This host's workers: started and ended until they are the ones that the supervisor wants."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from paft.fleet.messages import Assignment, Exited, RankAssignment, RendezvousAddress, Running
+from paft.fleet.worker import WorkerSpec
+from paft.launch.host.machine import Machine, reserve_port
+from paft.launch.loop import Loop
+from paft.launch.options import Options
+from paft.launch.output.logs import Logs
+from paft.launch.output.terminal import Terminal
+from paft.launch.workers.processes import Processes
+from paft.launch.workers.worker import Worker
+
+
+@dataclass
+class _Part:
+    """The ranks of one life that run here."""
+
+    meeting: RendezvousAddress
+    port: socket.socket | None  # held here if rank 0 is
+    workers: list[Worker] = field(default_factory=list)
+
+
+class WorkerGroup:
+    def __init__(
+        self,
+        options: Options,
+        machine: Machine,
+        processes: Processes,
+        loop: Loop,
+        terminal: Terminal,
+    ) -> None:
+        self._options, self._machine, self._processes = options, machine, processes
+        self._loop, self._terminal = loop, terminal
+        self._parts: dict[int, _Part] = {}  # by life
+        self._dead: dict[Worker, None] = {}  # in the order of their deaths
+        self._short = False  # the last start failed
+        self.changed = False
+
+    def workers(self, life: int | None = None, rank: int | None = None) -> Iterator[Worker]:
+        for number, part in self._parts.items():
+            if life in (None, number):
+                yield from (w for w in part.workers if rank in (None, w.ticket.rank))
+
+    def running(self) -> tuple[Running, ...]:
+        return tuple(worker.state() for worker in self.workers() if not worker.exited)
+
+    def exited(self) -> tuple[Exited, ...]:
+        return tuple(worker.exited for worker in self._dead if worker.exited)
+
+    def meetings(self) -> dict[int, RendezvousAddress]:
+        return {life: part.meeting for life, part in self._parts.items() if part.port}
+
+    def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Logs) -> None:
+        wanted = {assignment.life: assignment for assignment in assignments}
+        for life in self._parts.keys() - wanted.keys():
+            for worker in self._parts[life].workers:
+                worker.end()
+            if all(worker.exited for worker in self._parts[life].workers):
+                self._discard(self._parts.pop(life))
+        if not self._processes.ready or not (new := sorted(wanted.keys() - self._parts.keys())):
+            return
+        occupied = self._processes.occupied()
+        for assignment in map(wanted.__getitem__, new):
+            can_meet = assignment.meeting or assignment.group == 0
+            if can_meet and occupied.isdisjoint(seat.slot for seat in assignment.seats):
+                try:
+                    self._start(assignment, coordinator, logs)
+                except OSError as error:
+                    if not self._short:
+                        self._terminal.say(f"cannot start a worker ({error.strerror}); waiting")
+                    self._short = True
+
+    def _start(self, assignment: Assignment, coordinator: str, logs: Logs) -> None:
+        """Starts all of its ranks, or raises ``OSError`` and starts none."""
+        machine = self._machine
+        with ExitStack() as undo:
+            if assignment.group == 0:
+                port = undo.enter_context(reserve_port(machine.address))
+                file = machine.store_file(assignment.life)
+                part = _Part(RendezvousAddress(machine.address, port.getsockname()[1], file), port)
+            else:
+                assert assignment.meeting
+                part = _Part(assignment.meeting, None)
+            for seat in assignment.seats:
+                listener = None
+                if seat.rank == 0 and not part.meeting.file:
+                    listener = reserve_port(machine.address, part.meeting.port)
+                part.workers.append(self._worker(assignment, seat, coordinator, logs))
+                part.workers[-1].prepare(undo, listener)
+            undo.pop_all()
+        self._parts[assignment.life] = part
+        for seat, worker in zip(assignment.seats, part.workers, strict=True):
+            variables = machine.rank_variables(assignment, seat, part.meeting)
+            worker.start(self._processes, variables, part.meeting.file)
+        self.changed, self._short = True, False
+
+    def _worker(
+        self, assignment: Assignment, seat: RankAssignment, coordinator: str, logs: Logs
+    ) -> Worker:
+        machine, life = self._machine, assignment.life
+        ticket = WorkerSpec(
+            coordinator=coordinator,
+            life=life,
+            replica=assignment.replica,
+            rank=seat.rank,
+            replica_size=self._options.settings.layout.replica_size,
+            first_leader=assignment.first_leader,
+            host=machine.name,
+            address=machine.address,
+            memory_dir=str(machine.memory),
+            beacon=-1,  # only the forked process knows the numbers of its descriptors
+            channel=-1,
+            tripwires=seat.tripwires,
+        )
+
+        def on_change() -> None:
+            self.changed = True
+            if worker.exited:
+                self._dead[worker] = None
+
+        worker = Worker(ticket, logs, self._loop, self._terminal, on_change)
+        return worker
+
+    def _discard(self, part: _Part) -> None:
+        for worker in part.workers:
+            del self._dead[worker]
+        if part.port:
+            part.port.close()
+            if part.meeting.file:
+                with suppress(OSError):
+                    for file in self._machine.scratch.glob(f"{Path(part.meeting.file).name}.*"):
+                        file.unlink(missing_ok=True)

@@ -1,0 +1,243 @@
+"""One rank's process, as its launcher sees it: its output, its messages and its end."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from paft.events import Cause, CauseKind
+from paft.fleet.messages import Exited, Running, Trip
+from paft.fleet.worker import (
+    FromWorker,
+    Imported,
+    Leading,
+    Raised,
+    Release,
+    Tripped,
+    WorkerProgress,
+    WorkerSpec,
+)
+from paft.launch.loop import Loop
+from paft.launch.output.logs import Logs
+from paft.launch.output.terminal import STDERR, STDOUT, Terminal
+from paft.launch.restarts import ending
+from paft.launch.workers.entry import STACK_SIGNAL
+from paft.launch.workers.forking import PACKET_BYTES, Script
+from paft.launch.workers.processes import FROZEN_AFTER, Processes
+
+_STACK_WAIT = 2.0
+_LAST_WORDS = 4000  # bytes of stderr
+_ECHO = re.compile(
+    r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|Dist(Network|Store)Error"
+    r"|ncclRemoteError"
+)
+_MESSAGES: msgspec.json.Decoder[FromWorker] = msgspec.json.Decoder(FromWorker)
+
+
+class Worker:
+    def __init__(
+        self,
+        ticket: WorkerSpec,
+        logs: Logs,
+        loop: Loop,
+        terminal: Terminal,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.ticket = ticket
+        self.exited: Exited | None = None
+        self.saving_stack = False
+        self.has_imported = False  # and waits to hear that it may go on
+        self._ending = False
+        self._loop, self._terminal, self._on_change = loop, terminal, on_change
+        self._logs = logs
+        self._name = f"replica{ticket.replica}-life{ticket.life}-rank{ticket.rank}"
+        self._leads = ticket.first_leader and ticket.rank == 0
+        self._arrived = False
+        self._trip: Trip | None = None
+        self._trips = 0
+        self._raised: Raised | None = None
+        self._last_words = b""
+        self._pipes: dict[int, int] = {}  # by the stream that each stands for
+
+    def prepare(self, undo: contextlib.ExitStack, listener: socket.socket | None) -> None:
+        """Open all that it needs. Raises ``OSError``; ``undo`` then closes what there is."""
+
+        def held(descriptor: int) -> int:
+            undo.callback(os.close, descriptor)
+            undo.callback(self._loop.forget, descriptor)
+            return descriptor
+
+        self._far = [held(listener.detach())] if listener else []
+        pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._channel, channel = undo.enter_context(pair[0]), held(pair[1].detach())
+        undo.callback(self._loop.forget, self._channel.fileno())
+        streams = []
+        for stream in (STDOUT, STDERR):
+            self._pipes[stream], writing = map(held, os.pipe())
+            os.set_blocking(self._pipes[stream], False)
+            streams.append(writing)
+        self._channel.setblocking(False)
+        for near in (self._channel.fileno(), *self._pipes.values()):
+            self._loop.watch(near, self._listen)
+        # Not in /dev/shm, which may be full.
+        self._beacon = held(os.memfd_create("paft-beacon"))
+        self._stacks = held(os.memfd_create("paft-stacks"))
+        files = [held(os.dup(file)) for file in (self._beacon, self._stacks)]
+        self._far[:0] = [*streams, channel, *files]
+
+    def start(
+        self, processes: Processes, environment: dict[str, str], store_file: str | None
+    ) -> None:
+        self._processes = processes
+        self._log(b"")
+        task = Script(msgspec.json.encode(self.ticket), store_file)
+        self.process = processes.fork(task, environment, self._far, self._ended)
+
+    def state(self) -> Running:
+        frozen = None
+        if (since := self.process.stopped_at) is not None and self._loop.now - since > FROZEN_AFTER:
+            frozen = self._cause("frozen", "it is stopped", unnoticed=self._loop.now - since)
+        ticket = self.ticket
+        return Running(
+            ticket.life, ticket.rank, self._has_arrived(), self._leads, frozen, self._trip
+        )
+
+    def release(self, serial: int, release: Release) -> None:
+        if self._trip and self._trip.serial == serial and not self.exited:
+            self._trip = None
+            self._answer(release)
+
+    def vouch(self) -> None:
+        if self.has_imported and not self.exited:
+            self.has_imported = False
+            self._answer(Release())
+
+    def end(self, save_stack: bool = False) -> None:
+        if self._ending:
+            return
+        self._ending, self.saving_stack = True, save_stack
+        if save_stack:
+            self._processes.signal(self.process, STACK_SIGNAL)
+            self._loop.later(_STACK_WAIT, self._kill)
+        else:
+            self._kill()
+
+    def drain(self) -> None:
+        """Pass on what it has written. It must be dead, or this might go on for ever."""
+        for _ in range(64):
+            if not self.exited and not self._read():
+                return
+
+    def _answer(self, release: Release) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.send(msgspec.json.encode(release))
+
+    def _kill(self) -> None:
+        self.saving_stack = False
+        self._processes.signal(self.process, signal.SIGKILL)
+
+    def _listen(self) -> None:
+        self._read()
+
+    def _read(self) -> bool:
+        # Output is read first: a change of leadership that came before it has then arrived too.
+        output = {stream: self._read_pipe(stream) for stream in list(self._pipes)}
+        led = self._leads
+        self._read_channel()
+        for stream, data in output.items():
+            if data:
+                self._log(data)
+                if stream == STDERR:
+                    self._last_words = (self._last_words + data)[-_LAST_WORDS:]
+                if led or self._leads:
+                    self._terminal.pass_through(stream, data)
+        return any(output.values())
+
+    def _read_pipe(self, stream: int) -> bytes:
+        try:
+            data = os.read(self._pipes[stream], 1 << 16)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._close_pipe(stream)
+        return data
+
+    def _close_pipe(self, stream: int) -> None:
+        self._loop.forget(self._pipes[stream])
+        os.close(self._pipes.pop(stream))
+
+    def _read_channel(self) -> None:
+        while True:
+            try:
+                packet = self._channel.recv(PACKET_BYTES)
+            except BlockingIOError:
+                return
+            except ConnectionError:  # it left a release unread; its own packets still follow
+                continue
+            if not packet:
+                self._loop.forget(self._channel.fileno())
+                return
+            match _MESSAGES.decode(packet):
+                case Leading(leads):
+                    self._leads = leads
+                case Tripped(step, phase):
+                    self._trips += 1
+                    self._trip = Trip(self._trips, step, phase)
+                case Imported():
+                    self.has_imported = True
+                case Raised() as raised:
+                    self._raised = raised
+            self._on_change()
+
+    def _log(self, data: bytes) -> None:
+        self._logs.append(f"{self._name}.log", data)
+
+    def _ended(self, code: int) -> None:
+        self.drain()
+        for stream in list(self._pipes):
+            self._close_pipe(stream)
+        self._loop.forget(self._channel.fileno())
+        self._channel.close()
+        self.exited, self.saving_stack = self._explain(code), False
+        if stacks := _contents(self._stacks):
+            self._logs.replace(f"{self._name}.stack", stacks)
+        os.close(self._stacks)
+        os.close(self._beacon)
+        self._on_change()
+
+    def _explain(self, code: int) -> Exited:
+        last_words = self._last_words.decode(errors="replace")
+        if self._raised:
+            self._log(self._raised.traceback.encode())
+            cause = self._cause("error", self._raised.text, self._raised.traceback)
+        elif code < 0:
+            crashed = "Fatal Python error" in last_words
+            cause = self._cause("killed", ending(code), last_words if crashed else "")
+        elif code:
+            cause = self._cause("error", ending(code), last_words)
+        else:
+            cause = self._cause("error", "the script ended before the job was over")
+        echo = bool(_ECHO.search(cause.text if self._raised else cause.traceback))
+        return Exited(self.ticket.life, code, cause, self._has_arrived(), echo)
+
+    def _has_arrived(self) -> bool:
+        self._arrived = self._arrived or os.fstat(self._beacon).st_size > 0
+        return self._arrived
+
+    def _cause(self, kind: CauseKind, text: str, trace: str = "", unnoticed: float = 0.0) -> Cause:
+        cause = Cause(kind, text, self.ticket.rank, traceback=trace, unnoticed=unnoticed)
+        try:
+            beacon = msgspec.json.decode(
+                _contents(self._beacon).partition(b"\n")[0], type=WorkerProgress
+            )
+        except msgspec.DecodeError:
+            return cause
+        return msgspec.structs.replace(cause, **msgspec.structs.asdict(beacon))
+
+
+def _contents(descriptor: int) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)

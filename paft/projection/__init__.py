@@ -1,0 +1,1 @@
+"""What a job would do on a cluster: the planner and the simulator."""

@@ -1,0 +1,68 @@
+"""What follows when replicas compare their settings, their restored states or their digests."""
+
+from collections import Counter
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+import msgspec
+
+from paft.protocol.messages import Found, JobSettings, Vote
+
+
+def difference(ours: JobSettings, theirs: JobSettings) -> str | None:
+    """Name the first setting that differs, with both values. One may be unknown to either."""
+    left, right = _flatten(ours), _flatten(theirs)
+    name = next((name for name in left if left[name] != right.get(name, left[name])), None)
+    if name is None:
+        return None
+    remedy = "; seed or sort whatever splits, shuffles or lists it" * ("of the data" in name)
+    return f"{name} is {right[name]}, not {left[name]}{remedy}"
+
+
+def _flatten(settings: JobSettings) -> dict[str, object]:
+    fields = msgspec.structs.asdict(settings)
+    return dict(fields.pop("described")) | fields
+
+
+def newest(votes: Mapping[int, Vote]) -> tuple[Found, set[int]]:
+    """The state to start from, and who has exactly that already."""
+    found = {life: vote.found for life, vote in votes.items() if vote.found}
+
+    def age(life: int) -> tuple[int, int]:
+        branch = found[life].branch
+        serial = 0 if found[life].source == "resume_from" else branch.serial if branch else -1
+        return serial, found[life].step
+
+    best = max(found, key=age)
+    same = {
+        life
+        for life in found
+        if age(life) == age(best) and votes[life].digest == votes[best].digest
+    }
+    serial = max(each.latest_serial for each in found.values())
+    return msgspec.structs.replace(found[best], latest_serial=serial), same
+
+
+@dataclass(frozen=True)
+class Verdict:
+    agreed: bool = False
+    odd: frozenset[int] = frozenset()
+    spread: bool = False  # the fault may be in everyone's state, so only a rollback undoes it
+
+
+def judge(votes: Mapping[int, Vote], unverified: Set[int]) -> Verdict:
+    """Compare digests. ``unverified`` gave gradients since their digests last agreed.
+
+    A digest is taken after the member's backward passes and judged before they are committed, so
+    an odd member that was verified in the step before has done no harm.
+    """
+    digests = {life: vote.digest for life, vote in votes.items() if vote.digest is not None}
+    if not digests:
+        return Verdict()
+    ((usual, holders),) = Counter(digests.values()).most_common(1)
+    if holders == len(digests):
+        return Verdict(agreed=len(digests) == len(votes))
+    if 2 * holders <= len(digests):
+        return Verdict(odd=frozenset(digests), spread=True)
+    odd = frozenset(life for life, digest in digests.items() if digest != usual)
+    return Verdict(odd=odd, spread=not odd.isdisjoint(unverified))

@@ -1,0 +1,52 @@
+"""When a state is verified, snapshotted and checkpointed, and by whom."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable, Mapping
+
+from paft.protocol.messages import JobSettings, Keep, Vote
+
+SNAPSHOT_SHARE = 0.01  # of training time
+
+
+class Cadence:
+    def __init__(self) -> None:
+        self._last = float("-inf")
+        self._costs: deque[float] = deque(maxlen=3)
+
+    def record(self, votes: Iterable[Vote]) -> None:
+        if cost := max(vote.snapshot_cost for vote in votes):
+            self._costs.append(cost)
+
+    def keep(self, settings: JobSettings, step: int, now: float) -> Keep:
+        """Where the state after ``step`` goes."""
+        keep: Keep = ""
+        if is_due(step, settings.checkpoint_every):
+            keep = "storage"
+        elif settings.snapshot_every is None:
+            # One slow snapshot must not put the next a hundred times as far off.
+            cost = statistics.median_low(self._costs or [0.0])
+            keep = "memory" if (now - self._last) * SNAPSHOT_SHARE >= cost else ""
+        elif is_due(step, settings.snapshot_every):
+            keep = "memory"
+        if keep:
+            self._last = now
+        return keep
+
+
+def is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def keepers(
+    keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]]
+) -> dict[int, Keep]:
+    """The leader stages the state, and so does the replica that shares the fewest hosts with it.
+
+    ``hosts`` gives the host of each rank of the intact replicas.
+    """
+    first = leader if leader is not None and leader in hosts else next(iter(hosts))
+    apart = [life for life in hosts if all(map(str.__ne__, hosts[life], hosts[first]))]
+    own = set(hosts[first])
+    second = min(apart, key=lambda life: len(own.intersection(hosts[life])), default=None)
+    return {first: keep} if second is None else {first: keep, second: "memory"}

@@ -1,0 +1,1 @@
+"""A rank's lines to its coordinator, its launcher and its peers."""

@@ -1,0 +1,1 @@
+"""Heals, saves and restores of the training state."""

@@ -1,0 +1,156 @@
+"""A job's snapshots and checkpoints. A state counts only once the replicas' digests agree on it."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+from torch import Tensor
+
+from paft import events
+from paft.checkpoint import tiers
+from paft.checkpoint.errors import CheckpointError, StorageError
+from paft.protocol.messages import Branch, Found, Keep, State, StateId
+from paft.training.data.source import Feed
+from paft.training.recovery.restoring import Restoring
+from paft.training.state.train_state import TrainState
+
+STORAGE_PATIENCE = 300.0  # seconds for which a rollback or the last save waits for storage
+STORAGE_PAUSE = 0.5
+
+
+class Saving:
+    def __init__(
+        self,
+        make_tiers: Callable[[Callable[[tiers.Notice], None]], tiers.Tiers],
+        state: TrainState,
+        feed: Feed,
+        *,
+        gradients: bool,
+    ) -> None:
+        self._tiers, self._state, self._feed = make_tiers(self._notice), state, feed
+        self._keeps_gradients = gradients
+        self._gradients: list[tuple[Tensor, Tensor | None]] = []
+        self._branch: Branch | None = None
+        self._prepared = False
+        self._staged: tuple[StateId, Keep] | None = None
+        self._confirmed: tuple[StateId, Keep] | None = None
+        self._uploading = self._stored = -1  # steps
+        self.steps = 0
+        self.tell: Callable[[events.Saving | events.Note], None] = lambda _: None
+
+    @property
+    def uploading(self) -> bool:
+        return self._stored < self._uploading
+
+    @property
+    def unstaged(self) -> bool:
+        return self._tiers.unstaged
+
+    @property
+    def copy_seconds(self) -> float:
+        return self._tiers.copy_seconds
+
+    def restore(self, *, rollback: bool) -> Found:
+        if not rollback:
+            self._tiers.probe()
+        restoring = Restoring(self._state, self._feed, self.steps)
+        restored = self._restore(rollback=rollback)
+        cursor, serial = restoring.finish(restored, rollback=rollback), self._tiers.latest_serial()
+        if restored is None:
+            return Found("scratch", latest_serial=serial)
+        if restored.source == "storage":
+            self._stored = restored.step
+        branch = Branch(*msgspec.structs.astuple(restored.branch))
+        return Found(restored.source, restored.step, cursor, branch, serial)
+
+    def adopt(self, state: State, *, leads: bool) -> None:
+        if leads and not self._prepared:
+            self._prepared = True
+            self._tiers.prepare(self._state.entries())
+        if state.branch != self._branch:
+            self._branch = state.branch
+            self._tiers.begin(tiers.Branch(*msgspec.structs.astuple(state.branch)))
+            self._stored = self._stored if self._stored == state.step else -1
+
+    def hold_gradients(self) -> None:
+        """The loop may clear ``.grad`` before the step's state is staged."""
+        if self._keeps_gradients:
+            self._gradients = [(p, p.grad) for p in self._state.parameters]
+
+    def stage(self, state: State, keep: Keep, *, stopped: bool = False) -> None:
+        if (state.id, keep) in (self._staged, self._confirmed):
+            return
+        self.settle(agreed=False)
+        # The step's body may have resized a parameter.
+        gradients = [(p, g) for p, g in self._gradients if g is None or g.shape == p.shape]
+        cleared = [parameter for parameter, _ in gradients if parameter.grad is None]
+        for parameter, held in gradients:
+            parameter.grad = held
+        meta = {
+            "data": self._feed.position(state.cursor),
+            "model": self._state.fingerprint,
+            "contents": self._feed.contents,
+            "settings": self._state.settings,
+            "stopped": stopped and state.step < self.steps,
+        }
+        durable = keep == "storage"
+        if self._tiers.stage(state.step, self._state.entries(), durable=durable, meta=meta):
+            self._staged = state.id, keep
+            self._uploading = state.step if durable else self._uploading
+        for parameter in cleared:
+            parameter.grad = None
+
+    def check(self) -> None:
+        """Raise if this job's checkpoints can no longer be stored."""
+        self._tiers.check()
+
+    def wait_copied(self) -> None:
+        self._tiers.wait_copied()
+
+    def settle(self, *, agreed: bool) -> None:
+        if not self._staged:
+            return
+        (_, step), _ = self._staged
+        if agreed:
+            self._tiers.confirm(step)
+            self._confirmed = self._staged
+        else:
+            self._tiers.discard(step)
+            self._uploading = -1
+        self._staged = None
+
+    def save_last(self, state: State, keep: Keep, *, stopped: bool) -> None:
+        """The replicas have agreed on the job's last state: make it durable."""
+        if self._stored == state.step and not self._confirmed:
+            return  # it was restored from there, and no step has been taken since
+        self.stage(state, keep, stopped=stopped)
+        self.settle(agreed=True)
+        self._tiers.wait_copied()
+        if self._confirmed != (state.id, keep):
+            raise CheckpointError(f"the last state, of step {state.step}, could not be staged")
+        if keep == "storage":
+            self.flush(STORAGE_PATIENCE)
+
+    def flush(self, seconds: float) -> None:
+        self._tiers.flush(seconds)
+
+    def close(self) -> None:
+        self._tiers.close()
+
+    def _restore(self, *, rollback: bool) -> tiers.Restored | None:
+        deadline, told = time.monotonic() + STORAGE_PATIENCE * rollback, False
+        while True:
+            try:
+                return self._tiers.restore(self._state.entries(), rollback=rollback)
+            except StorageError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not told:
+                    self.tell(events.Note(f"the rollback waits for storage: {error}"))
+                told = True
+                time.sleep(STORAGE_PAUSE)
+
+    def _notice(self, notice: tiers.Notice) -> None:
+        if notice.kind == "durable":
+            self._stored = max(self._stored, notice.step)
+        self.tell(events.Saving(*notice))

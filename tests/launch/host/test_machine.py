@@ -1,0 +1,87 @@
+import contextlib
+import socket
+
+import pytest
+import torch
+import zmq
+
+from paft.fleet.messages import Assignment, LaunchSettings, Probe, RankAssignment, RendezvousAddress
+from paft.fleet.topology.layout import Layout
+from paft.launch.host import health
+from paft.launch.host.machine import Machine, reserve_port
+from paft.launch.host.probes import Prober
+from paft.launch.loop import Loop
+from paft.launch.options import Options
+from paft.launch.torchrun import Torchrun
+
+OPTIONS = Options(
+    LaunchSettings(Layout.from_flags(replicas=1, replica_size=2, spares=2)), ("a.py",)
+)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4, 5,6,7")
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+    with contextlib.closing(Machine(OPTIONS)) as made:
+        yield made
+
+
+def test_local_rank_selects_the_gpu_of_the_ranks_slot(machine):
+    seats = RankAssignment(0, "0/0", 0), RankAssignment(1, "0/3", 3)
+    seen = machine.rank_variables(
+        Assignment(1, 0, seats), seats[1], RendezvousAddress("a", 1, None)
+    )
+    assert seen["CUDA_VISIBLE_DEVICES"].split(",")[int(seen["LOCAL_RANK"])] == "7"
+
+
+def test_workers_do_not_see_an_outer_torchruns_store(machine):
+    assert "TORCHELASTIC_USE_AGENT_STORE" not in machine.environment()
+
+
+def test_a_launch_removes_the_shared_memory_of_dead_launchers_only(machine):
+    abandoned = machine.scratch.with_name(f"{machine.scratch.name}-abandoned")
+    (abandoned / "memory").mkdir(parents=True)
+    Machine(OPTIONS).close()
+    assert (abandoned.exists(), machine.memory.exists()) == (False, True)
+
+
+def test_torchrun_jobs_on_neighbouring_ports_get_coordinators_that_clash_with_neither():
+    def address(port, local):
+        ranks = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": local, "RANK": "3", "LOCAL_RANK": "1"}
+        master = {"MASTER_ADDR": "node0", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "none"}
+        return Torchrun.detect(ranks | master).address
+
+    assert (address("29500", "4"), address("29501", "2")) == ("127.0.0.1:22500", "node0:22501")
+    assert Torchrun.detect({"RANK": "0", "WORLD_SIZE": "2"}) is None
+
+
+def test_a_probe_names_the_hosts_that_do_not_answer():
+    with contextlib.ExitStack() as stack:
+        loop = stack.enter_context(contextlib.closing(Loop()))
+        prober = stack.enter_context(contextlib.closing(Prober("127.0.0.1", loop)))
+        idle = stack.enter_context(stack.enter_context(zmq.Context()).socket(zmq.PAIR))
+        deaf = stack.enter_context(reserve_port("127.0.0.1"))
+        prober.match((Probe(7, {1: prober.address, 2: f"127.0.0.1:{deaf.getsockname()[1]}"}),))
+        while not prober.results:
+            loop.turn(idle)
+        assert prober.results == {7: (2,)}
+
+
+def test_a_reserved_port_can_still_be_served():
+    with reserve_port("127.0.0.1") as holder, socket.create_server(holder.getsockname()) as server:
+        assert server.getsockname() == holder.getsockname()
+
+
+def test_the_health_check_finds_one_wrong_number_in_a_product(monkeypatch):
+    cpu, multiply = torch.device("cpu"), torch.Tensor.__matmul__
+
+    def faulty(left, right):
+        product = multiply(left, right)
+        if product.is_floating_point():
+            product[3, 5] += 1
+        return product
+
+    assert health.find_flaw(cpu) is None
+    monkeypatch.setattr(torch.Tensor, "__matmul__", faulty)
+    assert "matrix product" in health.find_flaw(cpu)
