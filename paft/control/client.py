@@ -39,7 +39,10 @@ class RankInfo:
 
 
 class Listener(Protocol):
-    """What a link calls, on its thread."""
+    """What a connection calls, on its thread."""
+
+    def report(self) -> RankReport:
+        """What goes out with the next beat, or a push."""
 
     def deliver(self, message: Notice | wire.Entries) -> None: ...
 
@@ -47,31 +50,24 @@ class Listener(Protocol):
         """Whether data has come from peers since the last beat."""
 
     def fail(self, error: threads.ThreadError) -> None:
-        """The link is dead."""
+        """The connection is dead."""
 
 
 class Connection:
     """Owns a thread that does all the talking."""
 
-    def __init__(
-        self,
-        place: RankInfo,
-        report: RankReport,
-        listener: Listener,
-        broadcast: Callable[[str], str],
-    ) -> None:
+    def __init__(self, info: RankInfo, listener: Listener, broadcast: Callable[[str], str]) -> None:
         """``broadcast`` hands rank 0's text to every rank of the replica."""
-        self.report = report  # replace it at will: it goes out with the next beat, or a push
         self._listener = listener
         self._moves = 0  # beats in which data moved
         self._context = zmq.Context()
         self._outbox: deque[wire.Relayed | Literal["report", "close"]] = deque(["report"])
         self._bell = os.eventfd(1, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._end: _Relay | _Rank
-        if place.rank:
-            self._end = _Rank(self._context, broadcast(""), place.rank, listener.deliver)
+        if info.rank:
+            self._end = _Rank(self._context, broadcast(""), info.rank, listener.deliver)
         else:
-            self._end = _Relay(self._context, place, listener.deliver, broadcast)
+            self._end = _Relay(self._context, info, listener.deliver, broadcast)
         self._thread = threads.start("paft-link", self._run, listener.fail)
 
     def push(self) -> None:
@@ -117,7 +113,7 @@ class Connection:
 
     def _report(self) -> RankReport:
         """Data that moves is progress, although the training thread stands and waits for it."""
-        report, replace = self.report, msgspec.structs.replace
+        report, replace = self._listener.report(), msgspec.structs.replace
         progress = report.activity.progress + self._moves
         return replace(report, activity=replace(report.activity, progress=progress))
 
@@ -156,16 +152,16 @@ class _Relay:
     def __init__(
         self,
         context: sockets.Context,
-        place: RankInfo,
+        info: RankInfo,
         deliver: Deliver,
         broadcast: Callable[[str], str],
     ) -> None:
-        self._place, self._deliver = place, deliver
-        self._member = Member(place.life, place.replica, place.size)
-        name = f"{wire.MEMBER_PREFIX}{place.life}"
-        self.sockets = [sockets.connect(context, place.coordinator, name)]
-        if place.size > 1:
-            router, address = sockets.listen(context, f"{place.address}:0")
+        self._info, self._deliver = info, deliver
+        self._member = Member(info.life, info.replica, info.size)
+        name = f"{wire.MEMBER_PREFIX}{info.life}"
+        self.sockets = [sockets.connect(context, info.coordinator, name)]
+        if info.size > 1:
+            router, address = sockets.listen(context, f"{info.address}:0")
             self.sockets.append(router)
             broadcast(address)
         self._relayed: deque[wire.Relayed] = deque()
@@ -187,7 +183,7 @@ class _Relay:
             finish = isinstance(message, Plan) and message.kind == "finish"
             self._due |= finish or message.epoch > self._member.epoch
             self._announce(self._member.hear(message))
-        if self._place.size > 1:
+        if self._info.size > 1:
             for _, data in sockets.drain(self.sockets[1]):
                 self.take(wire.from_rank.decode(data))
 
@@ -206,7 +202,7 @@ class _Relay:
         self.take(report)
         self._due = True
         if self._beats % GREETING_BEATS == 0:
-            for rank in range(1, self._place.size):
+            for rank in range(1, self._info.size):
                 self.sockets[1].send_multipart([str(rank).encode(), wire.encode(Greeting(0))])
         for heard, last in self._ranks.values():
             if (self._beats - heard) * BEAT > RANK_SILENCE:
@@ -214,7 +210,7 @@ class _Relay:
                 self._member.report(msgspec.structs.replace(last, activity=busy))
         if (self._beats - self._answered) * BEAT > COORDINATOR_SILENCE:
             self._answered = self._beats
-            where = self._place.coordinator
+            where = self._info.coordinator
             reason = f"waited {COORDINATOR_SILENCE:.0f} s for the coordinator at {where}"
             self._announce([Dismiss(self._member.epoch, reason)])
 
@@ -228,7 +224,7 @@ class _Relay:
 
     def _announce(self, notices: list[Notice]) -> None:
         for notice in notices:
-            for rank in reversed(range(self._place.size)):
+            for rank in reversed(range(self._info.size)):
                 self._send(rank, notice)
 
     def _send(self, rank: int, message: Notice | wire.Entries) -> None:

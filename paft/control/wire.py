@@ -11,7 +11,7 @@ MEMBER_PREFIX = "life:"
 
 
 class Post(Struct, frozen=True, tag=True):
-    """An entry for the board on which rank ``rank`` of every member finds its peers."""
+    """An entry for the rendezvous in which rank ``rank`` of every member finds its peers."""
 
     group: GroupId
     rank: int

@@ -41,7 +41,7 @@ class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     healed: PlanId | None = None
     trouble: tuple[PlanId, str] | None = None
     vote: Vote | None = None
-    tally: MetricSums | None = None
+    sums: MetricSums | None = None
     quit: int | None = None  # it would stop after this step
     left: bool = False  # and it has broken out of the loop, so it cannot go on
     fatal: str = ""
@@ -52,7 +52,7 @@ class Planned(Struct, frozen=True, tag=True):
     """Every rank gets the same plans in the same order, so all compute the same microbatches."""
 
     plan: Plan
-    tally: MetricSums | None = None  # of the step that this plan commits
+    sums: MetricSums | None = None  # of the step that this plan commits
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -91,14 +91,14 @@ class Member:
         if not isinstance(order, Plan) or (self._plan and order.id <= self._plan.id):
             return []
         last, vote = self._plan, self._vote()
-        commits = bool(last and vote and order.number == last.number + 1)
+        commits = bool(last and vote and order.commits(last))
         if order.state and order.state.id != self._holds:
             if not (order.heals or commits):
                 return [Dismiss(order.epoch, "this replica missed a commit")]
             self._holds = None if order.heals else order.state.id
         self._plan = order
-        tallies = [report.tally for report in self._in_order() if report.tally]
-        return [Planned(order, _pool(tallies) if commits and tallies else None)]
+        sums = [report.sums for report in self._in_order() if report.sums]
+        return [Planned(order, _pool(sums) if commits and sums else None)]
 
     def report(self, report: RankReport) -> list[Notice]:
         self._reports[report.rank] = report
@@ -200,16 +200,16 @@ class Member:
         )
 
 
-def _pool(tallies: Sequence[MetricSums]) -> MetricSums:
+def _pool(sums: Sequence[MetricSums]) -> MetricSums:
     """Ranks average their gradients, so their weights are averaged too.
 
     A rank that gave no weights, such as an early pipeline stage, takes those of the others.
     """
-    weights = [each.weight for each in tallies if each.weighted] or [tallies[0].weight]
+    weights = [each.weight for each in sums if each.weighted] or [sums[0].weight]
     metrics: dict[str, tuple[float, float]] = {}
-    for tally in tallies:
-        for name, (total, weight) in tally.metrics.items():
+    for each in sums:
+        for name, (total, weight) in each.metrics.items():
             before = metrics.get(name, (0.0, 0.0))
             metrics[name] = before[0] + total, before[1] + weight
-    disputed = any(tally.disputed for tally in tallies)
+    disputed = any(each.disputed for each in sums)
     return MetricSums(math.fsum(weights) / len(weights), metrics=metrics, disputed=disputed)

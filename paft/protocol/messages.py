@@ -102,8 +102,16 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
         return self.epoch, self.generation, self.number
 
     @property
+    def step(self) -> int:
+        """The step under way, or the last one while the job closes."""
+        return (self.state.step if self.state else 0) + (self.kind == "train")
+
+    @property
     def heals(self) -> bool:
         return self.index in self.joiners
+
+    def commits(self, last: "Plan") -> bool:
+        return self.number == last.number + 1
 
 
 class Greeting(Struct, frozen=True, tag=True):

@@ -59,7 +59,7 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
     quitters = {life for life in holders if statuses[life].quit and newest.kind == "train"}
     current = {life for life in holders if statuses[life].holds == newest.state.id}
     # One that is a round behind has voted, and its next plan tells it of the commit.
-    behind = {life for life in holders if plans[life].number == newest.number - 1}
+    behind = {life for life in holders if newest.commits(plans[life])}
     members = [
         life
         for life in holders

@@ -13,18 +13,18 @@ from torch.nn.parallel import DistributedDataParallel
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
 from paft.compat.backward import Scaling
 from paft.protocol.member import MetricSums
-from paft.training import tally
+from paft.training import metrics
 from paft.training.errors import JobError
+from paft.training.metrics import MicrobatchRecord, MicrobatchRecords
 from paft.training.state.train_state import TrainState
 from paft.training.state.writes import Run, WriteReport, Writes
-from paft.training.tally import MicrobatchRecord, MicrobatchRecords
 
 _NOTE = msgspec.msgpack.Decoder(tuple[list[MicrobatchRecord], WriteReport])
 
 
 class Accumulation:
     def __init__(self, state: TrainState, *, exact: bool, ranks: int) -> None:
-        self._state, self._exact, self._sharded = state, exact, ranks > 1
+        self._state, self.exact, self._sharded = state, exact, ranks > 1
         self._hooks = ExitStack()
         self._unsynced = False
         for module in (part for model in state.inventory.models for part in model.modules()):
@@ -39,7 +39,7 @@ class Accumulation:
         self._scaling: Scaling | None = None
         self.survey = False  # look for parameters that batches write, in the next step
         self.entry: MicrobatchRecord | None = None  # of the batch that is running
-        self.notes = MicrobatchRecords()
+        self.records = MicrobatchRecords()
         self.done: set[int] = set()
 
     @property
@@ -59,15 +59,15 @@ class Accumulation:
             state.secure()
         state.parameter_writes.begin_step(state.rules, survey=self.survey)
         self._committed = state.statistics.copy()
-        self.writes = Writes(state, exact=self._exact)
-        self.notes, self.done, self._runs, self._run = MicrobatchRecords(), set(), [], []
+        self.writes = Writes(state, exact=self.exact)
+        self.records, self.done, self._runs, self._run = MicrobatchRecords(), set(), [], []
 
     def begin_batch(self, last_in: ReduceGroup | None) -> None:
-        if self._exact and self.done and self._committed:
+        if self.exact and self.done and self._committed:
             self._state.statistics.load(self._committed)
         if last_in:
             self._reducer.overlap(last_in)
-        self.entry = self.notes.begin()
+        self.entry = self.records.begin()
 
     def weigh(self, weight: float) -> None:
         entry = self.entry
@@ -104,32 +104,32 @@ class Accumulation:
                 "a parameter that was frozen when the inner loop began has a gradient; set "
                 "requires_grad before the inner loop"
             )
-        if self._exact and position == 0:
+        if self.exact and position == 0:
             self._first = self._state.statistics.copy()
         self.done.add(position)
         self._run.append(position)
-        if self._exact:
+        if self.exact:
             self._end_run()
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
         """For batches that are run only to see what they write. They count for nothing."""
-        statistics, notes = self._state.statistics, self.notes
+        statistics, records = self._state.statistics, self.records
         if self._committed is not None:
             statistics.load(self._committed)
         kept = [(tensor, tensor.clone()) for tensor in statistics.live()]
-        self.notes = MicrobatchRecords()
+        self.records = MicrobatchRecords()
         try:
             yield
         finally:
-            self.notes = notes
+            self.records = records
             for tensor, value in kept:
                 tensor.copy_(value)
 
     @contextmanager
     def rehearsed_batch(self) -> Iterator[None]:
         self._drop_gradients()
-        self.entry = self.notes.begin()
+        self.entry = self.records.begin()
         try:
             yield
         finally:
@@ -142,17 +142,17 @@ class Accumulation:
             self._scaling.close()
         self.entry = self._scaling = None
 
-    def reduce(self, round_: ReduceGroup, first: int, *, leads: bool) -> tuple[Reduced, MetricSums]:
+    def reduce(self, peers: ReduceGroup, first: int, *, leads: bool) -> tuple[Reduced, MetricSums]:
         self._end_run()
         live = self._state.statistics.live
-        statistics = self._first if self._exact and 0 in self.done else live()
-        own = min(self._runs) if round_.group.index == first else None
-        note = self.notes.entries(), self.writes.note(leads=leads, first=own)
-        reduced = self._reducer.reduce(round_, msgspec.msgpack.encode(note), statistics, first)
+        statistics = self._first if self.exact and 0 in self.done else live()
+        own = min(self._runs) if peers.group.index == first else None
+        note = self.records.entries(), self.writes.note(leads=leads, first=own)
+        reduced = self._reducer.reduce(peers, msgspec.msgpack.encode(note), statistics, first)
         notes = list(map(_NOTE.decode, reduced.notes))
-        self.writes.gather(round_.group, [note for _, note in notes])
+        self.writes.gather(peers.group, [note for _, note in notes])
         entries = [entry for each, _ in notes for entry in each]
-        sums = tally.add_up(entries)
+        sums = metrics.add_up(entries)
         if sums.weight and self.trains and not any(entry.backward for entry in entries):
             raise JobError(
                 "no batch of this step gave a gradient: call loss.backward() inside the inner "
@@ -194,13 +194,13 @@ class Accumulation:
         summed = [parameter for parameter in self._state.parameters if parameter not in frozen]
         # Only a parameter that requires a gradient takes a hook.
         paused = [p.requires_grad_() for p in summed if not p.requires_grad]
-        reducer = Reducer(summed, exact=self._exact, sharded=self._sharded)
+        reducer = Reducer(summed, exact=self.exact, sharded=self._sharded)
         for parameter in paused:
             parameter.requires_grad_(False)
         return reducer
 
     def _watch(self, ddp: DistributedDataParallel) -> None:
-        if self._exact and ddp.process_group.size() > 2 and not ddp.find_unused_parameters:
+        if self.exact and ddp.process_group.size() > 2 and not ddp.find_unused_parameters:
             raise ValueError(
                 "DistributedDataParallel rearranges its buckets after its first pass, so on three "
                 "or more ranks a restarted replica would round differently; with exact=True, "

@@ -15,6 +15,7 @@ from paft.control import client, sockets, wire
 from paft.control.server import Server
 from paft.protocol.member import RankReport
 from paft.protocol.messages import JobSettings, Status
+from paft.protocol.rank import Rank
 from paft.protocol.recovery import ProtocolRecord
 from paft.system.threads import ThreadError
 from paft.training.connection.coordinator import CoordinatorClient
@@ -30,8 +31,8 @@ def test_data_that_arrives_is_progress_to_the_coordinator_and_only_that(monkeypa
         router, address = sockets.listen(context, "127.0.0.1:0")
         stack.callback(router.close)
         place = client.RankInfo(address, 1, 0, 0, 1, "127.0.0.1")
-        report = RankReport(0, "host", JobSettings(1, 1))
-        stack.callback(CoordinatorClient(place, report, torch.device("cpu"), str).close)
+        rank = Rank(RankReport(0, "host", JobSettings(1, 1)), leads=True)
+        stack.callback(CoordinatorClient(place, rank, torch.device("cpu"), str).close)
         heard = [wire.from_member.decode(router.recv_multipart()[1]) for _ in range(12)]
     activities = [message.activity for message in heard if isinstance(message, Status)]
     assert [activity.progress for activity in activities[-5:]] == [2] * 5

@@ -1,20 +1,17 @@
-"""A model of the training process, for the simulation: state is the list of what it applied."""
+"""The real `Rank` and `Member`, around a model of the tensors: a list of the sums applied."""
 
-from collections import deque
-
-from msgspec.structs import replace
-
-from paft.protocol.member import Member, Planned, RankReport, Ready, Stopping
-from paft.protocol.messages import Activity, Dismiss, Found, Plan, Vote
+from paft.protocol.member import Member, RankReport
+from paft.protocol.messages import Dismiss, Found, Plan, Vote
+from paft.protocol.rank import Action, Ended, Fatal, Rank, Trouble, Voted
 
 
 class Life:
-    """One start of a replica, with the real `Member` between its ranks and the coordinator."""
+    """One start of a replica."""
 
     def __init__(self, world, number, replica):
         self.world, self.number, self.replica = world, number, replica
         self.member = Member(number, replica, world.size)
-        self.ranks = [Rank(world, self, rank) for rank in range(world.size)]
+        self.workers = [Worker(world, self, index) for index in range(world.size)]
         self.alive, self.cut_off, self.finished, self.trusted = True, False, False, False
         self.said = None
 
@@ -30,36 +27,31 @@ class Life:
             self.said = news
             self.world.send_status(self)
 
+    def beat(self):
+        for worker in self.workers:
+            if worker.arrived:
+                self.announce(self.member.report(worker.rank.report))
+        self.world.send_status(self)
+
     def announce(self, notices):
         for notice in notices:
-            for rank in self.ranks:
-                rank.deliver(notice)
+            for worker in self.workers:
+                worker.rank.hear(notice)
+                worker.wake()
+            if isinstance(notice, Dismiss):
+                self.world.end(self, notice.reason)
 
 
-class Rank:
+class Worker:
+    """Drives a rank as a training process does. Its generators yield what they wait for."""
+
     def __init__(self, world, life, index):
         self.world, self.life, self.index = world, life, index
-        self.latest = RankReport(index, f"host{life.replica % 2}", world.settings)
-        self.plans, self.ready, self.stopping = deque(), None, None
+        report = RankReport(index, f"host{life.replica % 2}", world.settings)
+        self.rank = Rank(report, leads=life.number == 1)
         self.value = None  # one entry a step: who summed it, and which microbatches
-        self.script, self.until = self.run(), None
-
-    def report(self, **changes):
-        activity = Activity(self.latest.activity.progress + 1)
-        self.latest = replace(self.latest, activity=activity, **changes)
-        self.life.report(self.latest)
-
-    def deliver(self, notice):
-        match notice:
-            case Planned(plan):
-                self.plans.append(plan)
-            case Ready(plan):
-                self.ready = plan
-            case Stopping():
-                self.stopping = notice
-            case Dismiss(_, reason):
-                self.world.end(self.life, reason)
-        self.wake()
+        self.staged, self.uploading, self.arrived = None, False, False
+        self.script, self.until = self.main(), None
 
     def wake(self):
         self.world.soon(self.resume)
@@ -70,88 +62,143 @@ class Rank:
             if self.until is None:
                 self.script = None
 
-    def pause(self):
-        time = self.world.now + self.world.delay()
+    def pause(self, seconds=None):
+        time = self.world.now + (self.world.delay() if seconds is None else seconds)
         self.world.at(time, self.resume)
         yield lambda: self.world.now >= time
 
-    def next_plan(self):
-        yield lambda: self.plans
-        return self.plans.popleft()
+    def main(self):
+        rank, self.arrived = self.rank, True
+        self.life.report(rank.report)
+        try:
+            while (yield from self.run(rank.next_step())):
+                yield from self.step()
+                yield from self.failpoint("optimizer", rank.holds[1])
+                ending = self.world.ending(self, rank.holds[1])
+                if ending == "stop":
+                    rank.stop()
+                elif ending == "break":
+                    yield from self.run(rank.leave())
+                    break
+        except Ended:
+            self.life.finished = True
+        else:
+            self.world.finish(self)
 
-    def run(self):
-        world = self.world
-        self.report()
-        plan, staged, holds = (yield from self.next_plan()), None, None
-        while plan.kind != "finish":
-            last, result = plan, None
-            if plan.state is None:
-                yield from self.restore(plan)
-            elif holds == plan.state.id or not plan.heals or (yield from self.heal(plan)):
-                holds = plan.state.id
+    def step(self):
+        rank, before = self.rank, self.rank.plan.state
+        rank.begin_batches()
+        while True:
+            plan = rank.plan
+            self.world.check_holder(self, plan)
+            microbatches = tuple(map(plan.state.cursor.microbatch, plan.share))
+            rank.work(microbatches[0])
+            yield from self.failpoint("forward", plan.step)
+            yield from self.pause(self.world.pace(self) * len(microbatches) or None)
+            self.world.offer(plan, self, "sum", microbatches)
+            shares = yield from self.collect("sum", range(plan.size))
+            yield from self.failpoint("vote", plan.step)
+            rank.take(shares if isinstance(shares, Trouble) else self.vote())
+            self.speak()
+            yield from self.failpoint("commit", plan.step)
+            if (yield from self.run(rank.outcome())):
+                break
+        assert rank.report.vote.plan == plan.id, "a member does not hold its sum, and it committed"
+        if self.staged == before and rank.plan.agreed:
+            self.store(before)
+        # Another generation's sum has other bytes, as it does without exact=True.
+        result = plan.id, tuple(sorted(each for share in shares for each in share))
+        self.value = (*self.value, result)
+        self.world.applied(rank.plan.state, self.value)
+
+    def run(self, script):
+        result = None
+        while True:
+            try:
+                wanted = script.send(result)
+            except StopIteration as end:
+                return end.value
+            finally:
+                self.speak()
+            result = yield from self.do(wanted)
+
+    def speak(self):
+        if self.rank.urgent:
+            self.rank.sent()
+            self.life.report(self.rank.report)
+
+    def do(self, wanted):
+        world, plan = self.world, self.rank.plan
+        match wanted:
+            case Action.RESTORE:
+                return (yield from self.restore())
+            case Action.HEAL:
+                return (yield from self.heal())
+            case Action.HEAL_AGAIN:
+                states = yield from self.collect("state", plan.donors)
+                return states if isinstance(states, Trouble) else None
+            case Action.PREPARE | Action.DONATE_AGAIN:
                 world.check_holder(self, plan)
-                if plan.kind == "train" and world.stops(self.life, plan.state.step):
-                    plan = yield from self.stop(plan)
-                    continue
                 world.offer(plan, self, "state", self.value)
-                staged = plan.state if plan.keep else staged
-                if plan.kind == "train":
-                    result = yield from self.reduce(plan)
-                elif plan.keep:
-                    world.store(plan.state, self.value)
-                if result or plan.kind != "train":
-                    self.report(vote=Vote(plan.id, hash(self.value) if plan.verify else None))
-            plan = yield from self.next_plan()
-            if last.kind == "train" and plan.state and plan.number == last.number + 1:
-                assert result, "a step was committed for a member that does not hold its sum"
-                if staged == last.state and plan.agreed:
-                    world.store(staged, self.value)
-                self.value, holds = (*self.value, result), plan.state.id
-                world.applied(plan.state, self.value)
-        world.finish(self, plan)
+                self.staged = plan.state if plan.keep else self.staged
+                if plan.index in plan.donors:
+                    yield from self.failpoint("donate", plan.step)
+            case Action.CLOSE:
+                if plan.keep and world.storage_is_broken:
+                    return Fatal("the disk is full")
+                if plan.keep:
+                    self.store(plan.state)
+                return self.vote()
+            case Action.REWIND:
+                pass
+            case _:
+                yield wanted
+        return None
 
-    def restore(self, plan):
+    def failpoint(self, phase, step):
+        if seconds := self.world.failpoint(self, phase, step):
+            yield from self.pause(seconds)
+        yield lambda: self.life.alive
+
+    def vote(self):
+        plan, world = self.rank.plan, self.world
+        digest = hash((self.value, self.life in world.corrupt)) if plan.verify else None
+        return Voted(Vote(plan.id, digest, uploading=self.uploading, pace=world.pace(self)))
+
+    def store(self, state):
+        self.world.store(state, self.value)
+        self.uploading = True
+        self.world.at(self.world.now + self.world.delay(), setattr, self, "uploading", False)
+
+    def restore(self):
+        yield from self.failpoint("restore", 0)
         yield from self.pause()
         state, self.value = self.world.newest()
         found = Found("scratch")
         if state:
             found = Found("memory", state.step, state.cursor, state.branch, state.branch.serial)
-        self.report(vote=Vote(plan.id, hash(self.value), found))
+        return Voted(Vote(self.rank.plan.id, hash(self.value), found))
 
-    def stop(self, plan):
-        self.report(quit=plan.state.step)
-        while plan.kind == "train":
-            plan = yield from self.next_plan()
-        return plan
-
-    def heal(self, plan):
+    def heal(self):
         self.value = None
-        states = yield from self.collect(plan, "state", plan.donors)
-        if not states:
-            return False
+        yield from self.failpoint("heal", self.rank.plan.step)
+        states = yield from self.collect("state", self.rank.plan.donors)
+        if isinstance(states, Trouble):
+            return states
         assert len(set(states)) == 1, "the donors' states differ"
         self.value = states[0]
-        self.report(healed=plan.id)
-        yield lambda: self.ready == plan.id or self.plans
-        return self.ready == plan.id
+        return None
 
-    def reduce(self, plan):
-        self.report(started=plan.state.step + 1)
-        yield from self.pause()
-        self.world.offer(plan, self, "sum", tuple(map(plan.state.cursor.microbatch, plan.share)))
-        shares = yield from self.collect(plan, "sum", range(plan.size))
-        # Another generation's sum has other bytes, as it does without exact=True.
-        return shares and (plan.id, tuple(sorted(each for share in shares for each in share)))
-
-    def collect(self, plan, what, members):
+    def collect(self, what, members):
         """A collective: it may succeed for some members, and fail or hang for others."""
+        rank, plan = self.rank, self.rank.plan
+        rank.wait()
         board = self.world.board(plan, self, what)
         board.waiters.append(self)
-        yield lambda: self.plans or all(member in board.values for member in members)
+        yield lambda: rank.superseded or all(member in board.values for member in members)
         yield from self.pause()
-        if self.plans:
-            return None
+        if rank.superseded:
+            return Trouble("the generation is over")
         if plan.size > 1 and self.world.chance(self.world.group_failures):
-            self.report(trouble=(plan.id, "connection reset"))
-            return None
+            return Trouble("connection reset")
         return [board.values[member] for member in members]

@@ -29,6 +29,8 @@ GIVE_UP = 600.0
 class World:
     """Stands for the network, storage and the supervisor, and checks the invariants."""
 
+    restart_seconds = 0.0
+
     def __init__(self, seed, verbose=False):
         self.random, self.verbose = random.Random(seed), verbose
         pick = self.random.choice
@@ -42,13 +44,19 @@ class World:
         )
         self.config = signals.Configure(self.replicas, self.replicas, pick([1, 1, self.replicas]))
         self.loss, self.group_failures = pick([0, 0.03, 0.15]), pick([0, 0, 0.03])
-        self.stoppers = {r for r in range(self.replicas) if self.chance(0.1)}
+        self.endings = {  # after step 2, by replica and rank
+            (replica, rank): how
+            for replica in range(self.replicas)
+            if self.chance(0.1) and (how := pick(["stop", "break"]))
+            for rank in pick([range(self.size), range(self.size), [0]])
+        }
+        self.storage_is_broken = self.chance(0.03)
         self.faults_left = pick([1, 2, 3, 5])
         self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
         self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
         self.boards = defaultdict(lambda: SimpleNamespace(values={}, waiters=[]))
         self.epoch, self.ledger, self.coordinator = 0, ProtocolRecord(), None
-        self.leaders, self.done = set(), False
+        self.leaders, self.corrupt, self.done = set(), set(), False
 
     def run(self):
         self.restart_coordinator()
@@ -99,7 +107,7 @@ class World:
     def beat(self):
         for life in list(self.lives.values()):
             if not life.finished:
-                self.send_status(life)
+                life.beat()
         self.advance()
         self.at(self.now + BEAT, self.beat)
 
@@ -181,17 +189,17 @@ class World:
     def start(self, replica):
         number = len(self.lives) + len(self.dead) + 1
         life = self.lives[number] = Life(self, number, replica)
-        for rank in life.ranks:
-            self.at(self.now + 5 * self.delay(), rank.resume)
+        for worker in life.workers:
+            self.at(self.now + self.restart_seconds + 5 * self.delay(), worker.resume)
 
-    def end(self, life, reason):
+    def end(self, life, reason, cause=None):
         if life.alive:
             assert "this replica missed" not in reason, "a stale replica was given a plan"
             life.alive = False
             self.leaders.discard(life.number)
             del self.lives[life.number]
             lost = self.dead[life.number] = signals.Lost(
-                life.number, life.replica, Cause("killed", reason, injected=True)
+                life.number, life.replica, cause or Cause("killed", reason, injected=True)
             )
             self.at(self.now + self.delay(), self.signal, lost)
             self.start(life.replica)
@@ -208,35 +216,49 @@ class World:
                 life.trusted = False
                 # One that is cut off cannot be ended, and comes back with its old state.
                 self.at(self.now + (20 if life.cut_off else self.delay()), self.end, life, "out")
-            case signals.Over(outcome, _, members):
-                assert outcome == "done", effect
+            case signals.Over(_, _, members):
+                self.over(effect)
                 # They are released, even one that never hears so: a restart replaces the leader.
                 for life in self.lives.keys() & members:
                     self.lives[life].trusted = False
 
-    def stops(self, life, step):
-        return life.replica in self.stoppers and step == 2
+    def over(self, signal):
+        assert signal.outcome == "done" or self.storage_is_broken, signal
+        self.done |= signal.outcome != "done"
 
-    def finish(self, rank, plan):
-        life = rank.life
-        if not life.finished and plan.leads:
+    # The script.
+
+    def ending(self, worker, step):
+        return self.endings.get((worker.life.replica, worker.index)) if step == 2 else None
+
+    def failpoint(self, worker, phase, step):
+        """Seconds for which the worker stands still here."""
+        return 0
+
+    def pace(self, worker):
+        """Seconds for a microbatch; 0 leaves it to chance."""
+        return 0
+
+    def finish(self, worker):
+        life = worker.life
+        if not life.finished and worker.rank.leads:
             self.leaders.add(life.number)
             assert len(self.leaders) == 1, "two replicas lead the script's ending"
             self.at(self.now + 1.0, self.exit, life)
         life.finished = True
-        steps = (2, 3, self.settings.steps) if self.stoppers else (self.settings.steps,)
-        assert len(rank.value) in steps, "a replica left the loop without the final state"
+        steps = (2, 3, self.settings.steps) if self.endings else (self.settings.steps,)
+        assert len(worker.value) in steps, "a replica left the loop without the final state"
 
     def exit(self, life):
         self.done = life.alive
 
     # Collectives, storage and the invariants.
 
-    def board(self, plan, rank, what):
-        return self.boards[plan.id, rank.index, what]
+    def board(self, plan, worker, what):
+        return self.boards[plan.id, worker.index, what]
 
-    def offer(self, plan, rank, what, value):
-        board = self.board(plan, rank, what)
+    def offer(self, plan, worker, what, value):
+        board = self.board(plan, worker, what)
         board.values[plan.index] = value
         for waiter in board.waiters:
             waiter.wake()
@@ -258,12 +280,13 @@ class World:
         everything = list(range(state.cursor.fresh))
         assert sorted([*used, *state.cursor.orphans]) == everything, "not exactly once"
 
-    def check_holder(self, rank, plan):
-        assert rank.value == self.history[plan.state.id], "a stale replica takes part"
+    def check_holder(self, worker, plan):
+        assert worker.value == self.history[plan.state.id], "a stale replica takes part"
 
     def check_dismissal(self, life, cause):
         """The coordinator may drop an intact replica only while it believes in another."""
-        if life.trusted and life.member.status().holds and not life.finished:
+        status = life.trusted and life.member.status()
+        if status and status.holds and not status.split and not life.finished:
             others = dict(self.ledger.members).keys() - {life.number}
             assert others, f"the last intact replica was dismissed: {cause}"
 

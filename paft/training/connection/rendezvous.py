@@ -10,8 +10,8 @@ FETCH_AGAIN = 1.0  # seconds; a request or a post may have been lost
 
 
 class RendezvousClient:
-    def __init__(self, link: Connection, group: wire.GroupId, rank: int) -> None:
-        self._link, self.group, self._rank = link, group, rank
+    def __init__(self, connection: Connection, group: wire.GroupId, rank: int) -> None:
+        self._connection, self.group, self._rank = connection, group, rank
         self._changed = threading.Condition()
         self._entries: dict[str, bytes] = {}
         self._posts: list[wire.Post] = []
@@ -19,7 +19,7 @@ class RendezvousClient:
 
     def put(self, key: str, value: bytes) -> None:
         self._posts.append(wire.Post(self.group, self._rank, key, value))
-        self._link.send(self._posts[-1])
+        self._connection.send(self._posts[-1])
         self.get(key)  # if it was lost, only this member can tell: its peers just wait
 
     def get(self, key: str) -> bytes:
@@ -27,12 +27,12 @@ class RendezvousClient:
             while key not in self._entries:
                 if self._closed:
                     raise GroupError("the generation is over")
-                self._link.send(wire.Fetch(self.group, self._rank, key, len(self._entries)))
+                self._connection.send(wire.Fetch(self.group, self._rank, key, len(self._entries)))
                 if not self._changed.wait_for(
                     lambda: self._closed or key in self._entries, FETCH_AGAIN
                 ):
                     for post in self._posts:
-                        self._link.send(post)
+                        self._connection.send(post)
             return self._entries[key]
 
     def add(self, batch: wire.Entries) -> None:

@@ -1,11 +1,16 @@
 """The data of a job: which samples make up each microbatch."""
 
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol
 
-from torch.utils.data import IterableDataset, default_collate
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
+from paft.training import fingerprints
 from paft.training.arguments import whole
+from paft.training.data import coordinates, seeding
+from paft.training.data.prefetch import Prefetch
+from paft.training.data.source import Data, DataSource
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -15,7 +20,7 @@ class Indexable(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Batches:
+class Batches(Data):
     """An endless run of epochs over ``dataset``, in an order that depends on ``seed`` alone.
 
     Args:
@@ -62,6 +67,12 @@ class Batches:
         self._mesh = mesh
         self._microbatches(1)
 
+    def _open(
+        self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
+    ) -> DataSource:
+        where = coordinates.of_batches(self._mesh, parameters, rank, size)
+        return _Samples(self, self._seed if seed is None else seed, where)
+
     def _microbatches(self, ranks: int) -> int:
         """How many a step has, when ``ranks`` of a replica each take their own samples."""
         unit = self._microbatch_size * ranks
@@ -74,3 +85,49 @@ class Batches:
                 f"microbatch_size={self._microbatch_size}{times}; try {near}."
             )
         return count
+
+
+class _Samples(DataSource, Dataset[Any]):
+    """As a dataset, its items are this rank's collated microbatches."""
+
+    def __init__(self, batches: Batches, seed: int, where: coordinates.Coordinates) -> None:
+        super().__init__(batches._microbatches(where.data_ranks), seed, where)
+        self._batches = batches
+        self.unit = batches._microbatch_size * where.data_ranks
+        self.order = {"length": batches._length, "shuffle": batches._shuffle, "seed": batches._seed}
+        self.contents = {"tables": fingerprints.of_tables(batches._dataset)}
+        if samples := fingerprints.of_samples(batches._dataset, in_worker=batches._workers > 0):
+            self.contents["samples"] = samples
+        self._latest: tuple[int, tuple[int, ...]] = (-1, ())
+        self._prefetch = Prefetch(self, batches._workers) if batches._workers else None
+
+    def samples(self, microbatch: int) -> tuple[int, ...]:
+        if self._latest[0] != microbatch:
+            length, seed = self._batches._length, self._batches._seed
+            indices = tuple(
+                seeding.shuffled(offset, length, seed)
+                if self._batches._shuffle
+                else offset % length
+                for offset in self._offsets(microbatch)
+            )
+            self._latest = microbatch, indices
+        return self._latest[1]
+
+    def __getitem__(self, microbatch: int) -> Any:
+        offsets, items = self._offsets(microbatch), []
+        for offset, index in zip(offsets, self.samples(microbatch), strict=True):
+            seeding.seed_host(seeding.derive(self.seed, "sample", offset))
+            items.append(self._batches._dataset[index])
+        seeding.seed_host(seeding.derive(self.seed, "collate", offsets.start))
+        return self._batches._collate(items)
+
+    def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
+        return self._prefetch.load(microbatch, ahead) if self._prefetch else self[microbatch]
+
+    def close(self) -> None:
+        self._prefetch = None
+
+    def _offsets(self, microbatch: int) -> range:
+        size = self._batches._microbatch_size
+        start = microbatch * self.unit + self.coordinates.data_rank * size
+        return range(start, start + size)

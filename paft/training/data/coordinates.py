@@ -29,7 +29,7 @@ def of_batches(
             warnings.warn(
                 "the model's mesh has a tensor or pipeline dimension, whose ranks need the same "
                 "samples, but Batches gives every rank its own; pass it mesh=mesh['dp']",
-                stacklevel=4,
+                stacklevel=5,
             )
         return Coordinates(rank, size)
     members = mesh.mesh.flatten().tolist()

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from paft.checkpoint.state import image
 from paft.collectives import transfer
-from paft.training.connection.coordinator import Turn
+from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.state.train_state import TrainState
 
 
 class Healing:
-    def __init__(self, state: TrainState) -> None:
-        self._state = state
+    def __init__(self, state: TrainState, coordinator: CoordinatorClient) -> None:
+        self._state, self._coordinator = state, coordinator
         self._image: image.Image | None = None
         self._donation: transfer.Donation | None = None
 
@@ -27,35 +27,33 @@ class Healing:
     def release(self) -> None:
         self._image = self._donation = None
 
-    def donate(self, turn: Turn) -> None:
+    def donate(self) -> bool:
         """Start sending, if this member is a donor. An earlier generation's sending is void."""
-        plan, self._donation = turn.plan, None
+        plan, self._donation = self._coordinator.rank.plan, None
         if plan.index in plan.donors:
             assert self._image
             self._donation = transfer.donate(
-                turn.group, *self._image, donors=plan.donors, joiners=plan.joiners
+                self._coordinator.group, *self._image, donors=plan.donors, joiners=plan.joiners
             )
+        return self.donating
 
     def finish_donating(self) -> None:
         donation, self._donation = self._donation, None
         if donation:
             donation.wait()
 
-    def receive(self, turn: Turn, midway: Callable[[], None]) -> None:
+    def receive(self, midway: Callable[[], None], *, again: bool) -> None:
+        """``again``: donors send what this member has, so leave its step's work alone."""
+        own = (self._image or image.capture(self._state.entries())) if again else None
         incoming: list[image.Incoming] = []
 
         def allocate(header: bytes) -> Sequence[Tensor]:
+            if own:
+                return image.sink(header, own)
             incoming.append(image.Incoming(header, self._state.entries()))
             return incoming[0].tensors
 
-        transfer.receive(turn.group, allocate, donors=turn.plan.donors, midway=midway)
-        incoming[0].apply()
-
-    def receive_again(self, turn: Turn, midway: Callable[[], None]) -> None:
-        """Listen to donors who send what this member has, and leave its step's work alone."""
-        own = self._image or image.capture(self._state.entries())
-
-        def allocate(header: bytes) -> Sequence[Tensor]:
-            return image.sink(header, own)
-
-        transfer.receive(turn.group, allocate, donors=turn.plan.donors, midway=midway)
+        donors = self._coordinator.rank.plan.donors
+        transfer.receive(self._coordinator.group, allocate, donors=donors, midway=midway)
+        if not again:
+            incoming[0].apply()

@@ -5,7 +5,7 @@ from torch import nn
 from paft.checkpoint import tiers
 from paft.checkpoint.errors import listing
 from paft.protocol.messages import Cursor
-from paft.training.data.source import Feed
+from paft.training.data.source import DataSource
 from paft.training.errors import JobError
 from paft.training.state import settings
 from paft.training.state.train_state import TrainState
@@ -14,8 +14,8 @@ from paft.training.state.train_state import TrainState
 class Restoring:
     """Make it before the state is loaded."""
 
-    def __init__(self, state: TrainState, feed: Feed, steps: int) -> None:
-        self._state, self._feed, self._steps = state, feed, steps
+    def __init__(self, state: TrainState, source: DataSource, steps: int) -> None:
+        self._state, self._source, self._steps = state, source, steps
         self._training = [model for model in state.inventory.models if model.training]
 
     def finish(self, restored: tiers.Restored | None, *, rollback: bool) -> Cursor:
@@ -30,7 +30,9 @@ class Restoring:
                 "weights from paft.checkpoint.load()"
             )
         # The first release kept this here, for rank 0 alone.
-        ours = restored.meta.get("model") == state.fingerprint and not self._feed.coordinates.stage
+        ours = (
+            restored.meta.get("model") == state.fingerprint and not self._source.coordinates.stage
+        )
         if ours and "freezing" in restored.meta:
             state.freezing.adopt(restored.meta["freezing"])
         cursor = self._cursor(restored)
@@ -40,18 +42,18 @@ class Restoring:
         return cursor
 
     def _cursor(self, restored: tiers.Restored) -> Cursor:
-        feed, forked = self._feed, restored.source == "resume_from"
+        source, forked = self._source, restored.source == "resume_from"
         if "data" not in restored.meta:  # from a plain loop, or imported
-            return Cursor(restored.step * feed.microbatches)
+            return Cursor(restored.step * source.microbatches)
         try:
-            cursor = feed.cursor(restored.meta["data"])
+            cursor = source.restore(restored.meta["data"])
         except JobError:
             if not forked:
                 raise
             self._state.warn("resume_from was trained on other data: starting a first epoch")
             return Cursor()
         stored = restored.meta.get("contents", {})
-        changed = [name for name, now in feed.contents.items() if stored.get(name, now) != now]
+        changed = [name for name, now in source.contents.items() if stored.get(name, now) != now]
         if "tables" in changed and not forked:
             raise JobError(
                 "the dataset has the length that the checkpoint was trained on, but other samples "

@@ -10,7 +10,7 @@ from paft import events
 from paft.checkpoint import tiers
 from paft.checkpoint.errors import CheckpointError, StorageError
 from paft.protocol.messages import Branch, Found, Keep, State, StateId
-from paft.training.data.source import Feed
+from paft.training.data.source import DataSource
 from paft.training.recovery.restoring import Restoring
 from paft.training.state.train_state import TrainState
 
@@ -23,11 +23,11 @@ class Saving:
         self,
         make_tiers: Callable[[Callable[[tiers.Notice], None]], tiers.Tiers],
         state: TrainState,
-        feed: Feed,
+        source: DataSource,
         *,
         gradients: bool,
     ) -> None:
-        self._tiers, self._state, self._feed = make_tiers(self._notice), state, feed
+        self._tiers, self._state, self._source = make_tiers(self._notice), state, source
         self._keeps_gradients = gradients
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._branch: Branch | None = None
@@ -53,7 +53,7 @@ class Saving:
     def restore(self, *, rollback: bool) -> Found:
         if not rollback:
             self._tiers.probe()
-        restoring = Restoring(self._state, self._feed, self.steps)
+        restoring = Restoring(self._state, self._source, self.steps)
         restored = self._restore(rollback=rollback)
         cursor, serial = restoring.finish(restored, rollback=rollback), self._tiers.latest_serial()
         if restored is None:
@@ -87,9 +87,9 @@ class Saving:
         for parameter, held in gradients:
             parameter.grad = held
         meta = {
-            "data": self._feed.position(state.cursor),
+            "data": self._source.position(state.cursor),
             "model": self._state.fingerprint,
-            "contents": self._feed.contents,
+            "contents": self._source.contents,
             "settings": self._state.settings,
             "stopped": stopped and state.step < self.steps,
         }

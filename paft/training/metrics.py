@@ -64,10 +64,10 @@ def add_up(entries: Sequence[MicrobatchRecord]) -> MetricSums:
     return MetricSums(_sum(weights), weighted, metrics)
 
 
-def means(tally: MetricSums) -> dict[str, float]:
+def means(sums: MetricSums) -> dict[str, float]:
     return {
         name: total / weight if weight else math.nan
-        for name, (total, weight) in tally.metrics.items()
+        for name, (total, weight) in sums.metrics.items()
     }
 
 

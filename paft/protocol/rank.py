@@ -1,0 +1,223 @@
+"""A rank's side of the protocol: notices and results go in, actions and reports come out.
+
+Its scripts are generators. The driver does each action that one yields and sends back the result,
+or waits until a yielded condition holds. It passes on ``report`` whenever that is ``urgent``.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from paft.protocol.member import MetricSums, Notice, Planned, RankReport, Ready, Stopping
+from paft.protocol.messages import Activity, Dismiss, Plan, StateId, Vote
+
+
+class Action(Enum):
+    """Each is done under the rank's ``plan``."""
+
+    RESTORE = auto()  # load the newest state that can be found, and vote
+    HEAL = auto()  # receive the plan's state
+    HEAL_AGAIN = auto()  # listen to donors who did not know that this rank has it
+    PREPARE = auto()  # at a step boundary: capture, donate and stage the state
+    DONATE_AGAIN = auto()  # to the joiners of a new generation
+    REWIND = auto()  # undo what an uncommitted step has written
+    CLOSE = auto()  # check or store the last state, and vote
+
+
+class Voted(NamedTuple):
+    vote: Vote
+    sums: MetricSums | None = None
+
+
+class Trouble(NamedTuple):
+    """The group failed. The coordinator will send another plan."""
+
+    text: str
+
+
+class Fatal(NamedTuple):
+    """No restart can mend this."""
+
+    text: str
+
+
+class Ended(BaseException):
+    """The coordinator has ended this rank's part. A loop's ``except Exception`` lets it by."""
+
+    def __init__(self, text: str, *, preempted: bool = False) -> None:
+        super().__init__(text)
+        self.preempted = preempted
+
+
+T = TypeVar("T")
+Result = Voted | Trouble | Fatal | None
+Script = Generator[Action | Callable[[], bool], Result, T]
+
+_NO_PLAN = Plan(0, 0, 0, "restore")
+
+
+class Rank:
+    """One thread may call ``hear`` and read ``report`` while another runs the scripts."""
+
+    def __init__(self, report: RankReport, *, leads: bool) -> None:
+        self.report, self.urgent = report, False
+        self.plan, self.leads = _NO_PLAN, leads
+        self.sums: MetricSums | None = None  # of the step that ``plan`` commits
+        self.holds: StateId | None = None
+        self.dismissal: Dismiss | None = None
+        self._plans: deque[Planned] = deque()
+        self._ready: Ready | None = None
+        self._stopping: Stopping | None = None
+        self._wants_to_stop = False
+        self._allowance = 0.0
+
+    @property
+    def superseded(self) -> bool:
+        return bool(self._plans)
+
+    def hear(self, notice: Notice) -> None:
+        match notice:
+            case _ if self.dismissal:
+                pass
+            case Planned():
+                self._plans.append(notice)
+            case Ready():
+                self._ready = notice
+            case Stopping():
+                self._stopping = notice
+            case Dismiss():
+                self.dismissal = notice
+
+    def take(self, result: Result) -> None:
+        match result:
+            case Voted(vote, sums):
+                self.wait()
+                self._say(vote=replace(vote, stop=self._wants_to_stop), sums=sums)
+            case Trouble(text):
+                self.wait()
+                self._say(trouble=(self.plan.id, text))
+            case Fatal(text):
+                self._say(fatal=text)
+
+    def sent(self) -> None:
+        self.urgent = False
+
+    def stop(self) -> None:
+        self._wants_to_stop = True
+
+    def begin_batches(self) -> None:
+        self.report = replace(self.report, started=self.plan.step)
+
+    # What the coordinator's search for hangs goes by.
+
+    def work(self, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
+        progress = self.report.activity.progress + 1
+        activity = Activity(progress, False, self._allowance, microbatch, samples)
+        self.report = replace(self.report, activity=activity)
+
+    def wait(self) -> None:
+        """From here on this rank waits for others, so a hang is not its fault."""
+        self.report = replace(self.report, activity=Activity(self.report.activity.progress + 1))
+
+    def allow(self, seconds: float) -> float:
+        """Ask for time without progress. Returns what was allowed before."""
+        before, self._allowance, self.urgent = self._allowance, seconds, True
+        self.work()
+        return before
+
+    # Scripts.
+
+    def next_step(self) -> Script[bool]:
+        """Come to hold the state from which the next step starts. False if the job is done."""
+        if first := self.plan is _NO_PLAN:
+            yield from self._next_plan()
+        elif self._wants_to_stop:
+            yield from self._offer_to_stop(left=False)
+        if not (yield from self._until_step()):
+            return False
+        self.leads = self.plan.leads if first else self.leads
+        self.report = replace(self.report, entered=self.plan.step)
+        return True
+
+    def outcome(self) -> Script[bool]:
+        """After ``take`` of a reduction: whether the step is committed, and not to be retried."""
+        last = self.plan
+        yield from self._next_plan()
+        if self.plan.commits(last):
+            assert self.plan.state
+            self.holds, self.leads = self.plan.state.id, self.plan.leads
+            return True
+        if self.plan.kind != "train":  # the job has failed: help to store the state before it
+            yield Action.REWIND
+            yield from self._until_step()
+            raise Ended("the job ended in the middle of a step")
+        self.take((yield Action.HEAL_AGAIN if self.plan.heals else Action.DONATE_AGAIN))
+        return False
+
+    def leave(self) -> Script[None]:
+        """The script has broken out of its loop: close the job."""
+        yield from self._offer_to_stop(left=True)
+        yield from self._until_step()
+
+    def _until_step(self) -> Script[bool]:
+        while (plan := self.plan).kind != "finish":
+            if plan.state is None:
+                self.take((yield Action.RESTORE))
+            elif (yield from self._hold(plan.state.id)):
+                self.take((yield Action.PREPARE))
+                if plan.kind == "train":
+                    return True
+                self.take((yield Action.CLOSE))
+            yield from self._next_plan()
+            if plan.kind == "restore" and self.plan.state:
+                self.holds = None if self.plan.heals else self.plan.state.id
+        self.leads = plan.leads and plan.outcome == "done"
+        if plan.outcome != "done":
+            raise Ended(plan.text or plan.outcome, preempted=plan.outcome == "preempted")
+        return False
+
+    def _hold(self, state: StateId) -> Script[bool]:
+        """False if another plan comes before all the replica's ranks have the state."""
+        if self.holds == state:
+            if self.plan.heals:
+                self.take((yield Action.HEAL_AGAIN))
+            return True
+        if failure := (yield Action.HEAL):
+            self.take(failure)
+            return False
+        ready = Ready(self.plan.id)
+        self._say(healed=self.plan.id)
+        yield from self._await(lambda: self._ready == ready or self.superseded)
+        self.holds = state if self._ready == ready else self.holds
+        return self._ready == ready
+
+    def _offer_to_stop(self, *, left: bool) -> Script[None]:
+        """A rank that is still in its loop goes on if another of its replica has."""
+        if self.plan.kind != "train":
+            return
+        step = self.plan.step - 1
+        self._say(quit=step, left=left)
+        yield from self._await(lambda: self._stopping is not None and self._stopping.step >= step)
+        if self._stopping != Stopping(step, True) and not left:
+            self._say(quit=None)
+            return
+        while self.plan.kind == "train":
+            yield from self._next_plan()
+
+    def _next_plan(self) -> Script[None]:
+        yield from self._await(lambda: self.superseded)
+        planned = self._plans.popleft()
+        self.plan, self.sums = planned.plan, planned.sums
+
+    def _await(self, done: Callable[[], bool]) -> Script[None]:
+        self.wait()
+        yield lambda: self.dismissal is not None or done()
+        if self.dismissal:
+            raise Ended(f"this replica is out of the job: {self.dismissal.reason}")
+        self.work()
+
+    def _say(self, **changes: Any) -> None:
+        self.report, self.urgent = replace(self.report, **changes), True

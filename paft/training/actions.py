@@ -1,0 +1,255 @@
+"""Does what a rank's rules ask for between batches: restores, heals, staging, digests and votes."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from paft import events
+from paft.checkpoint.errors import CheckpointError, listing
+from paft.collectives.transport.group import GroupError
+from paft.protocol.messages import Keep, State, StateId, Vote
+from paft.protocol.rank import Action, Fatal, Result, Script, Trouble, Voted
+from paft.training.accumulation import Accumulation
+from paft.training.connection.coordinator import CoordinatorClient
+from paft.training.connection.launcher import LauncherClient
+from paft.training.errors import JobError
+from paft.training.recovery.healing import Healing
+from paft.training.recovery.saving import Saving
+from paft.training.state import digests
+from paft.training.state.digests import Digests
+from paft.training.state.train_state import TrainState
+
+LONG_WAIT = 3600.0  # seconds allowed for a restore, or the code after a break
+
+T = TypeVar("T")
+
+
+class Actions:
+    def __init__(
+        self,
+        coordinator: CoordinatorClient,
+        launcher: LauncherClient,
+        state: TrainState,
+        saving: Saving,
+        work: Accumulation,
+        *,
+        launched: bool,
+    ) -> None:
+        self.coordinator, self.launcher, self._rank = coordinator, launcher, coordinator.rank
+        self._state, self._saving, self._work, self._launched = state, saving, work, launched
+        self._healing = Healing(state, coordinator)
+        self._digests: Digests | None = None
+        self._left_at: StateId | None = None  # the digests are from when the script broke out
+        self._reading = False  # a snapshot or a donation reads the parameters in the background
+        self._stall, self._leads = 0.0, self._rank.leads
+        self.failure: Exception | None = None  # with which this rank ended the job
+        state.secure = self._finish_reading
+        self._handlers: dict[Action, Callable[[], Result]] = {
+            Action.RESTORE: self._restore,
+            Action.HEAL: lambda: self._heal(again=False),
+            Action.HEAL_AGAIN: lambda: self._heal(again=True),
+            Action.PREPARE: self._prepare,
+            Action.DONATE_AGAIN: self._donate_again,
+            Action.REWIND: work.rewind,
+            Action.CLOSE: self._close,
+        }
+
+    def run(self, script: Script[T]) -> T:
+        result: Result = None
+        while True:
+            try:
+                wanted = script.send(result)
+            except StopIteration as end:
+                value: T = end.value
+                return value
+            finally:
+                self.speak()
+            if isinstance(wanted, Action):
+                result = self.attempt(self._handlers[wanted])
+            else:
+                self.coordinator.wait_for(wanted)
+                result = None
+
+    def attempt(self, action: Callable[[], Result]) -> Result:
+        try:
+            return action()
+        except GroupError as error:
+            return Trouble(str(error))
+
+    def speak(self) -> None:
+        """Pass on what the rank has to say."""
+        while self._state.warnings:
+            self.coordinator.tell(events.Note(self._state.warnings.pop(0)), once=True)
+        self.coordinator.flush()
+        if self._leads != self._rank.leads:
+            self._leads = self._rank.leads
+            self.launcher.lead(self._leads)
+
+    def begin_batches(self) -> None:
+        plan = self._rank.plan
+        self._rank.begin_batches()
+        if plan.size == 1:  # there is nobody to compare the staged state with
+            self._saving.settle(agreed=True)
+        if plan.keep == "storage":
+            self.launcher.failpoint(plan.step - 1, "checkpoint")
+
+    def take_digests(self) -> None:
+        """Before batches write anything."""
+        plan = self._rank.plan
+        if plan.verify and (plan.size > 1 or plan.capture):
+            with self._stalled():
+                self._digests = Digests(self._state, exact=self._work.exact)
+
+    def vote(self, corrupt: Mapping[str, int] | None = None, **fields: Any) -> Vote:
+        """``corrupt`` has this member's digests of values that are known to differ."""
+        plan = self._rank.plan
+        self._healing.finish_donating()
+        self._rank.work()
+        with self._stalled():
+            if plan.keep:
+                self._saving.wait_copied()
+            if self._digests and plan.size > 1:
+                self._digests.finish()
+        self._reading = False
+        digest, differs = 0 if plan.verify else None, ""
+        if self._digests and plan.verify and plan.size > 1:
+            self._rank.wait()
+            digest, differs = self._digests.compare(self.coordinator.group)
+        if corrupt:
+            digest, differs = hash((digest or 0, *corrupt.values())), listing(list(corrupt), most=3)
+        return Vote(
+            plan.id,
+            digest=digest,
+            differs=differs,
+            uploading=self._saving.uploading,
+            unstaged=self._saving.unstaged,
+            stall=self._stall,
+            snapshot_cost=self._stall + self._saving.copy_seconds if plan.keep else 0.0,
+            **fields,
+        )
+
+    def committed(self) -> None:
+        self._stall, self._digests = 0.0, None
+        self._healing.release()
+        self._saving.settle(agreed=self._rank.plan.agreed)
+        self._saving.hold_gradients()
+        self.speak()
+
+    def leave(self, last_keep: Keep) -> None:
+        """What follows a break may change the model, so take what closing needs now."""
+        if state := self._rank.plan.state:
+            self.coordinator.allow(LONG_WAIT)
+            self._left_at, self._digests = state.id, Digests(self._state, exact=self._work.exact)
+            self._digests.finish()
+            if self._rank.plan.leads and last_keep:
+                self._saving.stage(state, last_keep, stopped=True)
+                self._saving.wait_copied()
+
+    def come_back(self) -> None:
+        """Another loop goes on with the steps."""
+        self._left_at = self._digests = None
+        self._saving.settle(agreed=False)
+        self.coordinator.allow(0.0)
+
+    @property
+    def _planned(self) -> State:
+        assert self._rank.plan.state
+        return self._rank.plan.state
+
+    def _restore(self) -> Result:
+        def restore() -> Voted:
+            found = self._saving.restore(rollback=plan.rollback)
+            self._work.survey = True
+            return Voted(Vote(plan.id, digests.whole(self._state) if plan.size > 1 else 0, found))
+
+        plan = self._rank.plan
+        self.launcher.failpoint(0, "restore")
+        return self._or_fail(restore, LONG_WAIT)
+
+    def _heal(self, *, again: bool) -> None:
+        def midway() -> None:
+            self._rank.work()
+            self.launcher.failpoint(self._planned.step + 1, "heal")
+            self._rank.wait()
+
+        self._rank.wait()
+        self._healing.receive(midway, again=again)
+
+    def _prepare(self) -> Result:
+        plan, state = self._rank.plan, self._planned
+        self._saving.adopt(state, leads=plan.leads)
+        if plan.capture or plan.joiners:
+            self._healing.capture()
+        self._donate()
+        try:
+            if plan.kind == "train":
+                self._saving.check()
+            if plan.kind == "train" and plan.keep:
+                with self._stalled():
+                    self._saving.stage(state, plan.keep)
+        except CheckpointError as error:
+            return self._fail(error)
+        finally:
+            self._reading = bool(plan.keep or plan.joiners)
+        return None
+
+    def _donate(self) -> None:
+        if self._healing.donate():
+            self.launcher.failpoint(self._planned.step + 1, "donate")
+
+    def _donate_again(self) -> None:
+        self._donate()
+        self._reading |= self._healing.donating
+
+    def _close(self) -> Result:
+        def vote() -> Voted:
+            if plan.keep:
+                self._saving.save_last(state, plan.keep, stopped=plan.outcome == "done")
+                self.launcher.failpoint(state.step, "checkpoint")
+            self._rank.wait()
+            return Voted(self.vote())
+
+        plan, state = self._rank.plan, self._planned
+        if plan.verify and plan.size > 1 and self._left_at != state.id:
+            self._digests = Digests(self._state, exact=self._work.exact)
+        if not plan.keep:
+            return vote()
+        # Saving bounds its own waits, by progress. A new process may have the memory for it.
+        restarts = self._launched and plan.outcome != "failed"
+        return self._or_fail(vote, math.inf, unless=lambda: restarts and self._saving.unstaged)
+
+    def _finish_reading(self) -> None:
+        if self._reading:
+            self._reading = False
+            self._saving.wait_copied()
+            if self._healing.donating:
+                self._rank.wait()
+                with suppress(GroupError):  # the step's reduction will find the group ended
+                    self._healing.finish_donating()
+                self._rank.work()
+
+    def _or_fail(
+        self, action: Callable[[], Result], seconds: float, unless: Callable[[], bool] = bool
+    ) -> Result:
+        """For work with storage, which may take long, and whose failure a restart cannot mend."""
+        before = self.coordinator.allow(seconds)
+        try:
+            result = self.attempt(action)
+        except (CheckpointError, JobError) as error:
+            if unless():
+                raise
+            result = self._fail(error)
+        self.coordinator.allow(before)
+        return result
+
+    def _fail(self, error: Exception) -> Fatal:
+        self.failure = error
+        return Fatal(str(error))
+
+    @contextmanager
+    def _stalled(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._stall += time.perf_counter() - start

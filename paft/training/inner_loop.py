@@ -1,0 +1,179 @@
+"""One step's batches on one rank: its share, its retries and its commit."""
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from paft.checkpoint.group import ReplicaRanks
+from paft.collectives.reduce.reduction import Reduced, ReduceGroup
+from paft.protocol.messages import Plan
+from paft.protocol.rank import Voted
+from paft.training import metrics
+from paft.training.accumulation import Accumulation
+from paft.training.actions import Actions
+from paft.training.data import seeding
+from paft.training.data.source import DataSource
+from paft.training.state.train_state import TrainState
+from paft.training.state.writes import Pair, Run
+
+
+class Batch(NamedTuple):
+    value: Any  # which may be None
+
+
+class InnerLoop:
+    def __init__(
+        self,
+        actions: Actions,
+        work: Accumulation,
+        source: DataSource,
+        state: TrainState,
+        ranks: ReplicaRanks,
+    ) -> None:
+        self._actions, self._rank, self._ranks = actions, actions.coordinator.rank, ranks
+        self._launcher, self._source, self._state = actions.launcher, source, state
+        self._plan = self._rank.plan  # the one under which the step is computed
+        self.work, self.number = work, self._plan.step
+        self.metrics: dict[str, float] | None = None  # known at the commit
+        self._versions = state.parameters, state.versions()
+        self._reduced: Reduced | None = None
+        self._disputed: Pair | None = None
+        self._seconds = 0.0
+        self._batches: Generator[Batch] | None = None
+
+    @property
+    def begun(self) -> bool:
+        return self._batches is not None
+
+    @property
+    def committed(self) -> bool:
+        return self.metrics is not None
+
+    @property
+    def size(self) -> int:
+        return (self._plan.count - len(self._plan.missing)) * self._source.unit
+
+    def begin(self) -> None:
+        self._batches = self._run()
+
+    def next_batch(self) -> Batch | None:
+        """End the batch before, and begin another. None once the step is committed."""
+        assert self._batches
+        return next(self._batches, None)
+
+    def interrupt(self) -> None:
+        """No more batches will be asked for."""
+        assert self._batches
+        self._batches.close()
+
+    def _run(self) -> Generator[Batch]:
+        actions, work, state, rank = self._actions, self.work, self._state, self._rank
+        state.require_unchanged(*self._versions)
+        state.settle(thorough=False)
+        state.require_trainable()
+        actions.begin_batches()
+        if state.lazy:
+            state.secure()
+            yield from self._rehearse((0,))
+            state.materialized()
+        actions.take_digests()
+        work.begin_step(self._plan.count)
+        while True:
+            self._plan, self._reduced = rank.plan, None
+            self._group = ReduceGroup(actions.coordinator.group, self._plan.shares)
+            try:
+                yield from self._compute()
+            finally:
+                work.interrupt()
+            self._launcher.failpoint(self.number, "reduce")
+            rank.take(result := actions.attempt(self._reduce))
+            actions.speak()
+            if isinstance(result, Voted):
+                self._launcher.failpoint(self.number, "commit")
+            if actions.run(rank.outcome()):
+                break
+        assert self._reduced and rank.sums
+        if rank.sums.disputed:
+            yield from self._settle_disputes()
+        work.commit(self._reduced, rank.sums.weight)
+        actions.committed()
+        self.metrics, self._reduced = metrics.means(rank.sums), None
+        seeding.seed_all(seeding.derive(self._source.seed, "commit", self.number))
+        self._launcher.failpoint(self.number, "optimizer")
+
+    def _compute(self) -> Iterator[Batch]:
+        """Yield what is left of the plan's share.
+
+        A newer plan does not cut this short: it reaches the ranks of a replica at different
+        moments, and they must all run the same batches.
+        """
+        plan, work = self._plan, self.work
+        if not work.done.issubset(plan.share):
+            work.begin_step(plan.count)
+            self._seconds = 0.0
+        remaining = [position for position in plan.share if position not in work.done]
+        for done, position in enumerate(remaining, 1):
+            start = time.perf_counter()
+            batch = self._load(position, _forecast(plan, remaining[done:]))
+            last = done == len(remaining) and not self._rank.superseded
+            work.begin_batch(self._group if last else None)
+            with self._launcher.batch_failpoints(self.number):
+                yield batch
+            work.end_batch(position)
+            self._seconds += time.perf_counter() - start
+        self._launcher.mark(self.number)
+        self._rank.work()
+
+    def _load(self, position: int, ahead: Iterator[int]) -> Batch:
+        assert self._plan.state
+        source, microbatch = self._source, self._plan.state.cursor.microbatch(position)
+        samples = source.samples(microbatch)
+        self._actions.coordinator.check()
+        self._rank.work(microbatch, samples)
+        self._launcher.mark(self.number, microbatch, samples)
+        batch = Batch(source.load(microbatch, ahead))
+        where = source.coordinates.data_rank, source.coordinates.stage
+        seeding.seed_all(seeding.derive(source.seed, "microbatch", microbatch, *where))
+        return batch
+
+    def _rehearse(self, run: Run) -> Iterator[Batch]:
+        with self.work.rehearsal():
+            for position in run:
+                batch = self._load(position, iter(()))
+                with self.work.rehearsed_batch():
+                    yield batch
+        self._launcher.mark(self.number)
+
+    def _settle_disputes(self) -> Iterator[Batch]:
+        """Find out how the batches' writes add up. A replica's ranks must run the same batches."""
+        writes, pair = self.work.writes, self._disputed
+        while pairs := set(filter(None, self._ranks.gather(pair, Pair | None))):
+            for each in sorted(pairs):
+                for run in writes.experiment(each):
+                    yield from self._rehearse(run)
+            pair = writes.dispute()
+
+    def _reduce(self) -> Voted:
+        plan, work = self._plan, self.work
+        self._rank.wait()
+        self._reduced, sums = work.reduce(self._group, plan.first, leads=plan.leads)
+        self._rank.work()
+        self._disputed = work.writes.dispute()
+        if self._disputed:
+            sums = msgspec.structs.replace(sums, disputed=True)
+        self._launcher.failpoint(self.number, "vote")
+        pace = self._seconds / len(work.done)
+        return Voted(self._actions.vote(work.writes.corrupt, pace=pace), sums)
+
+
+def _forecast(plan: Plan, positions: Sequence[int]) -> Iterator[int]:
+    """The microbatches that this member will load next, if its share stays the same."""
+    assert plan.state
+    cursor = plan.state.cursor
+    yield from map(cursor.microbatch, positions)
+    cursor = cursor.after(plan.count, plan.missing)
+    while True:
+        yield from map(cursor.microbatch, plan.share)
+        cursor = cursor.after(plan.count)

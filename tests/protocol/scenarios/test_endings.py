@@ -1,0 +1,81 @@
+"""Preemption, drains, and scripts that stop early."""
+
+from paft.protocol import signals
+from tests.protocol.scenarios.story import Story
+
+
+def test_preemption_finishes_the_step_and_stores_it():
+    story = Story(2, checkpoint_every=100)
+    story.when("forward", 2, 0, story.tell, signals.Preempt())
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! Preempt()
+        step 2 on 2
+        over: preempted
+    """)
+    assert [step for _, step in story.stored] == [2]
+
+
+def test_a_drained_replica_leaves_at_a_step_boundary():
+    story = Story(2)
+    story.when("forward", 2, 0, story.tell, signals.Retire(2, "maintenance"))
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! Retire(life=2, reason='maintenance', undo=False)
+        step 2 on 2
+        replica 1 lost (drain): maintenance
+        step 3 on 1
+        replica 1 healed to step 3 from [0]
+        step 4 on 2
+        over: done
+    """)
+
+
+def test_a_break_on_every_replica_ends_the_job_at_that_step():
+    story = Story(2)
+    story.endings = {(0, 0): "break", (1, 0): "break"}
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        step 2 on 2
+        over: done
+    """)
+
+
+def test_a_break_on_one_replica_lets_the_others_take_one_more_step():
+    story = Story(2)
+    story.endings = {(0, 0): "break"}
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        step 2 on 2
+        step 3 on 1, retried
+        replica 0 healed to step 3 from [1]
+        over: done
+    """)
+
+
+def test_a_replica_of_which_one_rank_breaks_is_of_no_more_use():
+    story = Story(2, size=2)
+    story.endings = {(1, 0): "break"}
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        step 2 on 2
+        replica 1 lost (drain): only some of its ranks left the loop
+        step 3 on 1, retried
+        replica 1 healed to step 3 from [0]
+        over: done
+    """)
+
+
+def test_a_last_checkpoint_that_cannot_be_stored_fails_the_job():
+    story = Story(2, steps=1, checkpoint_every=100)
+    story.storage_is_broken = True
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        over: failed the disk is full
+    """)

@@ -1,0 +1,65 @@
+"""A new coordinator learns from the members what became of the step in doubt."""
+
+from tests.protocol.scenarios.story import Story
+
+
+def test_a_step_for_which_all_had_voted_commits():
+    story = Story(2, steps=3)
+    story.when("commit", 2, 1, story.kill_coordinator)
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! the coordinator dies
+        step 2 on 2
+        step 3 on 2
+        over: done
+    """)
+
+
+def test_a_step_that_was_not_voted_on_is_retried():
+    story = Story(2, steps=3)
+    story.when("forward", 2, 1, story.kill_coordinator)
+    story.when("forward", 2, 1, story.stand_still, 3)
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! replica 1 stands still
+        ! the coordinator dies
+        step 2 on 2, retried
+        step 3 on 2
+        over: done
+    """)
+
+
+def test_a_member_that_does_not_report_is_fenced():
+    story = Story(2, steps=3)
+    story.when("forward", 2, 1, story.kill_coordinator)
+    story.when("forward", 2, 1, lambda life: setattr(life, "cut_off", True))
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! the coordinator dies
+        replica 1 lost (fenced): it did not report to the new coordinator
+        step 2 on 1
+        step 3 on 1
+        over: done
+    """)
+
+
+def test_a_step_that_was_short_of_replicas_does_not_commit_with_the_new_coordinator():
+    story = Story(2, min_replicas=2, steps=2)
+    story.when("forward", 2, 1, lambda _: setattr(story, "restart_seconds", 5))
+    story.when("forward", 2, 1, story.kill)
+    story.when("forward", 2, 0, story.kill_coordinator, 2)
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        ! replica 1 is killed
+        replica 1 lost (killed): SIGKILL
+        step 2 waits, with 1 of 2
+        ! the coordinator dies
+        step 2 waits, with 1 of 2
+        replica 1 healed to step 1 from [0]
+        step 2 on 2, retried
+        over: done
+    """)
