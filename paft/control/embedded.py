@@ -12,9 +12,10 @@ import zmq
 from paft import events
 from paft.control import sockets, wire
 from paft.control.server import TICK, Server
-from paft.protocol import roster, signals
+from paft.protocol import signals
+from paft.protocol.coordinator.recovery import ProtocolRecord
+from paft.protocol.coordinator.state import Send
 from paft.protocol.messages import Dismiss
-from paft.protocol.recovery import ProtocolRecord
 from paft.system import threads
 
 FAREWELL_SECONDS = 10.0
@@ -45,7 +46,7 @@ class Embedded:
         while not self._stop.is_set():
             switchboard.poll()
             for effect in protocol.advance(switchboard.now):
-                if isinstance(effect, roster.Send):
+                if isinstance(effect, Send):
                     switchboard.order(effect)
                 elif isinstance(effect, events.ReplicaLost):
                     protocol.fail(f"replica {effect.replica} is lost: {effect.cause.text}")

@@ -10,10 +10,10 @@ from paft import events
 from paft.control import sockets, wire
 from paft.control.checkpoint_events import CheckpointEvents
 from paft.control.rendezvous import RendezvousServer
-from paft.protocol.coordinator import Coordinator
+from paft.protocol.coordinator.machine import Coordinator
+from paft.protocol.coordinator.recovery import ProtocolRecord
+from paft.protocol.coordinator.state import Send
 from paft.protocol.messages import Status
-from paft.protocol.recovery import ProtocolRecord
-from paft.protocol.roster import Send
 
 TICK = 0.05
 LONGEST_TICK = 0.5

@@ -18,7 +18,8 @@ from paft.control.store.run_folder import RunFolder
 from paft.control.store.stand_in import StandIn
 from paft.fleet import messages as fleet
 from paft.fleet import supervisor
-from paft.protocol import roster, signals
+from paft.protocol import signals
+from paft.protocol.coordinator.state import Effect, Send
 from paft.protocol.messages import Plan
 
 LINGER_MS = 1000
@@ -57,7 +58,7 @@ class _Service:
         self._files, self._stand_in = files, stand_in
         self._switchboard = Server(router, epoch, files.stored.protocol)
         self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
-        self._pending: deque[roster.Effect | supervisor.Effect] = deque()
+        self._pending: deque[Effect | supervisor.Effect] = deque()
         restarted = files.stored != Record()
         self._pending.append(events.CoordinatorStarted(epoch, restarted))
         self._last_commit = files.last_commit() if restarted else None
@@ -88,7 +89,7 @@ class _Service:
         """Let the two machines settle; then store, check the epoch, and only then be heard."""
         protocol, now, pending = self._switchboard.protocol, self._switchboard.now, self._pending
         logged: list[events.Event] = []
-        sends: list[roster.Send | fleet.Send] = []
+        sends: list[Send | fleet.Send] = []
         decided = False
         while True:
             if not pending:
@@ -96,9 +97,9 @@ class _Service:
             if not pending:
                 break
             effect = pending.popleft()
-            if isinstance(effect, roster.Send | fleet.Send):
+            if isinstance(effect, Send | fleet.Send):
                 sends.append(effect)
-                decided |= isinstance(effect, roster.Send) and isinstance(effect.order, Plan)
+                decided |= isinstance(effect, Send) and isinstance(effect.order, Plan)
                 continue
             decided = True
             if isinstance(effect, events.Event):
@@ -114,10 +115,10 @@ class _Service:
             else:
                 pending += self._supervisor.observe(effect, now)
         files = self._files
-        record = Record(protocol.ledger(), self._supervisor.memo()) if decided else files.stored
+        record = Record(protocol.record(), self._supervisor.memo()) if decided else files.stored
         files.keep(record, logged)
         for send in sends:
-            if isinstance(send, roster.Send):
+            if isinstance(send, Send):
                 self._switchboard.order(send)
             else:
                 self._switchboard.send(send.to, send.message)

@@ -9,6 +9,7 @@ while loop := stepper.begin_step():
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Literal
 
 from paft.protocol.messages import Keep
@@ -58,7 +59,8 @@ class Stepper:
         # Before its commit a step has changed nothing that lasts, so it can simply be dropped.
         committed = self.rank.holds is not None and self.rank.holds[1] == self.loop.number
         self.left = "torn" if committed and (raised or not self.loop.committed) else "whole"
-        self.loop.work.rewind()
+        with suppress(JobError) if raised else nullcontext():  # it may be what was raised
+            self.loop.work.rewind()
         if self.left == "whole" and not raised:
             self.actions.leave(self._last_keep)
 

@@ -13,10 +13,10 @@ import zmq
 from paft.collectives.transport.group import Group
 from paft.control import client, sockets, wire
 from paft.control.server import Server
+from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.member import RankReport
 from paft.protocol.messages import JobSettings, Status
 from paft.protocol.rank import Rank
-from paft.protocol.recovery import ProtocolRecord
 from paft.system.threads import ThreadError
 from paft.training.connection.coordinator import CoordinatorClient
 from tests import jobs

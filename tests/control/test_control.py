@@ -7,7 +7,7 @@ from paft.control.checkpoint_events import CheckpointEvents
 from paft.control.rendezvous import RendezvousServer
 from paft.control.store import files
 from paft.control.wire import Entries, Fetch, Post
-from paft.protocol.recovery import ProtocolRecord
+from paft.protocol.coordinator.recovery import ProtocolRecord
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from types import SimpleNamespace
 from paft import events
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.coordinator import Coordinator
+from paft.protocol.coordinator.machine import Coordinator
+from paft.protocol.coordinator.recovery import ProtocolRecord
+from paft.protocol.coordinator.state import Send
 from paft.protocol.messages import JobSettings
-from paft.protocol.recovery import ProtocolRecord
-from paft.protocol.roster import Send
 from tests.protocol.ranks import Life
 
 BEAT = 0.5
@@ -55,7 +55,7 @@ class World:
         self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
         self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
         self.boards = defaultdict(lambda: SimpleNamespace(values={}, waiters=[]))
-        self.epoch, self.ledger, self.coordinator = 0, ProtocolRecord(), None
+        self.epoch, self.record, self.coordinator = 0, ProtocolRecord(), None
         self.leaders, self.corrupt, self.done = set(), set(), False
 
     def run(self):
@@ -120,7 +120,7 @@ class World:
     def advance(self):
         if not self.coordinator or not (effects := self.coordinator.advance(self.now)):
             return
-        self.ledger = self.coordinator.ledger()
+        self.record = self.coordinator.record()
         # A fault strikes where something happens, often between two sends.
         fault_at = None
         if self.faults_left and self.chance(0.15):
@@ -177,11 +177,11 @@ class World:
 
     def restart_coordinator(self):
         self.epoch += 1
-        self.say("coordinator", self.epoch, self.ledger)
+        self.say("coordinator", self.epoch, self.record)
         names = (f"branch{self.epoch}.{number}" for number in itertools.count())
-        self.coordinator = Coordinator(self.epoch, self.ledger, self.now, names.__next__)
+        self.coordinator = Coordinator(self.epoch, self.record, self.now, names.__next__)
         self.signal(self.config)
-        for life in [life for life, _ in self.ledger.members if life in self.dead]:
+        for life in [life for life, _ in self.record.members if life in self.dead]:
             self.at(self.now + self.delay(), self.signal, self.dead[life])
 
     # The supervisor.
@@ -281,13 +281,13 @@ class World:
         assert sorted([*used, *state.cursor.orphans]) == everything, "not exactly once"
 
     def check_holder(self, worker, plan):
-        assert worker.value == self.history[plan.state.id], "a stale replica takes part"
+        assert worker.value == self.history.get(plan.state.id, "none"), "a stale replica takes part"
 
     def check_dismissal(self, life, cause):
         """The coordinator may drop an intact replica only while it believes in another."""
         status = life.trusted and life.member.status()
         if status and status.holds and not status.split and not life.finished:
-            others = dict(self.ledger.members).keys() - {life.number}
+            others = dict(self.record.members).keys() - {life.number}
             assert others, f"the last intact replica was dismissed: {cause}"
 
 

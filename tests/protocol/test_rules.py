@@ -49,8 +49,8 @@ def votes(*digests):
 
 
 def test_an_odd_replica_spoils_the_job_only_if_it_gave_an_unverified_gradient():
-    assert agreement.judge(votes(5, 5, 5), {0, 1, 2}) == agreement.Verdict(agreed=True)
-    assert agreement.judge(votes(5, 6, 5), {0}) == agreement.Verdict(False, {1}, spread=False)
+    assert agreement.judge(votes(5, 5, 5), {0, 1, 2}) == agreement.Comparison(agreed=True)
+    assert agreement.judge(votes(5, 6, 5), {0}) == agreement.Comparison(False, {1}, spread=False)
     assert agreement.judge(votes(5, 6, 5), {1}).spread
     assert agreement.judge(votes(5, 6), set()).spread
     assert not agreement.judge(votes(5, None), set()).agreed
@@ -72,8 +72,8 @@ def test_a_difference_in_settings_is_named_with_both_values():
 
 def test_a_second_snapshot_goes_to_a_replica_on_other_hosts():
     hosts = {1: ("a", "b"), 2: ("a", "b"), 3: ("b", "a"), 4: ("c", "d")}
-    assert cadence.keepers("storage", 1, hosts) == {1: "storage", 4: "memory"}
-    assert cadence.keepers("memory", 9, {1: ("a",), 2: ("a",)}) == {1: "memory"}
+    assert cadence.savers("storage", 1, hosts) == {1: "storage", 4: "memory"}
+    assert cadence.savers("memory", 9, {1: ("a",), 2: ("a",)}) == {1: "memory"}
 
 
 def test_snapshots_take_a_hundredth_of_the_time():

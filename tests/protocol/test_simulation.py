@@ -1,10 +1,11 @@
 import pytest
 
-from paft.protocol import recovery
-from paft.protocol.coordinator import Coordinator
-from paft.protocol.peers import Peer
-from paft.protocol.roster import Roster
-from paft.protocol.rounds import Round
+from paft.protocol.coordinator import recovery
+from paft.protocol.coordinator.machine import Coordinator
+from paft.protocol.coordinator.rounds import Round
+from paft.protocol.coordinator.state import CoordinatorState, Peer
+from paft.protocol.rank import Rank
+from tests.protocol.scenarios.story import Story
 from tests.protocol.simulation import World, check
 
 SCHEDULES = range(2000)
@@ -14,7 +15,7 @@ def test_the_invariants_hold_and_the_job_finishes_under_2000_schedules():
     check(SCHEDULES)
 
 
-def test_the_job_finishes_when_the_leader_dies_at_the_end_and_another_misses_its_farewell():
+def test_the_job_finishes_when_the_leader_dies_at_the_end_and_another_misses_its_final_plan():
     check([72240])
 
 
@@ -53,23 +54,37 @@ def test_it_catches_a_broken_fence(monkeypatch):
     receive = Coordinator.receive
 
     def welcome_back(self, status, now):
-        roster = self._roster
-        step = roster.round and roster.round.kind == "train" and roster.round
+        state = self._state
+        step = state.round and state.round.kind == "train" and state.round
         stale = step and status.holds and status.holds[1] < step.state.step - 1
-        if status.life in roster.gone and stale and len(step.shares) < step.count:
-            roster.gone.remove(status.life)
-            roster.peers[status.life] = Peer(status, ("host",), now, now, now)
-            roster.round.shares[status.life] = ()  # as if it were intact
-            roster.round.void(now)
+        if status.life in state.gone and stale and len(step.shares) < step.count:
+            state.gone.remove(status.life)
+            state.peers[status.life] = Peer(status, ("host",), now, now, now)
+            state.round.shares[status.life] = ()  # as if it were intact
+            state.round.void(now)
         else:
             receive(self, status, now)
 
     monkeypatch.setattr(Coordinator, "receive", welcome_back)
+    story = Story(2)  # in few random schedules does a dropped replica come back in time
+    story.when("forward", 2, 1, story.cut_off, 5)
+    story.when("forward", 4, 0, story.stand_still, 25)
     with pytest.raises(AssertionError, match="stale replica"):
-        check(SCHEDULES)
+        story.run()
 
 
 def test_it_catches_dropping_the_last_intact_replica(monkeypatch):
-    monkeypatch.setattr(Roster, "is_last", lambda self, life: False)
+    monkeypatch.setattr(CoordinatorState, "is_last", lambda self, life: False)
     with pytest.raises(AssertionError, match="last intact"):
+        check(SCHEDULES)
+
+
+def test_it_catches_a_rank_that_does_not_heal(monkeypatch):
+    def hold(self, state):
+        self.holds = state
+        yield from ()
+        return True
+
+    monkeypatch.setattr(Rank, "_hold", hold)
+    with pytest.raises(AssertionError, match="stale replica"):
         check(SCHEDULES)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from paft.protocol.recovery import ProtocolRecord
+from paft.protocol.coordinator.recovery import ProtocolRecord
 
 FOLDER = "coordinator"
 TOUCH_INTERVAL = 1.0  # seconds between a coordinator's touches of its claim

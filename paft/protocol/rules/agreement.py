@@ -44,13 +44,13 @@ def newest(votes: Mapping[int, Vote]) -> tuple[Found, set[int]]:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Comparison:
     agreed: bool = False
     odd: frozenset[int] = frozenset()
     spread: bool = False  # the fault may be in everyone's state, so only a rollback undoes it
 
 
-def judge(votes: Mapping[int, Vote], unverified: Set[int]) -> Verdict:
+def judge(votes: Mapping[int, Vote], unverified: Set[int]) -> Comparison:
     """Compare digests. ``unverified`` gave gradients since their digests last agreed.
 
     A digest is taken after the member's backward passes and judged before they are committed, so
@@ -58,11 +58,11 @@ def judge(votes: Mapping[int, Vote], unverified: Set[int]) -> Verdict:
     """
     digests = {life: vote.digest for life, vote in votes.items() if vote.digest is not None}
     if not digests:
-        return Verdict()
+        return Comparison()
     ((usual, holders),) = Counter(digests.values()).most_common(1)
     if holders == len(digests):
-        return Verdict(agreed=len(digests) == len(votes))
+        return Comparison(agreed=len(digests) == len(votes))
     if 2 * holders <= len(digests):
-        return Verdict(odd=frozenset(digests), spread=True)
+        return Comparison(odd=frozenset(digests), spread=True)
     odd = frozenset(life for life, digest in digests.items() if digest != usual)
-    return Verdict(odd=odd, spread=not odd.isdisjoint(unverified))
+    return Comparison(odd=odd, spread=not odd.isdisjoint(unverified))

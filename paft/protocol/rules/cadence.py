@@ -38,9 +38,7 @@ def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def keepers(
-    keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]]
-) -> dict[int, Keep]:
+def savers(keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]]) -> dict[int, Keep]:
     """The leader stages the state, and so does the replica that shares the fewest hosts with it.
 
     ``hosts`` gives the host of each rank of the intact replicas.

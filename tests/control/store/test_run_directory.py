@@ -21,8 +21,8 @@ from paft.control.store.run_folder import RunFolder
 from paft.fleet import messages as fleet
 from paft.fleet.state import SupervisorRecord
 from paft.fleet.topology.layout import Layout
+from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.messages import Greeting
-from paft.protocol.recovery import ProtocolRecord
 from tests.launch.launches import until
 
 

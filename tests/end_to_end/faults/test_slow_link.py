@@ -12,9 +12,9 @@ LIMIT = "ip link set lo mtu 1500 up && tc qdisc add dev lo root tbf rate 8mbit b
 SLOW = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 SCRIPT = """
 import torch, paft
-from paft.protocol import peers, stalls
+from paft.protocol.coordinator import hangs
 
-peers.MIN_TIMEOUT = stalls.MIN_TIMEOUT = 1.5
+hangs.MIN_TIMEOUT = 1.5
 torch.manual_seed(0)
 model = torch.nn.Linear(600, 1000)  # each of its two exchanges needs 2.5 s
 with paft.Job(model, torch.optim.SGD(model.parameters(), lr=0.1), 2) as job:

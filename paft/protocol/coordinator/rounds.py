@@ -1,8 +1,9 @@
 """One round of the protocol, from its first plan to its commit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from paft.events import Outcome
+from paft.events import Healed, Outcome
 from paft.protocol.messages import Keep, Kind, Plan, State, Vote
 from paft.protocol.rules.shares import Shares
 
@@ -18,8 +19,8 @@ class Round:
     shares: Shares  # its keys are the members, in the group's order
     count: int = 0
     missing: tuple[int, ...] = ()
-    joiners: set[int] = field(default_factory=set)  # those that do not hold ``state`` yet
-    keepers: dict[int, Keep] = field(default_factory=dict)
+    joiners: dict[int, float] = field(default_factory=dict)  # since when they lack ``state``
+    savers: dict[int, Keep] = field(default_factory=dict)
     verify: bool = False
     capture: bool = False
     agreed: bool = False
@@ -46,6 +47,24 @@ class Round:
     def voted(self) -> bool:
         return bool(self.shares) and len(self.votes) == len(self.shares)
 
+    def vote(self, life: int, vote: Vote) -> None:
+        self.votes[life] = vote
+
+    def heal(self, life: int, replica: int, now: float) -> Healed:
+        assert self.state
+        self.healed.add(life)
+        return Healed(replica, life, self.state.step, self.donors, now - self.joiners.pop(life))
+
+    def admit(self, lives: list[int], now: float) -> None:
+        """In the middle of a step. Members must have captured their state."""
+        for life in lives:
+            self.shares[life], self.joiners[life] = (), now
+            self.void(now)
+
+    def release(self, life: int) -> None:
+        """Its part is done, so this is no loss to the step."""
+        del self.shares[life]
+
     def void(self, now: float) -> None:
         """End this generation. Its votes count no more."""
         self.plans, self.votes = {}, {}
@@ -54,20 +73,42 @@ class Round:
 
     def remove(self, life: int, now: float) -> None:
         del self.shares[life]
-        self.joiners.discard(life)
+        self.joiners.pop(life, None)
         self.votes.pop(life, None)
         if self.kind == "restore":
             self.plans.pop(life, None)  # it needs no group, so the others just go on
         else:
             self.void(now)
 
-    def issue(self, epoch: int, generation: int, leader: int | None, *, exact: bool) -> None:
+    def turn_into_check(self, stopped: list[int], now: float) -> None:
+        self.void(now)
+        self.shares = dict.fromkeys([*self.shares, *stopped], ())
+        self.kind, self.verify, self.savers, self.count, self.missing = "check", True, {}, 0, ()
+
+    def share(self, shares: Shares) -> None:
+        self.shares = shares
+        self.missing = tuple(sorted(set(range(self.count)).difference(*shares.values())))
+
+    def close(self, savers: dict[int, Keep], outcome: Outcome) -> None:
+        self.savers, self.outcome = savers, outcome
+
+    def issue(
+        self,
+        epoch: int,
+        generation: int,
+        leader: int | None,
+        replicas: Mapping[int, int],
+        *,
+        exact: bool,
+    ) -> None:
         """Write each member's plan. Only an exact one grows with the number of members."""
         shares = tuple(self.shares.values())
         joiners = tuple(i for i, life in enumerate(self.shares) if life in self.joiners)
         donors = tuple(i for i, life in enumerate(self.shares) if life not in self.joiners)
         donors = donors[-MAX_DONORS:] if joiners else ()
         first = min(range(len(shares)), key=lambda i: min(shares[i], default=0), default=0)
+        self.donors = [replicas[life] for life in self.intact[-MAX_DONORS:] if joiners]
+        self.retries += self.failed_at is not None
         self.plans = {
             life: Plan(
                 epoch,
@@ -86,7 +127,7 @@ class Round:
                 joiners=joiners,
                 capture=self.capture,
                 verify=self.verify,
-                keep=self.keepers.get(life, ""),
+                keep=self.savers.get(life, ""),
                 agreed=self.agreed,
                 leads=life == leader,
                 rollback=self.rollback,

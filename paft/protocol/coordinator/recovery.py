@@ -1,13 +1,13 @@
 """How a new coordinator takes over: what the last one wrote down, and what the members say."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from msgspec import Struct
 
 from paft.events import Outcome
+from paft.protocol.coordinator.rounds import Round
 from paft.protocol.messages import JobSettings, Status
-from paft.protocol.rounds import Round
 
 WAIT_FOR_ALL = 10.0  # seconds to wait for missing members once an intact one has reported
 WAIT_FOR_ANY = 30.0  # seconds to wait for an intact one before a rollback
@@ -40,7 +40,7 @@ class ProtocolRecord(Struct, frozen=True):
 @dataclass(frozen=True)
 class Resumed:
     round: Round  # if all its members have voted, the last coordinator may have committed it
-    parked: set[int]  # stopped at the round's state
+    stopped: set[int]  # stopped at the round's state
     planned: int  # members of its last plan, some of whom may be gone
 
 
@@ -74,12 +74,19 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         {life: plans[life].share if life in here else () for life in members},
         count=newest.count,
         missing=newest.missing,
-        keepers={life: plans[life].keep for life in here},
+        savers={life: plans[life].keep for life in here},
         verify=newest.verify,
         capture=newest.capture,
         agreed=newest.agreed,
     )
     for life in here:
         if (vote := statuses[life].vote) and vote.plan == newest.id:
-            round_.votes[life] = vote
+            round_.vote(life, vote)
     return Resumed(round_, quitters & current, newest.size)
+
+
+def patience(resumed: Resumed | None, absent: Collection[int], silent: Collection[int]) -> float:
+    """How long to wait for the members that have not reported."""
+    if not resumed or all(life in silent for life in resumed.round.shares):
+        return WAIT_FOR_ANY
+    return 0.0 if all(life in silent for life in absent) else WAIT_FOR_ALL

@@ -1,0 +1,52 @@
+"""Who must go. Each rule yields one at a time, as every dismissal changes who is the last."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from paft.events import Cause
+from paft.protocol.coordinator.state import CoordinatorState
+
+LAST_SILENCE = 30.0  # seconds to wait for the last intact replica's host, before a rollback
+UPLOAD_WAIT = 60.0  # seconds for which a retirement waits for that replica's upload
+
+
+class Dismissal(NamedTuple):
+    life: int
+    cause: Cause
+    replica: int | None = None  # of one that may never have reported
+
+
+def silent(state: CoordinatorState, now: float) -> Iterator[Dismissal]:
+    for life, (signal, since) in list(state.silent.items()):
+        if not state.is_last(life) or now - since >= LAST_SILENCE:
+            yield Dismissal(life, signal.cause, signal.replica)
+
+
+def severed(state: CoordinatorState, pairs: tuple[tuple[int, int], ...]) -> Iterator[Dismissal]:
+    while cut := [pair for pair in pairs if all(life in state.peers for life in pair)]:
+        victim = most_expendable(state, Counter(life for pair in cut for life in pair))
+        if victim is None:
+            return
+        other = next(a + b - victim for a, b in cut if victim in (a, b))
+        yield Dismissal(victim, Cause("link", f"cannot reach replica {state.peers[other].replica}"))
+
+
+def retired(state: CoordinatorState, now: float) -> Iterator[Dismissal]:
+    """At a commit: those that are to leave, and that the job can spare."""
+    assert state.round
+    members = state.round.shares
+    for life, (reason, since) in list(state.retiring.items()):
+        if life not in members or len(members) <= state.config.min_replicas or state.is_last(life):
+            continue
+        if not state.peers[life].uploading or now - since >= UPLOAD_WAIT:
+            yield Dismissal(life, Cause("drain", reason))
+
+
+def most_expendable(state: CoordinatorState, suspicion: Counter[int]) -> int | None:
+    intact = state.intact()
+    return max(
+        (life for life in suspicion if not state.is_last(life)),
+        key=lambda life: (suspicion[life], life not in intact, life),
+        default=None,
+    )

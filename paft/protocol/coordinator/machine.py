@@ -1,0 +1,252 @@
+"""The coordinator's side of the protocol: statuses, signals and time go in, effects come out.
+
+Call ``receive`` and ``observe`` for what has arrived, then ``advance``. Store ``record()``, and
+check that the epoch still holds, before acting on the effects.
+"""
+
+from collections.abc import Callable, Iterator
+
+from paft import events
+from paft.events import Cause
+from paft.protocol import signals
+from paft.protocol.coordinator import dismissals, recovery
+from paft.protocol.coordinator.commits import Commits
+from paft.protocol.coordinator.hangs import HangDetector
+from paft.protocol.coordinator.planning import Planner
+from paft.protocol.coordinator.rounds import Round
+from paft.protocol.coordinator.state import CoordinatorState, Effect, Peer, Send
+from paft.protocol.messages import Dismiss, Greeting, Status
+from paft.protocol.rules import agreement
+
+GREETING_INTERVAL = 1.0
+WATCH_INTERVAL = 0.05
+GATHER_AT_LAUNCH = 30.0  # seconds to wait for replicas that are starting, once one is ready
+GATHER_AT_ROLLBACK = 2.0
+LAST_HEAL = 2.0  # seconds for a joiner to show that it had everything when its last donor died
+SHORT_HANDED = 3600.0  # seconds to wait for --min-replicas
+
+
+class Coordinator:
+    def __init__(
+        self,
+        epoch: int,
+        record: recovery.ProtocolRecord,
+        now: float,
+        name_branch: Callable[[], str],
+    ) -> None:
+        state = self._state = CoordinatorState(epoch, record)
+        self._planner, self._hangs = Planner(state), HangDetector(state)
+        self._commits = Commits(state, self._planner, name_branch)
+        self._born = self._watched = now
+        self._greeted: dict[int, float] = {}
+        self._short_since: float | None = None
+        self._orphaned_since: float | None = None
+        self._preempted = False
+
+    @property
+    def settled(self) -> bool:
+        """The job is over, and all who are present have heard so."""
+        plans = self._state.final_plans
+        return self._state.over and all(
+            life in plans and peer.status.heard == plans[life].id
+            for life, peer in self._state.peers.items()
+        )
+
+    def record(self) -> recovery.ProtocolRecord:
+        return self._state.record()
+
+    def receive(self, status: Status, now: float) -> None:
+        state, life = self._state, status.life
+        if life in state.gone:
+            state.emit(Send(life, Dismiss(state.epoch, "it is no longer a member")))
+        elif status.epoch < state.epoch:
+            # What it said before it promised to obey this epoch may be out of date.
+            state.emit(Send(life, Greeting(state.epoch)))
+        elif status.epoch == state.epoch and (peer := self._peer(status, now)):
+            peer.update(status, now)
+            if state.round and life in state.round.shares:
+                self._take(state.round, status, now)
+            plan = state.final_plans.get(life) or (state.round and state.round.plans.get(life))
+            if plan and plan.id != status.heard:
+                state.emit(Send(life, plan))
+            elif now - self._greeted.get(life, -GREETING_INTERVAL) >= GREETING_INTERVAL:
+                self._greeted[life] = now
+                state.emit(Send(life, Greeting(state.epoch)))
+
+    def observe(self, signal: signals.ToProtocol, now: float) -> None:
+        self._state.observe(signal, now)
+        self._preempted |= isinstance(signal, signals.Preempt)
+        if isinstance(signal, signals.Severed) and not self._state.awaited:
+            self._dismiss(dismissals.severed(self._state, signal.pairs), now)
+
+    def fail(self, text: str) -> None:
+        """End the job at once."""
+        self._state.fail(text)
+
+    def advance(self, now: float) -> list[Effect]:
+        state = self._state
+        if state.config.replicas and state.awaited:
+            self._take_over(now)
+        if state.config.replicas and not state.awaited:
+            self._dismiss(dismissals.silent(state, now), now)
+            if now - self._watched >= WATCH_INTERVAL:
+                self._watched = now
+                if state.round:
+                    self._dismiss(self._hangs.hung(state.round, now), now)
+                    self._dismiss(self._hangs.stalled(state.round, now), now)
+            self._keep_a_round_going(now)
+        return state.take_effects()
+
+    def _dismiss(self, decided: Iterator[dismissals.Dismissal], now: float) -> None:
+        for life, cause, replica in decided:
+            self._state.dismiss(life, cause, now, replica)
+
+    def _peer(self, status: Status, now: float) -> Peer | None:
+        """The sender's record, if it may be in the job and this status is its latest."""
+        state, life = self._state, status.life
+        if peer := state.peers.get(life):
+            return peer if status.sequence > peer.status.sequence else None
+        if status.heard is not None and life not in state.awaited and life not in state.final_plans:
+            state.dismiss(life, Cause("fenced", "it missed a commit"), now, status.replica)
+            return None
+        if not status.introduction:
+            return None
+        settings = status.introduction.settings
+        if what := agreement.difference(state.settings or settings, settings):
+            if state.began:  # the job is as it was launched, so it goes on without this one
+                state.dismiss(life, Cause("error", f"it differs: {what}"), now, status.replica)
+                return None
+            state.end(0, "failed", f"replica {status.replica} differs: {what}")
+        return state.meet(status, now)
+
+    def _take(self, round_: Round, status: Status, now: float) -> None:
+        state, life = self._state, status.life
+        if status.fatal:
+            state.fail(status.fatal)
+            return
+        plan = round_.plans.get(life)
+        holds = round_.state is not None and status.holds == round_.state.id
+        if holds and life in round_.joiners:
+            state.emit(round_.heal(life, status.replica, now))
+        if holds and round_.kind == "train" and status.split:
+            state.end(round_.step)
+            state.dismiss(life, Cause("drain", "only some of its ranks left the loop"), now)
+            if not state.intact():
+                state.end(round_.step - 1)
+        elif holds and round_.kind == "train" and status.quit:
+            state.set_aside(life, now)
+        elif plan and status.vote and status.vote.plan == plan.id:
+            round_.vote(life, status.vote)
+        elif plan and status.trouble and status.heard == plan.id:
+            self._hangs.troubled(status.trouble, now)
+
+    def _take_over(self, now: float) -> None:
+        state = self._state
+        statuses = {life: state.peers[life].status for life in state.awaited if life in state.peers}
+        absent = [life for life in state.awaited if life not in statuses and life not in state.gone]
+        resumed = recovery.resume(statuses, now)
+        if absent and now - self._born < recovery.patience(resumed, absent, state.silent):
+            return
+        for life in absent:
+            cause = Cause("fenced", "it did not report to the new coordinator")
+            state.dismiss(life, cause, now, state.awaited[life])
+        kept = {*resumed.round.shares, *resumed.stopped} if resumed else set()
+        for life, status in statuses.items():
+            if life not in kept and status.heard is not None:
+                cause = Cause("fenced", "it held no current state when the coordinator changed")
+                state.dismiss(life, cause, now)
+        state.stop_awaiting()
+        if not resumed:
+            return
+        round_ = resumed.round
+        state.open(round_, resumed.stopped)
+        self._commits.take_over(round_)
+        if resumed.stopped:
+            state.end(round_.step)
+        if round_.voted and not self._is_short(round_, resumed.planned):
+            self._commit(round_, now)
+        else:
+            round_.void(now)
+
+    def _keep_a_round_going(self, now: float) -> None:
+        state = self._state
+        if state.round and state.round.voted and not self._is_short(state.round):
+            self._commit(state.round, now)
+        state.count_losses()
+        if self._preempted and not state.over:
+            state.end(state.round.step if state.round else 0, "preempted")
+        if state.round:
+            self._mend(state.round, now)
+        if state.round is None:
+            self._start(now)
+        if round_ := state.round:
+            self._reinforce(round_, now)
+            if round_.intact and not round_.plans:
+                self._planner.issue(round_)
+                self._hangs.issued(now)
+
+    def _commit(self, round_: Round, now: float) -> None:
+        if self._commits.commit(round_, now):
+            self._hangs.committed(round_, now)
+
+    def _mend(self, round_: Round, now: float) -> None:
+        """Go on with whoever holds the state, or give it up."""
+        state, ending = self._state, self._state.ending
+        if round_.intact or state.stopped:
+            self._orphaned_since = None
+            doomed = bool(ending and ending.outcome == "failed" and ending.step < round_.step)
+            if round_.kind == "train" and (doomed or not round_.intact):
+                state.abandon_step(now)
+            return
+        self._orphaned_since = self._orphaned_since or now
+        hopeful = any(not state.peers[life].status.trouble for life in round_.shares)
+        if not hopeful or now - self._orphaned_since >= LAST_HEAL:
+            state.give_up_round(now)
+            self._orphaned_since = None
+
+    def _start(self, now: float) -> None:
+        """Have the waiting replicas restore the newest state that they can find."""
+        state = self._state
+        settings, ending, config = state.settings, state.ending, state.config
+        ready = [life for life in state.newcomers() if life not in state.final_plans]
+        if ending and ending.outcome != "done":
+            if state.over:
+                state.send_final_plans(ready)
+            elif not (state.began and settings and settings.checkpoint_every):
+                state.finish(state.replicas(ready))  # there is nothing to store
+            if state.over:
+                return
+        if not settings or not ready or (state.over and state.intact()):
+            return
+        if config.replicas > settings.microbatches:
+            state.fail(
+                f"{config.replicas} replicas cannot share {settings.microbatches} microbatches a "
+                "step: use fewer replicas, a larger batch_size or a smaller microbatch_size"
+            )
+            return
+        waited = now - min(state.peers[life].arrived for life in ready)
+        patience = GATHER_AT_ROLLBACK if state.began else GATHER_AT_LAUNCH
+        if state.over or len(ready) >= config.expected or waited >= patience:
+            ready = ready[: settings.microbatches]
+            state.open(
+                Round(0, "restore", None, now, dict.fromkeys(ready, ()), rollback=state.began)
+            )
+
+    def _is_short(self, round_: Round, members: int = 0) -> bool:
+        """Below --min-replicas a step is computed, but not committed."""
+        few = (members or len(round_.shares)) < self._state.config.min_replicas
+        return few and round_.kind == "train" and not self._state.ending
+
+    def _reinforce(self, round_: Round, now: float) -> None:
+        state = self._state
+        if self._is_short(round_) and round_.intact:
+            round_.admit(state.newcomers()[: round_.count - len(round_.shares)], now)
+        needed, present = state.config.min_replicas, len(round_.shares)
+        if not self._is_short(round_):
+            self._short_since = None
+        elif self._short_since is None:
+            self._short_since = now
+            state.emit(events.Waiting(round_.step, present, needed))
+        elif now - self._short_since >= SHORT_HANDED:
+            text = f"waited {SHORT_HANDED:.0f} s for {needed} replicas, and had {present}"
+            state.end(round_.step - 1, "failed", text)

@@ -1,0 +1,273 @@
+"""All that the coordinator knows. Anyone may read it, and only its own methods change it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from paft import events
+from paft.events import Cause, Outcome
+from paft.protocol import signals
+from paft.protocol.coordinator.recovery import Ending, ProtocolRecord
+from paft.protocol.coordinator.rounds import Round
+from paft.protocol.messages import Dismiss, JobSettings, Order, Plan, Status
+from paft.protocol.rules.strikes import Strikes
+
+
+@dataclass(frozen=True)
+class Send:
+    life: int
+    order: Order
+
+
+Effect = Send | signals.ToSupervisor | events.AnyEvent
+
+
+@dataclass
+class Peer:
+    """A life that has reported."""
+
+    status: Status
+    hosts: tuple[str, ...]
+    arrived: float
+    heard: float
+    moved: float
+    commits: int = 0
+    uploading: bool = False
+
+    @property
+    def replica(self) -> int:
+        return self.status.replica
+
+    def update(self, status: Status, now: float) -> None:
+        if status.activity.progress != self.status.activity.progress:
+            self.moved = now
+        if status.vote:
+            self.uploading = status.vote.uploading
+        self.status, self.heard = status, now
+
+    def count_commit(self) -> int:
+        self.commits += 1
+        return self.commits
+
+
+class CoordinatorState:
+    def __init__(self, epoch: int, record: ProtocolRecord) -> None:
+        self.epoch, self.config = epoch, signals.Configure(replicas=0, expected=0)
+        self._effects: list[Effect] = []
+        # What outlives a coordinator.
+        self.settings: JobSettings | None = record.settings
+        self.leader, self.began, self.ending = record.leader, record.began, record.ending
+        self.strikes, self.over = Strikes(record.strikes), False
+        self._finishers: dict[int, int] = {}  # life: replica
+        # The members of the last coordinator, until they have reported or the wait is over.
+        self.awaited = {} if record.over else dict(record.members)
+        self.peers: dict[int, Peer] = {}
+        self.gone: set[int] = set()
+        self.silent: dict[int, tuple[signals.Silent, float]] = {}
+        self.retiring: dict[int, tuple[str, float]] = {}
+        self.round: Round | None = None
+        self.stopped: set[int] = set()  # at the round's state, while others go on
+        self.generation = 0
+        self.unstored = False  # a checkpoint was lost with its saver
+        self.final_plans: dict[int, Plan] = {}
+        self._closer: int | None = None  # leads the script's ending
+        self._losses: list[Cause] = []  # of members, not yet counted as strikes
+        self._last_loss: Cause | None = None
+        if record.over:
+            self.finish(dict(record.members))
+
+    def record(self) -> ProtocolRecord:
+        members = {life: r for life, r in self.awaited.items() if life not in self.gone}
+        members |= self.replicas(self.members())
+        return ProtocolRecord(
+            tuple((self._finishers if self.over else members).items()),
+            self.leader,
+            self.settings,
+            self.ending,
+            self.began,
+            self.over,
+            self.strikes.stored(),
+        )
+
+    def in_order(self, lives: Iterable[int]) -> list[int]:
+        return sorted(lives, key=lambda life: (self.peers[life].replica, life))
+
+    def replicas(self, lives: Iterable[int]) -> dict[int, int]:
+        return {life: self.peers[life].replica for life in lives}
+
+    def members(self) -> list[int]:
+        return [*self.round.shares, *self.stopped] if self.round else []
+
+    def newcomers(self) -> list[int]:
+        """Those that wait for their first plan."""
+        busy = self.round.shares if self.round else {}
+        return self.in_order(
+            life
+            for life, peer in self.peers.items()
+            if peer.status.heard is None and life not in busy and life not in self.silent
+        )
+
+    def intact(self) -> list[int]:
+        if not self.round or self.round.kind == "restore":
+            return [] if self._closer is None or self._closer in self.gone else [self._closer]
+        return self.round.intact + sorted(self.stopped)
+
+    def is_last(self, life: int) -> bool:
+        """Whether the job would have to roll back without it."""
+        intact = self.intact()
+        return life in intact and all(each == life or each in self.silent for each in intact)
+
+    def emit(self, *effects: Effect) -> None:
+        self._effects += effects
+
+    def take_effects(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        return effects
+
+    # Who is present.
+
+    def observe(self, signal: signals.ToProtocol, now: float) -> None:
+        match signal:
+            case signals.Configure():
+                self.config = signal
+            case signals.Lost(life, replica, cause):
+                self._lose(life, replica, cause, now)
+            case signals.Silent(life) if life not in self.gone:
+                self.silent.setdefault(life, (signal, now))
+            case signals.Audible(life):
+                self.silent.pop(life, None)
+            case signals.Retire(life, undo=True):
+                self.retiring.pop(life, None)
+            case signals.Retire(life, reason) if life not in self.gone:
+                self.retiring.setdefault(life, (reason, now))
+
+    def meet(self, status: Status, now: float) -> Peer:
+        assert status.introduction
+        self.settings = self.settings or status.introduction.settings
+        peer = self.peers[status.life] = Peer(status, status.introduction.hosts, now, now, now)
+        return peer
+
+    def stop_awaiting(self) -> None:
+        self.awaited = {}
+
+    def dismiss(self, life: int, cause: Cause, now: float, replica: int | None = None) -> None:
+        self._lose(life, self.peers[life].replica if replica is None else replica, cause, now)
+        self.emit(Send(life, Dismiss(self.epoch, cause.text)), signals.Dismissed(life, cause))
+
+    def dismiss_all(self, now: float) -> None:
+        """Only survivors stay in the loop, and a rollback has none."""
+        for life in self.members():
+            self.dismiss(life, Cause("rollback", "the job rolls back"), now)
+
+    def set_aside(self, life: int, now: float) -> None:
+        """It has stopped at the round's state, and the others finish their step without it."""
+        assert self.round
+        self.end(self.round.step)
+        self.round.remove(life, now)
+        self.stopped.add(life)
+
+    def choose_leader(self, able: list[int]) -> None:
+        """A leader stays. If none is able, a dead one stays too, and is started again."""
+        leader = self.peers.get(-1 if self.leader is None else self.leader)
+        if able and self.leader not in able and not (leader and leader.status.left):
+            self.leader = able[0]
+
+    def _lose(self, life: int, replica: int, cause: Cause, now: float) -> None:
+        if life in self.gone:
+            return
+        round_ = self.round
+        step = round_.step if round_ else cause.step or 0
+        member = round_ is not None and life in round_.shares
+        self.emit(events.ReplicaLost(replica, life, step, cause, member))
+        if round_ and member:
+            if life not in round_.joiners:
+                self._losses.append(cause)
+            self.unstored |= round_.savers.get(life) == "storage" or self.peers[life].uploading
+            round_.remove(life, now)
+        self.gone.add(life)
+        self.stopped.discard(life)
+        for table in self.peers, self.silent, self.retiring:
+            table.pop(life, None)
+
+    # Rounds.
+
+    def open(self, round_: Round, stopped: Iterable[int] = ()) -> None:
+        self.round, self.stopped, self.over = round_, set(stopped), False
+        self.unstored &= "storage" not in round_.savers.values()
+
+    def committed(self) -> None:
+        self.began, self._last_loss = True, None
+
+    def store_again(self) -> None:
+        self.unstored = True
+
+    def next_generation(self) -> int:
+        self.generation += 1
+        return self.generation
+
+    def abandon_step(self, now: float) -> None:
+        """Close the job at the state from which this step began."""
+        assert self.round
+        self.end(self.round.step - 1)
+        self.round.turn_into_check(sorted(self.stopped), now)
+        self.stopped = set()
+
+    def give_up_round(self, now: float) -> None:
+        """Nobody holds its state, so the job will restore one."""
+        assert self.round
+        self.dismiss_all(now)
+        if self.round.state and self._last_loss:
+            self._strike(self._last_loss)
+            self._last_loss = None
+        self.round = None
+
+    # How the job ends.
+
+    def count_losses(self) -> None:
+        for cause in self._losses:
+            if cause.microbatch is not None:
+                self._strike(cause)
+            elif cause.kind != "rollback":
+                self._last_loss = cause  # all replicas meet it at once, so a rollback counts it
+                if text := self.strikes.add_to_streak(cause):
+                    self.end((cause.step or 1) - 1, "failed", text)
+        self._losses.clear()
+
+    def end(self, step: int, outcome: Outcome = "done", text: str = "") -> None:
+        """Close the job at a step. A failure overrides other endings; else the earlier wins."""
+        known = self.ending
+        if not known or (known.outcome != "failed" and (outcome == "failed" or step < known.step)):
+            self.ending = Ending(step, outcome, text)
+
+    def fail(self, text: str) -> None:
+        """End at once, with nothing stored."""
+        if not self.over:
+            self.end(0, "failed", text)
+            self.finish(self.replicas(self.peers))
+
+    def finish(self, members: dict[int, int]) -> None:
+        assert self.ending
+        self.over, self._finishers, self.round, self.stopped = True, members, None, set()
+        self.leader = self._closer = self.leader if self.leader in members else None
+        self.send_final_plans(members)
+        self.emit(signals.Over(self.ending.outcome, self.leader, tuple(members), self.ending.text))
+
+    def send_final_plans(self, lives: Iterable[int]) -> None:
+        assert self.ending
+        for life in (life for life in lives if life not in self.final_plans):
+            self.final_plans[life] = Plan(
+                self.epoch,
+                self.next_generation(),
+                number=0,
+                kind="finish",
+                leads=life == self.leader,
+                outcome=self.ending.outcome,
+                text=self.ending.text,
+            )
+            self.emit(Send(life, self.final_plans[life]))
+
+    def _strike(self, cause: Cause) -> None:
+        if text := self.strikes.add(cause):
+            step = (cause.step or 1) - 1
+            if self.ending and step < self.ending.step:
+                self.ending = None  # a rollback can never get back to that one
+            self.end(step, "failed", text)
