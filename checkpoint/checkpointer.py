@@ -1,10 +1,8 @@
-"""The public interface: `Checkpointer` and `load`."""
+"""The public front of the engine: `Checkpointer` and `load`."""
 
 import contextlib
-import logging
 import numbers
 import os
-import queue
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -13,29 +11,20 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from .errors import CheckpointError, OvertakenError, cause_of
+from .engine.core import Notice
+from .engine.every_state import EveryState
+from .engine.restore import Restore
+from .engine.rollcall import RollCall
+from .errors import CheckpointError
 from .group import ReplicaRanks
-from .memory.buffers import Buffer
-from .memory.staging import Stager
-from .outcomes import Outcome, Waits
 from .read import reader
-from .read.fallback import borrowed_text, newest_whole
-from .rollcall import AbsentError, RollCall
-from .series import History, Series, Staged
+from .read.fallback import newest_whole
 from .state import objects
-from .state.capture import Changes, flatten
-from .state.weights import Weights
-from .store import catalog, finite, lineage
+from .state.capture import Changes
 from .store.format import MAX_STEP, Name
-from .store.lineage import Lineage
 from .store.retention import Retention
 from .store.storage import Storage, Url
-from .threads import TaskThread
 from .write.saver import WriterSettings
-
-BUFFERS = 2
-
-logger = logging.getLogger("paft.checkpoint")
 
 
 class Checkpointer:
@@ -69,23 +58,9 @@ class Checkpointer:
         self._storage = Storage(url, storage_options)
         self._overlap = overlap
         self._compress = compress
-        self._gradients = gradients
         self._process_group = group
-        self._stager = Stager(linger=True)
-        self._weights = Weights()
-        self._waits = Waits(self._stager.expect_wait)
-        self._uploads = TaskThread("paft-upload")
-        self._history = History(self._storage)
-        self._series: Series | None = None
-        self._buffers = [Buffer() for _ in range(BUFFERS)]
-        # Last in, first out: the second buffer gets no pages unless storage falls behind.
-        self._free: queue.LifoQueue[Buffer] = queue.LifoQueue()
-        for buffer in self._buffers:
-            self._free.put(buffer)
-        self._failed: list[Outcome] = []
-        self._superseded = False
-        self._overtaken: OvertakenError | None = None
-        self._absent: AbsentError | None = None
+        self._engine = EveryState(self._storage, gradients=gradients)
+        self._saving = False
         self._closed = False
         self._pid = os.getpid()
 
@@ -99,27 +74,25 @@ class Checkpointer:
         """
         self._check_open()
         step = _checked(step)
-        if self._overtaken is not None:
-            raise self._overtaken
-        series = self._series = self._series or self._start_series()
+        engine = self._engine
+        engine.check()
+        if not self._saving:
+            ranks = self._ranks()
+            rank, size = (0, 1) if ranks is None else (ranks.rank(), ranks.size())
+            engine.start(self._storage, WriterSettings(rank, size, self._compress, self._retention))
+            engine.begin(self, ranks)
+            self._saving = True
         overlap = self._overlap if overlap is None else overlap
-        self._absent = None
-        with self._waits.waiting() if self._free.empty() else contextlib.nullcontext():
-            buffer = self._free.get()  # Every upload ends, as each of its own waits is bounded.
+        buffer = engine.take(step)
         try:
-            if self._absent is not None:  # It has just held up this call, and would every other.
-                raise self._absent
-            captured = flatten(state, gradients=self._gradients)
-            roles = self._weights.roles(state, captured)
-            copied = self._stager.start(captured, buffer, [Changes.AT_STEP] if overlap else [])
+            captured, request = engine.capture(step, state)
+            staged = engine.copy(captured, request, buffer, [Changes.AT_STEP] if overlap else [])
         except BaseException:
-            self._free.put(buffer)
-            self._uploads.submit(partial(series.pass_over, step))
+            engine.pass_over(step, buffer)
             raise
-        staged, outcome = Staged(step, captured.layout, roles, buffer), Outcome(self._waits)
-        self._uploads.submit(partial(self._upload, series, staged, copied, outcome))
+        outcome = engine.add(staged)
         if not overlap and not all(tensor.is_cpu for tensor in captured.tensors):
-            self._stager.drain()
+            engine.stager.drain()
         return outcome
 
     def restore(self, state: Mapping[str, object], step: int | None = None) -> int | None:
@@ -131,61 +104,34 @@ class Checkpointer:
         self._check_open()
         objects.check_state(state)
         step = step if step is None else _checked(step)
-        self._drain()
-        group, seen = self._meet(), Lineage()
-
-        def listed() -> list[Name]:
-            nonlocal seen
-            survey = partial(lineage.survey, self._storage)
-            names, seen = group.from_first(survey, tuple[list[Name], Lineage])
-            return names
-
-        def read(name: Name) -> reader.Ready:
-            arguments = (self._storage, name, state, group.rank, group.size, self._gradients)
-            return group.together(partial(reader.prepare, *arguments))
-
-        name, first = None, [listed()]
-        if first[0] or step is not None:
-            name, ready = newest_whole(
-                self._storage, lambda: first.pop() if first else listed(), step, read
-            )
-            if ready.borrowed:
-                warnings.warn(borrowed_text(ready.borrowed), stacklevel=2)
-            if ready.non_finite:
-                logger.warning("%s", finite.describe(name.step, ready.non_finite))
-            group.together(ready.apply)
-        self._history.restored(name, seen)
-        self._waits.reset()
-        if self._series is not None and (ranks := self._ranks()) is not None:
-            self._series.meet_in(ranks)
-        return None if name is None else name.step
+        self._engine.drain()
+        group, ranks = self._ranks(), ReplicaRanks(0, 1)
+        if group is not None:
+            # Collectives are safe once every rank is known to be here, and in none of its own.
+            RollCall(group, "restore").hold(lambda: True, bool)
+            ranks = ReplicaRanks(group.rank(), group.size(), group)
+        restore = Restore(self._engine, state, ranks, self._storage, _warn, step)
+        found = restore.run()
+        name = None if found is None else Name.of(found.branch, found.step)
+        self._engine.restored(name, restore.lineage, group)
+        return None if found is None else found.step
 
     def wait(self) -> None:
         """Wait until every save has ended, and raise the first error that nobody has seen."""
-        self._drain()
-        failed, self._failed = self._failed, []
-        for outcome in failed:
-            if not outcome.seen:
-                outcome.result()
+        self._engine.drain()
+        self._engine.raise_unseen()
 
     def close(self) -> None:
         """Finish the saves and free the memory. Raises if the last failed and nobody saw it."""
         if self._closed or os.getpid() != self._pid:  # A forked child must not end the writer.
             return
         try:
-            self._drain()
+            self._engine.drain()
         finally:
             self._closed = True
-            if self._series is not None:
-                self._series.interrupt()
-                self._uploads.submit(self._series.stop)
-                self._series = None  # It holds the process group's store, and with that its port.
-            self._uploads.close()
-            self._stager.close()
-            for buffer in self._buffers:
-                buffer.close()
-        if not self._superseded:
-            self.wait()
+            self._engine.close()
+        if self._engine.last_failed:
+            self._engine.raise_unseen()
 
     def __enter__(self) -> Self:
         return self
@@ -198,14 +144,9 @@ class Checkpointer:
     def _check_open(self) -> None:
         if self._closed:
             raise CheckpointError("this Checkpointer is closed; make a new one")
-        if os.getpid() != self._pid and self._uploads.started:
+        if os.getpid() != self._pid and self._engine.thread is not None:
             raise CheckpointError("a Checkpointer does not survive a fork; make one in the child")
         self._pid = os.getpid()
-
-    def _drain(self) -> None:
-        if self._uploads.started and not self._closed and os.getpid() == self._pid:
-            with self._waits.waiting():
-                self._uploads.submit(lambda: None).result()
 
     def _ranks(self) -> "dist.ProcessGroup | None":
         """The process group, if several ranks save together."""
@@ -215,54 +156,6 @@ class Checkpointer:
             raise CheckpointError("this rank is not in the Checkpointer's group; do not call it")
         group = dist.group.WORLD if self._process_group is None else self._process_group
         return group if dist.get_world_size(group) > 1 else None
-
-    def _meet(self) -> ReplicaRanks:
-        """Collectives are safe once every rank is known to be here, and in none of its own."""
-        if (ranks := self._ranks()) is None:
-            return ReplicaRanks(0, 1)
-        RollCall(ranks, "restore").hold(lambda: True, bool)
-        return ReplicaRanks(ranks.rank(), ranks.size(), ranks)
-
-    def _start_series(self) -> Series:
-        self._uploads.start()
-        ranks = self._ranks()
-        rank, size = (0, 1) if ranks is None else (ranks.rank(), ranks.size())
-        settings = WriterSettings(rank, size, self._compress, self._retention)
-        roll = None if ranks is None else RollCall.for_saves(ranks)
-        series = Series(self._storage, settings, self._history, roll, self._waits)
-        self._uploads.submit(series.start)
-        return series
-
-    def _upload(
-        self, series: Series, staged: Staged, copied: Future[float], outcome: Outcome
-    ) -> None:
-        failure = copied.exception()
-        try:
-            if failure is None:
-                series.save(staged)
-            else:
-                series.pass_over(staged.step)
-        except BaseException as error:  # Of any type, or the future would never be done.
-            failure = failure or error
-        self._absent = failure if isinstance(failure, AbsentError) else None
-        self._free.put(staged.buffer)
-        if failure is not None:
-            self._fail(outcome, staged.step, failure)
-            return
-        self._superseded = True
-        outcome.set_result(None)
-        series.prune()
-
-    def _fail(self, outcome: Outcome, step: int, cause: BaseException) -> None:
-        error = CheckpointError(f"step {step} was not saved: {cause_of(cause)}")
-        if isinstance(cause, OvertakenError):
-            error = self._overtaken = OvertakenError(str(error))
-        self._superseded = False
-        self._failed.append(outcome)
-        try:
-            logger.warning("%s", error)
-        finally:
-            outcome.set_exception(error)
 
 
 def load(
@@ -274,14 +167,12 @@ def load(
     """
     storage = Storage(url, storage_options)
     step = step if step is None else _checked(step)
+    warn = partial(warnings.warn, stacklevel=3)
+    return newest_whole(storage, step, partial(reader.read_whole, storage), warn)[1]
 
-    def read(name: Name) -> tuple[dict[str, Any], list[str]]:
-        return reader.read_whole(storage, catalog.read_manifest(storage, name))
 
-    _, (state, borrowed) = newest_whole(storage, partial(catalog.names, storage), step, read)
-    if borrowed:
-        warnings.warn(borrowed_text(borrowed), stacklevel=2)
-    return state
+def _warn(notice: Notice) -> None:
+    warnings.warn(notice.text, stacklevel=4)  # That is the caller of `restore`.
 
 
 def _checked(step: object) -> int:

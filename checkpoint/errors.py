@@ -1,6 +1,7 @@
 """What can go wrong with a checkpoint."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 
 class CheckpointError(Exception):
@@ -38,6 +39,21 @@ class BehindError(CheckpointError):
 def cause_of(error: BaseException) -> str:
     """The text of an error, with its type if it is not one of this package's."""
     return str(error) if isinstance(error, CheckpointError) else repr(error)
+
+
+def not_saved(step: int, cause: BaseException) -> CheckpointError:
+    return CheckpointError(f"step {step} was not saved: {cause_of(cause)}")
+
+
+@contextlib.contextmanager
+def starting_thread(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        raise CheckpointError(
+            f"the thread {name} did not start ({error!r}); free some memory, or raise the limit "
+            "on processes"
+        ) from None
 
 
 def listing(items: Sequence[object], separator: str = ", ", most: int = 20) -> str:

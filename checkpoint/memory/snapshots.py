@@ -1,6 +1,6 @@
 """The host-memory tier: one rank's staging buffers, in a folder that outlives the workers.
 
-Slot i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever fills a slot locks
+Buffer i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever fills it locks
 `i.lock` alone, and whoever reads or uploads it shares that lock, so replicas can take turns.
 """
 
@@ -18,11 +18,12 @@ import msgspec
 import torch
 
 from ..errors import CheckpointError, DamagedError
-from ..read.reader import Ready
+from ..read.reader import Verified
 from ..read.restoration import Restoration
 from ..state.layout import StateLayout
 from ..store.format import Branch, Name, digest, seal, unseal
 from ..store.lineage import Lineage
+from ..write.saver import Save
 from . import pages
 from .buffers import Buffer, views
 
@@ -37,30 +38,31 @@ class Header(msgspec.Struct):
     lineage: Lineage
 
 
-class SnapshotBuffer:
+class SnapshotBuffer(Buffer):
     def __init__(self, index: int, folder: Path | None) -> None:
+        super().__init__(folder and folder / str(index))
         self.index = index
-        self.buffer = Buffer(folder and folder / str(index))
         self.in_use = False
-        self._lock = folder and _open_lock(folder, index)
+        self._lock_file = folder and _open_lock(folder, index)
 
     def acquire(self, mode: int) -> bool:
         try:
-            if self._lock:
-                fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
+            if self._lock_file:
+                fcntl.flock(self._lock_file, mode | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         self.in_use = True
         return True
 
     def release(self) -> None:
-        if self._lock:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
+        if self._lock_file:
+            fcntl.flock(self._lock_file, fcntl.LOCK_UN)
         self.in_use = False
 
-    def drop_lock(self) -> None:
-        if self._lock:
-            self._lock.close()
+    def close(self) -> None:
+        if self._lock_file:
+            self._lock_file.close()
+        super().close()
 
 
 _locks: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
@@ -93,71 +95,72 @@ os.register_at_fork(before=_count_fork, after_in_child=_drop_locks)
 
 
 class SnapshotStore:
-    """Without a folder the slots are anonymous, and serve only to stage uploads."""
+    """Without a folder the buffers are anonymous, and serve only to stage uploads."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
-        self._slots: dict[int, SnapshotBuffer] = {}
+        self._buffers: dict[int, SnapshotBuffer] = {}
         self._anonymous: dict[int, Name] = {}
 
     def names(self) -> dict[int, Name]:
-        """The state in each slot that has one."""
-        return self.snapshots() | self._anonymous
+        """The state in each buffer that has one."""
+        return self.lasting() | self._anonymous
 
-    def snapshots(self) -> dict[int, Name]:
-        """Those that outlive this process."""
+    def lasting(self) -> dict[int, Name]:
+        """The snapshots that outlive this process."""
         if self.folder is None:
             return {}
         files = (path.name.partition("+") for path in self.folder.glob("*+*"))
         return {int(index): name for index, _, text in files if (name := Name.parse(text))}
 
-    def slot(self, index: int) -> SnapshotBuffer:
-        if index not in self._slots:
+    def buffer(self, index: int) -> SnapshotBuffer:
+        if index not in self._buffers:
             if self.folder is not None:
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._slots[index] = SnapshotBuffer(index, self.folder)
-        return self._slots[index]
+            self._buffers[index] = SnapshotBuffer(index, self.folder)
+        return self._buffers[index]
 
     def take(self, count: int, branch: Branch) -> SnapshotBuffer | None:
-        """Lock and empty one of the first `count` slots, sparing the newest snapshot."""
+        """Lock and empty one of the first `count` buffers, sparing the newest snapshot."""
         for index in range(count):
-            if index == self._newest(branch) or self.slot(index).in_use:
+            if index == self._newest(branch):
                 continue
-            slot = self.slot(index)
-            if not slot.acquire(fcntl.LOCK_EX):
+            buffer = self.buffer(index)
+            if buffer.in_use or not buffer.acquire(fcntl.LOCK_EX):
                 continue
             if index == self._newest(branch):  # Another replica has just filled it.
-                slot.release()
+                buffer.release()
                 continue
             self._anonymous.pop(index, None)
             for path in self.folder.glob(f"{index}+*") if self.folder else ():
                 path.unlink()
-            slot.buffer.return_to_path()
-            return slot
+            buffer.return_to_path()
+            return buffer
         return None
 
-    def hold(self, slot: SnapshotBuffer, name: Name) -> bool:
-        """Keep `name` in its slot until that is released. False if it has already gone."""
-        if not slot.acquire(fcntl.LOCK_SH):
+    def hold(self, buffer: SnapshotBuffer, name: Name) -> bool:
+        """Keep `name` in its buffer until that is released. False if it has already gone."""
+        if not buffer.acquire(fcntl.LOCK_SH):
             return False
-        if self.names().get(slot.index) != name:
-            slot.release()
-        return slot.in_use
+        if self.names().get(buffer.index) != name:
+            buffer.release()
+        return buffer.in_use
 
-    def publish(self, slot: SnapshotBuffer, name: Name, header: Header) -> None:
-        if self.folder is not None and not slot.buffer.shortage:
-            partial = self.folder / f"{slot.index}.partial"
+    def publish(self, buffer: SnapshotBuffer, request: Save, digests: list[str]) -> None:
+        if self.folder is not None and not buffer.shortage:
+            header = Header(request.branch, request.meta, request.layout, digests, request.lineage)
+            partial = self.folder / f"{buffer.index}.partial"
             try:
                 partial.write_bytes(seal(header))
-                partial.replace(self.folder / f"{slot.index}+{name}")
+                partial.replace(self.folder / f"{buffer.index}+{request.name}")
                 return
             except OSError as error:
-                slot.buffer.make_private(f"cannot write to {self.folder}: {error.strerror}")
-        self._anonymous[slot.index] = name
+                buffer.make_private(f"cannot write to {self.folder}: {error.strerror}")
+        self._anonymous[buffer.index] = request.name
 
     def prepare(
         self, name: Name, state: Mapping[str, object], gradients: bool, stack: contextlib.ExitStack
-    ) -> tuple[Ready, Lineage]:
+    ) -> Verified:
         """Verify a snapshot. It stays locked until `stack` is closed."""
         header, memory = self._open(name, stack)
         with ThreadPoolExecutor(4, "paft-verify") as pool:
@@ -181,16 +184,15 @@ class SnapshotStore:
             pages.copy_all(copies)
             restoration.apply()
 
-        return Ready(header.branch, header.meta, apply, [], []), header.lineage
+        return Verified(header.branch, header.meta, apply, [], [], header.lineage)
 
     def close(self) -> None:
-        for slot in self._slots.values():
-            slot.drop_lock()
-            slot.buffer.close()
-        self._slots.clear()
+        for buffer in self._buffers.values():
+            buffer.close()
+        self._buffers.clear()
 
     def _open(self, name: Name, stack: contextlib.ExitStack) -> tuple[Header, torch.Tensor]:
-        for index, found in self.snapshots().items():
+        for index, found in self.lasting().items():
             if found != name or self.folder is None:
                 continue
             with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.

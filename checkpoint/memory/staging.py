@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,17 +13,16 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ..errors import CheckpointError, listing
+from .. import timing
+from ..errors import CheckpointError, listing, starting_thread
 from ..state import sharding
 from ..state.capture import Captured, Changes
-from ..threads import TaskThread
 from .buffers import Buffer
 from .cuda import CopyStreams
 
 T = TypeVar("T")
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
-REMINDER_SECONDS = 60.0
 # Up to this much is cloned, to spare the caller the wait for a new buffer's pages.
 MOST_CLONED_BYTES = 64 << 20
 
@@ -38,7 +37,8 @@ class Stager:
     """
 
     def __init__(self, *, linger: bool) -> None:
-        self._thread = TaskThread("paft-copy")
+        self._thread = ThreadPoolExecutor(1, "paft-copy")
+        self._started = False
         self._streams = CopyStreams()
         self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
         self._copy: Future[float] | None = None
@@ -55,7 +55,7 @@ class Stager:
         The future gives the CPU seconds of the background copy, without the making of the buffer.
         It fails if a deferred tensor was written meanwhile.
         """
-        self._thread.start()
+        self._start_thread()
         self._pid = os.getpid()
         if not captured.optimizers or not self._defers:
             deferred = ()  # Nothing could be held back.
@@ -108,11 +108,12 @@ class Stager:
         for optimizer in captured.optimizers if later else ():
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = optimizer.register_step_pre_hook(self._hold)
-        self._copy = self._thread.submit(copy)
+        self._copy = self.then(copy)
         return self._copy
 
     def then(self, task: Callable[[], T]) -> "Future[T]":
         """Run `task` on the copy thread, after all that was started before."""
+        self._start_thread()
         return self._thread.submit(task)
 
     def expect_wait(self) -> None:
@@ -120,16 +121,23 @@ class Stager:
         self._caller_waits.set()
 
     def drain(self) -> None:
-        if self._thread.started:
+        if self._started:
             self.expect_wait()
             _wait_for(self.then(lambda: None))
 
     def close(self) -> None:
         self.expect_wait()
-        self._thread.close()
+        self._thread.shutdown()
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()
+
+    def _start_thread(self) -> None:
+        """An executor keeps a task whose thread did not start, and would run it much later."""
+        if not self._started:
+            with starting_thread("paft-copy"):
+                self._thread.submit(lambda: None)
+            self._started = True
 
     def _hold(self, *_: Any) -> None:
         if self._copy is not None and not self._copy.done() and os.getpid() == self._pid:
@@ -166,7 +174,7 @@ def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
 
 def _wait_for(task: "Future[Any]") -> None:
     """It has no limit: only swapping or a busy device slows a copy, and training waits on both."""
-    while not task.done() and wait([task], REMINDER_SECONDS).not_done:
+    while not task.done() and wait([task], timing.REMINDER_INTERVAL).not_done:
         logger.warning("still waiting for the copy of the last checkpoint")
 
 

@@ -1,14 +1,13 @@
 """Take the newest state that is whole, and pass over damaged ones aloud."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from ..errors import DamagedError, MissingError, listing
 from ..store import catalog
-from ..store.format import Name
+from ..store.format import Manifest, Name
 from ..store.storage import Storage
 
 T = TypeVar("T")
@@ -21,14 +20,14 @@ Candidate = tuple[Name, str, Callable[[], T]]
 
 
 def first_whole(
-    candidates: Callable[[], Sequence[Candidate[T]]], warn: Callable[[int, str], None]
-) -> tuple[Name, T]:
-    """Read the first candidate that is whole.
+    order: Sequence[Candidate[T]], anew: Callable[[], Sequence[Candidate[T]]]
+) -> tuple[Name, T, list[tuple[int, str]]]:
+    """Read the first candidate that is whole. Also gives a step and a warning for each before it.
 
-    A live run may prune them during the read, and then it has stored a newer one. So `candidates`
-    is asked again before anything is called damaged.
+    A live run may prune them during the read, and then it has stored a newer one. So they are
+    listed `anew` before anything is called damaged.
     """
-    order, tries = candidates(), 1
+    tries = 1
     while True:
         problems: list[tuple[Candidate[T], DamagedError]] = []
         found = None
@@ -40,7 +39,7 @@ def first_whole(
                 problems.append((candidate, error))
         if found is not None:
             break
-        before, order, tries = order, candidates(), tries + 1
+        before, order, tries = order, anew(), tries + 1
         if [each[:2] for each in order] == [each[:2] for each in before] or tries > MOST_TRIES:
             raise _all_damaged([_about(*problem) for problem in problems])
     # Storage has just shown that it works, so what is still not found is really gone.
@@ -50,25 +49,31 @@ def first_whole(
                 found, problems = (candidate, candidate[2]()), problems[:index]
                 break
     (name, place, _), result = found
-    for problem in problems:
-        warn(problem[0][0].step, f"{_about(*problem)}; using step {name.step} from {place} instead")
-    return name, result
+    instead = f"; using step {name.step} from {place} instead"
+    return name, result, [(each[0].step, _about(each, why) + instead) for each, why in problems]
 
 
 def newest_whole(
     storage: Storage,
-    listed: Callable[[], list[Name]],
     step: int | None,
-    read: Callable[[Name], T],
-    warn: Callable[[str], None] = lambda text: warnings.warn(text, stacklevel=6),
-) -> tuple[Name, T]:
-    """Read the newest whole checkpoint of one directory, or that of `step`."""
+    read: Callable[[Manifest], tuple[T, list[str]]],
+    warn: Callable[[str], None],
+) -> tuple[int, T]:
+    """The newest whole checkpoint, or that of `step`. `read` gives it and its borrowed buffers."""
 
-    def candidates() -> list[Candidate[T]]:
-        order = catalog.candidates(storage, listed(), step)
-        return [(name, str(storage), partial(read, name)) for name in order]
+    def candidates() -> list[Candidate[tuple[T, list[str]]]]:
+        order = catalog.candidates(storage, catalog.names(storage), step)
+        return [(name, str(storage), partial(read_named, name)) for name in order]
 
-    return first_whole(candidates, lambda _, text: warn(text))
+    def read_named(name: Name) -> tuple[T, list[str]]:
+        return read(catalog.read_manifest(storage, name))
+
+    name, (value, borrowed), passed = first_whole(candidates(), candidates)
+    for _, text in passed:
+        warn(text)
+    if borrowed:
+        warn(borrowed_text(borrowed))
+    return name.step, value
 
 
 def _about(candidate: Candidate[T], error: DamagedError) -> str:

@@ -14,12 +14,13 @@ from ..state.layout import DTYPES, Node
 from ..store import catalog, chunks
 from ..store.chunks import Progress, Wanted
 from ..store.format import CHUNK_BYTES, Branch, Manifest, Name, Piece, Stored
+from ..store.lineage import Lineage
 from ..store.storage import Storage
 from . import aliases, selection
 from .restoration import Restoration, Target
 
 
-class Ready(NamedTuple):
+class Verified(NamedTuple):
     """A state that has been read and verified. Live state is untouched until `apply`."""
 
     branch: Branch
@@ -27,6 +28,7 @@ class Ready(NamedTuple):
     apply: Callable[[], None]
     borrowed: list[str]
     non_finite: list[str]
+    inherited: Lineage | None = None  # That of the run which took it, if it is a snapshot.
 
 
 def prepare(
@@ -36,7 +38,7 @@ def prepare(
     rank: int,
     size: int,
     gradients: bool,
-) -> Ready:
+) -> Verified:
     manifest = catalog.read_manifest(storage, name)
     chosen = selection.select(manifest, [*state, GRADIENTS] if gradients else state, rank, size)
     infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
@@ -56,7 +58,8 @@ def prepare(
         pages.copy_all(plan.copies)
         restoration.apply()
 
-    return Ready(manifest.branch, manifest.meta, apply, chosen.borrowed, manifest.non_finite or [])
+    spoiled = manifest.non_finite or []
+    return Verified(manifest.branch, manifest.meta, apply, chosen.borrowed, spoiled)
 
 
 def read_whole(

@@ -5,7 +5,9 @@ notes what it sees when it restores, and every save compares the directory with 
 """
 
 import errno
+import secrets
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -23,6 +25,42 @@ class Lineage(msgspec.Struct, frozen=True):
     newest: Name | None = None  # That was stored or on its way.
     time: float = 0.0  # Of the look.
     stored: bool = False  # Whether the directory is known to have held a checkpoint.
+
+
+Position = tuple[Branch, Lineage]
+
+
+class Branches:
+    """Chooses the branch of each save, for a run that has no coordinator to do so."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._branch: Branch | None = None
+        self._last: Name | None = None
+        self.lineage: Lineage | None = None
+
+    def restored(self, name: Name | None, seen: Lineage) -> None:
+        if name != self._last or self._branch is None:
+            self._branch, self._last, self.lineage = None, name, seen
+
+    def next(self, step: int, agree: Callable[..., Position] | None = None) -> Position:
+        """Begin a branch at the first save, after going back, and when a step is repeated."""
+        parent = (self._last.branch, self._last.step) if self._last else (None, 0)
+
+        def begin() -> Position:
+            # After a restore, what has appeared since must not be taken for this run's past.
+            seen = self.lineage or survey(self._storage)[1]
+            return Branch(secrets.token_hex(4), seen.serial + 1, *parent), seen
+
+        if self._branch is None or self.lineage is None:
+            self._branch, self.lineage = agree(begin) if agree else begin()
+        elif step <= parent[1]:
+            # The name rises and the serial stays, so that a later run remains ahead of this one.
+            stem, _, count = self._branch.name.partition("-")
+            name = f"{stem}-{int(count or 0) + 1:09d}"
+            self._branch = Branch(name, self._branch.serial, *parent)
+        self._last = Name.of(self._branch, step)
+        return self._branch, self.lineage
 
 
 def run_of(branch: str) -> str:

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from .. import timing
 from ..errors import CheckpointError, MissingError, StorageError
 
 T = TypeVar("T")
@@ -24,9 +25,6 @@ Url: TypeAlias = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
 _LASTING = (NotImplementedError, ImportError)
-# A stale cache may deny a file that is there, so "not found" is asked again after these pauses.
-DOUBT_SECONDS = (0.02, 0.2)
-_TICK_SECONDS = 0.02
 
 
 class Storage:
@@ -62,7 +60,7 @@ class Storage:
 
         def tick() -> None:
             nonlocal last
-            if time.monotonic() - last > _TICK_SECONDS:
+            if time.monotonic() - last > timing.PROGRESS_INTERVAL:
                 last = time.monotonic()
                 progress()
 
@@ -104,7 +102,7 @@ class Storage:
 
     def list_afresh(self, folder: str, stem: str) -> dict[str, int]:
         """A listing that cannot be stale, as it showed a file that was written for the purpose."""
-        for pause in (0, *DOUBT_SECONDS):
+        for pause in (0, *timing.DOUBT_PAUSES):
             time.sleep(pause)
             name = f"{stem}{_PARTIAL}{secrets.token_hex(4)}"
             self.write(posixpath.join(folder, name), [memoryview(b"paft")])
@@ -212,7 +210,7 @@ class Storage:
 
     def _insist(self, path: str, read: Callable[[str], T]) -> T:
         """A file is missing only if it stays so, and a listing of the live folder agrees."""
-        for pause in (0, *DOUBT_SECONDS):
+        for pause in (0, *timing.DOUBT_PAUSES):
             if pause:
                 time.sleep(pause)
             with self._reporting("read", path), contextlib.suppress(FileNotFoundError):

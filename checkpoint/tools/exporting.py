@@ -4,7 +4,6 @@ import contextlib
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +13,10 @@ import torch
 
 from ..errors import CheckpointError, listing
 from ..read import reader
-from ..read.fallback import borrowed_text, newest_whole
-from ..store import catalog, finite
+from ..read.fallback import newest_whole
+from ..store import finite
 from ..store.chunks import Progress
-from ..store.format import Name
+from ..store.format import Manifest
 from ..store.storage import Storage
 
 Format = Literal["safetensors", "dcp"]
@@ -43,10 +42,9 @@ def export(
     if destination.is_file() or next(destination.glob("*"), None):
         raise CheckpointError(f"{destination} exists already; remove it or give another name")
 
-    def read(name: Name) -> tuple[Any, list[str]]:
-        manifest = catalog.read_manifest(storage, name)
+    def read(manifest: Manifest) -> tuple[Any, list[str]]:
         if manifest.non_finite:
-            tell(finite.describe(name.step, manifest.non_finite))
+            tell(finite.describe(manifest.step, manifest.non_finite))
         names = list(dict.fromkeys(stored.name for stored in manifest.entries))
         path = entry or ("model" if format == "safetensors" and "model" in names else "")
         keys = [path] if path in names else path.split("/") if path else []
@@ -59,16 +57,13 @@ def export(
             value = _child(value, key)
         return value if isinstance(value, Mapping) else {keys[-1]: value}, borrowed
 
-    listed = partial(catalog.names, storage)
-    name, (state, borrowed) = newest_whole(storage, listed, step, read, tell)
-    if borrowed:
-        tell(borrowed_text(borrowed))
+    step, state = newest_whole(storage, step, read, tell)
     with _publishing(destination) as scratch:
         if format == "dcp":
             _write_dcp(state, scratch)
         else:
             _write_safetensors(state, scratch, tell)
-    return name.step, destination
+    return step, destination
 
 
 def _child(value: object, key: str) -> Any:

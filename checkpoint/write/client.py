@@ -13,16 +13,12 @@ import msgspec
 import psutil
 from fsspec.implementations.memory import MemoryFileSystem
 
-from .. import service
+from .. import service, timing
 from ..errors import BehindError, CheckpointError, OvertakenError, VanishedError
 from ..service import Channel, Reply
 from ..store.format import Name
 from ..store.storage import Storage
 from .saver import Save, Saved, WriterSettings
-
-SILENT_SECONDS = 600.0
-STOPPED_SECONDS = 5.0
-POLL_SECONDS = 0.5
 
 _ERRORS = {"overtaken": OvertakenError, "vanished": VanishedError}
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start a thread for every core.
@@ -41,15 +37,14 @@ class Writer:
         settings: WriterSettings,
         watch: Callable[[bool], None] = lambda progress: None,
     ) -> None:
-        self._storage = storage
-        self._settings = settings
+        self.storage = storage
+        self.settings = settings
         self._watch = watch
         self._channel: Channel | None = None
         self._runner: psutil.Process | threading.Thread | None = None
         self._interrupted = False
         self._pid = os.getpid()
-        # Counted in polls, so that a time when this process was stopped too does not count.
-        self._silent = self._stopped = 0.0
+        self._silent = self._stopped = 0  # In polls.
 
     def save(self, request: Save, descriptor: int) -> Saved:
         """Wait until the checkpoint is durable."""
@@ -86,22 +81,22 @@ class Writer:
         if isinstance(runner, psutil.Process):
             with contextlib.suppress(psutil.Error):  # It may be gone, or stuck in the kernel.
                 runner.kill()
-                runner.wait(10)
+                runner.wait(timing.WRITER_EXIT)
         elif runner is not None:
-            runner.join(10)
+            runner.join(timing.WRITER_EXIT)
 
     def _connect(self) -> Channel:
         if self._channel is not None and self._status() != psutil.STATUS_DEAD:
             return self._channel
         self.stop()
-        start = _start_message(self._storage, self._settings)
+        start = _start_message(self.storage, self.settings)
         ours, theirs = socket.socketpair()
-        ours.settimeout(POLL_SECONDS)
+        ours.settimeout(timing.WRITER_POLL)
         theirs.settimeout(None)
         self._channel = Channel(ours, self._idle)
         with theirs:
             if start is None:
-                arguments = (Channel(theirs.dup()), self._storage, self._settings)
+                arguments = (Channel(theirs.dup()), self.storage, self.settings)
                 thread = threading.Thread(
                     target=service.serve, args=arguments, name="paft-writer", daemon=True
                 )
@@ -113,14 +108,14 @@ class Writer:
         return self._channel
 
     def _request(self, request: object, descriptor: int | None = None) -> Reply:
-        self._silent = self._stopped = 0.0
+        self._silent = self._stopped = 0
         try:
             channel = self._connect()
             if self._interrupted:
                 raise ConnectionAbortedError
             channel.send(request, descriptor)
             while (reply := channel.receive(Reply)[0]).kind in ("working", "waiting"):
-                self._silent = self._stopped = 0.0
+                self._silent = self._stopped = 0
                 self._watch(reply.kind == "working")
         except Exception as error:
             self.stop()
@@ -140,12 +135,12 @@ class Writer:
         # A forked child may hold the writer's end of the socket, and then that never closes.
         if status == psutil.STATUS_DEAD:
             raise ConnectionResetError
-        self._silent += POLL_SECONDS
-        self._stopped = self._stopped + POLL_SECONDS if status == psutil.STATUS_STOPPED else 0.0
-        if self._stopped >= STOPPED_SECONDS:
+        self._silent += 1
+        self._stopped = self._stopped + 1 if status == psutil.STATUS_STOPPED else 0
+        if self._stopped * timing.WRITER_POLL >= timing.WRITER_STOPPED:
             raise CheckpointError("was stopped by a signal; the next save starts another")
-        if self._silent >= SILENT_SECONDS:
-            raise CheckpointError(f"got no answer from {self._storage} for {SILENT_SECONDS:.0f} s")
+        if self._silent * timing.WRITER_POLL >= (limit := timing.WRITER_SILENCE):
+            raise CheckpointError(f"got no answer from {self.storage} for {limit:.0f} s")
         self._watch(False)
 
     def _status(self) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
+from .. import timing
 from ..errors import BehindError, CheckpointError, listing
 from ..state.layout import StateLayout, TensorInfo
 from ..store import catalog, lineage
@@ -18,8 +19,6 @@ from ..store.format import Chunk, Entry, File, Name, Piece, Stored, digest, seal
 from ..store.storage import Storage, intended
 from .deltas import Source
 
-PEER_SECONDS = 1800.0  # For which no rank has stored anything of the checkpoint.
-_QUICK_SECONDS = 0.5
 _OFFER = np.dtype([("key", "<u8"), ("high", "<u8"), ("low", "<u8")])
 
 
@@ -115,20 +114,21 @@ class Exchange:
             if not self._final:
                 self._check_ahead(files, missing)
             waited = time.monotonic() - started
-            if waited > _QUICK_SECONDS:
+            if waited > timing.PEER_QUICK:
                 # A writer that was overtaken leaves without a word.
                 lineage.check_latest(self._storage, self._name, catalog.claims(self._storage))
                 # A rank that is slow, and not stuck, shows in the files that it writes.
                 if (now := (missing, self._storage.list(f"{DATA}/{self._name}"))) != seen:
                     seen, changed = now, time.monotonic()
                     self._progress()
-            if (idle := time.monotonic() - changed) > PEER_SECONDS:
+            if (idle := time.monotonic() - changed) > timing.PEER_PATIENCE:
                 raise CheckpointError(
                     f"waited {idle:.0f} s for rank {listing(missing)} to store its share; "
                     "every rank must save the same steps, to storage that all of them see"
                 )
             self._waiting()
-            time.sleep(min(0.001 * self._size + waited / 10, 1.0))  # All the ranks are polling.
+            shortest, longest = timing.EXCHANGE_POLL
+            time.sleep(min(shortest * self._size + waited / 10, longest))
 
     def _check_ahead(self, files: dict[str, int], missing: list[int]) -> None:
         ranks = set(map(str, missing))

@@ -19,9 +19,9 @@ def url():
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Ask storage again as often as ever, but at once."""
-    monkeypatch.setattr("paft.checkpoint.store.storage.DOUBT_SECONDS", (0, 0))
-    monkeypatch.setattr("paft.checkpoint.uploads.FIRST_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr("paft.checkpoint.uploads.LONGEST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("paft.checkpoint.timing.DOUBT_PAUSES", (0, 0))
+    monkeypatch.setattr("paft.checkpoint.timing.FIRST_RETRY", 0.001)
+    monkeypatch.setattr("paft.checkpoint.timing.LONGEST_RETRY", 0.001)
 
 
 @pytest.fixture

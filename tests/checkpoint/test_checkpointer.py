@@ -1,6 +1,7 @@
 """Saving: what is stored, what it holds up, and what happens when the writing fails."""
 
 import fcntl
+import gc
 import os
 import resource
 import subprocess
@@ -19,6 +20,7 @@ from paft.checkpoint import Checkpointer, CheckpointError
 from paft.checkpoint.memory import staging
 from paft.checkpoint.store import chunks
 from tests.checkpoint.disks import steps_in
+from tests.checkpoint.ranks import context
 from tests.checkpoint.states import assert_same, frozen, train, training
 
 
@@ -120,7 +122,7 @@ def test_a_killed_writer_and_a_full_disk_fail_one_save_each(tmp_path):
             saver.save(2, state).result()
         writer.suspend()
         saved = saver.save(3, state)
-        sending = saver._series._writer._channel.socket
+        sending = saver._engine._writer._channel.socket
         while not unread_by_peer(sending):
             os.sched_yield()
         writer.kill()
@@ -180,6 +182,29 @@ def test_a_script_needs_no_main_guard_and_no_close(tmp_path):
     done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"ran\n", b"")
     assert checkpoint.load(tmp_path / "run [1] é")["w"].tolist() == [1, 1]
+
+
+def save_and_return(url):
+    Checkpointer(url).save(3, {"w": torch.ones(2)})
+
+
+def test_a_child_of_multiprocessing_finishes_its_saves_without_a_close(tmp_path):
+    child = context.Process(target=save_and_return, args=(tmp_path,))
+    child.start()
+    child.join(120)
+    assert child.exitcode == 0 and steps_in(tmp_path) == [3]
+
+
+def test_a_dropped_checkpointer_finishes_its_saves_and_ends_its_thread(disk):
+    disk.open.clear()
+    saver = Checkpointer(disk.url)
+    saver.save(1, {}), saver.save(2, {})
+    thread = saver._engine.thread
+    del saver
+    gc.collect()
+    disk.open.set()
+    thread.join(60)
+    assert not thread.is_alive() and steps_in(disk.url) == [1, 2]
 
 
 def test_a_reader_whose_checkpoint_is_pruned_under_it_takes_the_next(url, monkeypatch):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, PerRank, rollcall, series
+from paft.checkpoint import Checkpointer, CheckpointError, PerRank, timing
 from paft.checkpoint.errors import DamagedError, StorageError
 from paft.checkpoint.group import ReplicaRanks
 from paft.checkpoint.memory import staging
@@ -165,7 +165,7 @@ def test_state_that_differs_by_rank_comes_back_at_its_own_size_only(tmp_path):
 
 
 def save_on_one_rank_and_then_on_all(rank, folder):
-    series.ALONE_SECONDS = 0.1
+    timing.ALONE_PATIENCE = 0.1
     state, total = {"w": torch.full((2,), float(rank))}, torch.ones(1)
     stale = dist.PrefixStore("paft/save/1", dist.group.WORLD.get_group_store())
     stale.set("question/1", "of an earlier attempt")
@@ -175,7 +175,7 @@ def save_on_one_rank_and_then_on_all(rank, folder):
             with pytest.raises(CheckpointError, match=r"rank 1 to call save.*rank-0-alone"):
                 saver.save(1, state).result()
         dist.all_reduce(total)
-        series.ALONE_SECONDS = 120
+        timing.ALONE_PATIENCE = 120
         saver.save(2, state)
 
     with Checkpointer(folder / "late") as saver:
@@ -185,7 +185,7 @@ def save_on_one_rank_and_then_on_all(rank, folder):
             dist.all_reduce(total)
 
     if rank == 0:
-        rollcall.PEER_SECONDS = 0.1
+        timing.PEER_PATIENCE = 0.1
         with pytest.raises(CheckpointError, match="rank 1 to call restore"):
             Checkpointer(folder / "late").restore(state)
     dist.all_reduce(total)
@@ -267,7 +267,7 @@ def test_a_rank_waits_for_as_long_as_another_keeps_storing_its_share(disk, monke
             storage.write(f"data/{name}/{clock[0]}", [])
 
     monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: clock[0], sleep=sleep))
-    monkeypatch.setattr(exchange, "PEER_SECONDS", 5)
+    monkeypatch.setattr(timing, "PEER_PATIENCE", 5)
     storage, name, progress = Storage(disk.url), Name(1, "run", 1), []
     peers = exchange.Exchange(storage, name, 0, 2, True, lambda: progress.append(1), lambda: None)
     with pytest.raises(CheckpointError, match="waited 6 s for rank 1"):

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, backlog, uploads
-from paft.checkpoint.backlog import Backlog
+from paft.checkpoint import Checkpointer, CheckpointError, timing
+from paft.checkpoint.engine import newest_state
+from paft.checkpoint.engine.backlog import Backlog
 from paft.checkpoint.memory import snapshots, staging
 from paft.checkpoint.store import storage
 from paft.checkpoint.write import client, exchange, saver
@@ -58,21 +59,21 @@ def test_a_writer_starts_and_is_replaced_whatever_forked_children_hold(
     for module, name in ((os, "pipe"), (socket, "socketpair")):
         make = getattr(module, name)
         monkeypatch.setattr(module, name, lambda make=make: (make(), fork())[0])
-    monkeypatch.setattr(client, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(timing, "WRITER_POLL", 0.02)
     notices = Notices()
     store = new(tmp_path, None, notices)
     keep(store, 1)
     store.flush(60)
 
     (stopped := writer_process()).suspend()
-    monkeypatch.setattr(client, "STOPPED_SECONDS", 0.1)
+    monkeypatch.setattr(timing, "WRITER_STOPPED", 0.1)
     keep(store, 2)
     assert "stopped by a signal" in notices.until("failed").text
     store.flush(60)
     assert not stopped.is_running()
 
-    monkeypatch.setattr(client, "STOPPED_SECONDS", 600)
-    monkeypatch.setattr(backlog, "REMINDER_SECONDS", 0.05)
+    monkeypatch.setattr(timing, "WRITER_STOPPED", 600)
+    monkeypatch.setattr(timing, "REMINDER_INTERVAL", 0.05)
     (killed := writer_process()).suspend()
     keep(store, 3)
     for _ in range(2):
@@ -175,7 +176,7 @@ def test_saves_work_again_once_threads_can_start(new, url, monkeypatch, thread):
 
 def test_a_bug_in_the_upload_thread_is_raised_by_the_next_call(new, url, monkeypatch):
     store = new(url)
-    fail_once(monkeypatch, uploads.Uploads, "_upload", KeyError("a bug"))
+    fail_once(monkeypatch, newest_state.NewestState, "_upload", KeyError("a bug"))
     keep(store, 1)
     for call in (lambda: store.flush(60), lambda: keep(store, 2)):
         with pytest.raises(CheckpointError, match=r"checkpoints have stopped.*a bug"):
@@ -280,8 +281,8 @@ def test_a_flush_outlasts_its_timeout_while_storage_answers(new, disk, monkeypat
     def answer(call, path, real):
         assert flushing.wait(60)
         clock[0] += 60
-        with store._changed:
-            store._changed.notify_all()
+        with store._engine._changed:
+            store._engine._changed.notify_all()
         return real()
 
     def start_waiting(self, now, real=Backlog.start_waiting):
@@ -292,7 +293,7 @@ def test_a_flush_outlasts_its_timeout_while_storage_answers(new, disk, monkeypat
         threading.Event(),
         SimpleNamespace(monotonic=lambda: clock[0], sleep=time.sleep),
     )
-    monkeypatch.setattr(uploads, "time", fake)
+    monkeypatch.setattr(newest_state, "time", fake)
     monkeypatch.setattr(storage, "time", fake)
     monkeypatch.setattr(Backlog, "start_waiting", start_waiting)
     disk.answer, store = answer, new(disk.url)

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from paft import checkpoint
-from paft.checkpoint import CheckpointError, tiers
+from paft.checkpoint import CheckpointError
+from paft.checkpoint.engine import newest_state
 from paft.checkpoint.tiers import Branch, Tiers
 from tests.checkpoint.disks import flip_a_bit, steps_in
 from tests.checkpoint.ranks import context, on_ranks
@@ -131,7 +132,7 @@ def test_slow_storage_is_skipped_to_the_newest_state_in_bounded_memory(new, disk
     disk.open.clear()
     for step in range(1, 41):
         keep(store, step)
-    assert len(list(tmp_path.glob("*/*.lock"))) == tiers.SMALL_SLOTS
+    assert len(list(tmp_path.glob("*/*.lock"))) == newest_state.SMALL_BUFFERS
     disk.open.set()
     store.flush(60)
     assert found(new(disk.url)) == (40, "storage")
@@ -233,12 +234,12 @@ def test_killed_workers_leave_a_snapshot_a_whole_checkpoint_and_no_writer(new, t
         assert restored[0] >= step and restored[1] == "memory"
         stored = checkpoint.load(url)
         assert stored["ballast"].eq(stored["w"][0]).all()
-    assert len(list(memory_dir.glob("*/*.lock"))) <= tiers.SLOTS
+    assert len(list(memory_dir.glob("*/*.lock"))) <= newest_state.BUFFERS
 
 
 def skip_unevenly(rank, url, memory_dir):
     """The ranks never wait for their writers, so each skips steps of its own."""
-    tiers.SMALL_SLOTS = tiers.SLOTS
+    newest_state.SMALL_BUFFERS = newest_state.BUFFERS
     notices = Notices()
     store = make(url, memory_dir, notices, rank=rank, size=3)
     durable = torch.zeros(1)

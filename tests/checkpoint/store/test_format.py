@@ -191,7 +191,8 @@ def test_any_one_wrong_field_gives_a_value_or_a_checkpoint_error(copy, index, va
 
 def test_listing_verifying_and_pruning_need_no_torch():
     code = (
-        "import sys; from paft.checkpoint import catalog, chunks, retention, service;"
+        "import sys; from paft.checkpoint import service;"
+        "from paft.checkpoint.store import catalog, chunks, retention;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

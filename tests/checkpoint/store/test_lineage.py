@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, uploads
+from paft.checkpoint import Checkpointer, CheckpointError, timing
 from paft.checkpoint.errors import OvertakenError, StorageError
 from paft.checkpoint.store import chunks
 from paft.checkpoint.tiers import Branch
@@ -138,7 +138,7 @@ def test_a_job_waits_for_a_folder_that_vanished_and_goes_on_when_it_is_back(new,
 
 
 def test_a_job_whose_folder_stays_away_stores_its_state_and_stops(new, disk, monkeypatch):
-    monkeypatch.setattr(uploads, "VANISHED_SECONDS", 0.01)
+    monkeypatch.setattr(timing, "VANISHED_PATIENCE", 0.01)
     store = new(disk.url)
     stored(store, 1)
     mount({})

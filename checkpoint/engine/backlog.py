@@ -1,8 +1,7 @@
 """How uploads are getting on: when to give up waiting for them, and when to say so again."""
 
-from .errors import CheckpointError
-
-REMINDER_SECONDS = 60.0
+from .. import timing
+from ..errors import CheckpointError
 
 
 class Backlog:
@@ -43,9 +42,9 @@ class Backlog:
         return str(self.failure or "storage or another rank does not answer")
 
     def reminder(self, now: float) -> str | None:
-        if self._since is None or now - self._reminded < REMINDER_SECONDS:
+        if self._since is None or now - self._reminded < timing.REMINDER_INTERVAL:
             return None
-        if self.failure is None and now - self._progressed < REMINDER_SECONDS:
+        if self.failure is None and now - self._progressed < timing.REMINDER_INTERVAL:
             return None
         self._reminded = now
         return (

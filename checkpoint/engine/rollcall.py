@@ -14,14 +14,11 @@ from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
-from .errors import CheckpointError, cause_of, listing
+from .. import timing
+from ..errors import CheckpointError, cause_of, listing
 
 T = TypeVar("T")
-
-PEER_SECONDS = 1800.0
-REMINDER_SECONDS = 20.0
 
 logger = logging.getLogger("paft.checkpoint")
 _savers: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
@@ -33,7 +30,7 @@ class AbsentError(CheckpointError):
 
 class RollCall:
     def __init__(self, group: "dist.ProcessGroup", call: str, number: int = 0) -> None:
-        self._store = PrefixStore(f"paft/{call}/{number}", group.get_group_store())
+        self._store = dist.PrefixStore(f"paft/{call}/{number}", group.get_group_store())
         self.group = ref(group)
         self._rank, self._size, self._call = group.rank(), group.size(), call
 
@@ -101,7 +98,7 @@ class _Wait:
     def __init__(self, call: str, give_up: Callable[[], bool]) -> None:
         self._call, self._give_up = call, give_up
         self._started = time.monotonic()
-        self._remind_at = REMINDER_SECONDS
+        self._remind_at = timing.PEER_REMINDER
 
     def anew(self) -> "_Wait":
         return _Wait(self._call, self._give_up)
@@ -113,12 +110,13 @@ class _Wait:
             f"call {self._call}(). Every rank must call it, with no `if rank == 0`; for one rank "
             "alone, give its Checkpointer group=torch.distributed.new_group([rank])"
         )
-        if waited > PEER_SECONDS or self._give_up():
+        if waited > timing.PEER_PATIENCE or self._give_up():
             raise AbsentError(text)
         if waited > self._remind_at and absent:
             self._remind_at *= 2
             logger.warning("%s", text)
-        time.sleep(min(0.0005 + waited / 20, 0.2))
+        shortest, longest = timing.ROLL_CALL_POLL
+        time.sleep(min(shortest + waited / 20, longest))
 
 
 def _encode(error: str, verdict: object) -> str:

@@ -1,0 +1,1 @@
+"""The engine under `Checkpointer` and a job, and the policy of each."""

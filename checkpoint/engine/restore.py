@@ -1,0 +1,133 @@
+"""Find and load the newest whole state: in host memory, in storage, or in `resume_from`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from msgspec.structs import replace
+
+from .. import timing
+from ..errors import CheckpointError, StorageError
+from ..group import ReplicaRanks
+from ..read import reader
+from ..read.fallback import Candidate, borrowed_text, first_whole
+from ..read.reader import Verified
+from ..store import catalog, finite, lineage
+from ..store.format import Branch, Name
+from ..store.lineage import Lineage
+from ..store.storage import Storage
+from .core import Engine, Notice, Notify
+
+
+class Restored(NamedTuple):
+    step: int
+    branch: Branch
+    source: Literal["memory", "storage", "resume_from"]
+    meta: dict[str, Any]
+
+
+@dataclasses.dataclass
+class Restore:
+    """One restore, which all ranks run together. Afterwards `lineage` is what it saw."""
+
+    engine: Engine[Any]
+    state: Mapping[str, object]
+    ranks: ReplicaRanks
+    storage: Storage | None
+    warn: Notify  # Is told of damaged states that were passed over, and of borrowed buffers.
+    step: int | None = None
+    resume_from: Callable[[], Storage] | None = None
+    rollback: bool = False  # The job's first start made the folder, so it must be there.
+
+    def __post_init__(self) -> None:
+        self._held = self.ranks.gather(list(self.engine.snapshots.lasting().values()), list[Name])
+        self._stored: list[Name] = []
+        self._locks = contextlib.ExitStack()
+        self.lineage = Lineage()
+
+    @property
+    def serial(self) -> int:
+        """The highest that was seen in memory or in storage."""
+        return max([self.lineage.serial, *(name.serial for held in self._held for name in held)])
+
+    def run(self) -> Restored | None:
+        if not (first := self._candidates()):
+            if steps := [name.step for held in self._held for name in held]:
+                text = "no snapshot is complete on all ranks and none is stored; starting anew"
+                self.warn(Notice("damaged", max(steps), text))
+            return None
+        with self._locks:
+            name, found, passed = first_whole(first, lambda: self._candidates() or self._vanished())
+            for step, text in passed:
+                self.warn(Notice("damaged", step, text))
+            if found.borrowed:
+                self.warn(Notice("skipped", name.step, borrowed_text(found.borrowed)))
+            if found.non_finite:
+                text = finite.describe(name.step, found.non_finite)
+                self.engine.notify(Notice("damaged", name.step, text))
+            if found.inherited is not None:
+                self.ranks.together(partial(self._inherit, name, found.branch, found.inherited))
+            self.ranks.together(found.apply)
+        source: Any = "memory" if found.inherited else "storage" if self._stored else "resume_from"
+        return Restored(name.step, found.branch, source, found.meta)
+
+    def _candidates(self) -> list[Candidate[Verified]]:
+        ranks, state, gradients = self.ranks, self.state, self.engine.gradients
+
+        def each(names: Iterable[Name], storage: Storage | None) -> list[Candidate[Verified]]:
+            def read(name: Name) -> Verified:
+                if storage is None:
+                    return self.engine.snapshots.prepare(name, state, gradients, self._locks)
+                return reader.prepare(storage, name, state, ranks.rank, ranks.size, gradients)
+
+            place = str(storage or "host memory")
+            return [(name, place, partial(ranks.together, partial(read, name))) for name in names]
+
+        in_memory = set(self._held[0]).intersection(*self._held)
+        found = each(in_memory, None)
+        if (storage := self.storage) is not None:
+            self._survey(storage, max(in_memory, default=None))
+            if self._stored or self.step is not None:
+                found += each(catalog.candidates(storage, self._stored, self.step), storage)
+        if not found and self.resume_from is not None:
+            other = ranks.together(self.resume_from)
+            names = ranks.from_first(partial(catalog.names, other), list[Name])
+            found = each(catalog.candidates(other, names, None), other)
+        # The sort is stable, so a snapshot comes before the checkpoint of the same state.
+        return sorted(found, key=lambda candidate: candidate[0], reverse=True)
+
+    def _survey(self, storage: Storage, snapshot: Name | None) -> None:
+        """Look at the directory. A snapshot can do without it."""
+
+        def look() -> tuple[list[Name], Lineage]:
+            if snapshot is not None:
+                return storage.within(timing.LISTING_PATIENCE, lineage.survey)
+            if self.rollback and not storage.is_object_store and not storage.has(""):
+                self._vanished()
+            names, seen = lineage.survey(storage)
+            return self._vanished() if self._stored and not names else (names, seen)
+
+        try:
+            self._stored, self.lineage = self.ranks.from_first(look, tuple[list[Name], Lineage])
+        except CheckpointError as error:
+            if snapshot is None:
+                raise
+            self._stored, self.lineage = [], Lineage()
+            self.warn(Notice("failed", snapshot.step, f"{error}; using host memory alone"))
+
+    def _inherit(self, snapshot: Name, branch: Branch, inherited: Lineage) -> None:
+        """A rollback must not make known the checkpoints that appeared under the run."""
+        if self.storage is not None:
+            earlier = [name for name in self._stored if name.serial <= snapshot.serial]
+            lineage.check_names(self.storage, branch, inherited, earlier)
+        seen = inherited if self.lineage.runs is None else self.lineage
+        runs = seen.runs
+        if runs is not None:
+            ours = map(lineage.run_of, filter(None, [branch.name, branch.parent]))
+            runs = runs.union(inherited.runs or (), ours)
+        self.lineage = replace(seen, runs=runs, stored=seen.stored or inherited.stored)
+
+    def _vanished(self) -> NoReturn:
+        raise StorageError(f"{self.storage} has vanished; check that it is still mounted")
