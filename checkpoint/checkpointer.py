@@ -14,9 +14,8 @@ import torch.distributed as dist
 from .engine.core import Notice
 from .engine.every_state import EveryState
 from .engine.restore import Restore
-from .engine.rollcall import RollCall
 from .errors import CheckpointError
-from .group import ReplicaRanks
+from .group import ReplicaRanks, RollCall
 from .read import reader
 from .read.fallback import newest_whole
 from .state import objects
@@ -54,13 +53,11 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
         group: "dist.ProcessGroup | None" = None,
     ) -> None:
-        self._retention = Retention(keep, keep_every)
+        settings = WriterSettings(0, 1, compress, Retention(keep, keep_every))
         self._storage = Storage(url, storage_options)
         self._overlap = overlap
-        self._compress = compress
         self._process_group = group
-        self._engine = EveryState(self._storage, gradients=gradients)
-        self._saving = False
+        self._engine = EveryState(self._storage, settings, gradients=gradients)
         self._closed = False
         self._pid = os.getpid()
 
@@ -76,12 +73,8 @@ class Checkpointer:
         step = _checked(step)
         engine = self._engine
         engine.check()
-        if not self._saving:
-            ranks = self._ranks()
-            rank, size = (0, 1) if ranks is None else (ranks.rank(), ranks.size())
-            engine.start(self._storage, WriterSettings(rank, size, self._compress, self._retention))
-            engine.begin(self, ranks)
-            self._saving = True
+        if not engine.begun:
+            engine.begin(self, self._ranks())
         overlap = self._overlap if overlap is None else overlap
         buffer = engine.take(step)
         try:
@@ -110,7 +103,7 @@ class Checkpointer:
             # Collectives are safe once every rank is known to be here, and in none of its own.
             RollCall(group, "restore").hold(lambda: True, bool)
             ranks = ReplicaRanks(group.rank(), group.size(), group)
-        restore = Restore(self._engine, state, ranks, self._storage, _warn, step)
+        restore = Restore(self._engine, state, ranks, self._storage, _warn, step=step)
         found = restore.run()
         name = None if found is None else Name.of(found.branch, found.step)
         self._engine.restored(name, restore.lineage, group)

@@ -1,18 +1,27 @@
-"""Agreement between the ranks of a replica, on the caller's thread."""
+"""Agreement between the ranks of a replica: by collectives, or where those are unsafe, without."""
 
+import logging
+import secrets
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from .errors import CheckpointError, DamagedError, MissingError, StorageError
+from . import timing
+from .errors import CheckpointError, DamagedError, MissingError, StorageError, cause_of, listing
 
 T = TypeVar("T")
+GiveUp = Callable[[], bool]
 
 # The first that any rank has wins: what lasts, then what is waited for, then what is passed over.
 _KINDS = (CheckpointError, StorageError, DamagedError, MissingError)
+
+logger = logging.getLogger("paft.checkpoint")
+_savers: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
 
 
 class ReplicaRanks:
@@ -63,3 +72,97 @@ def _report(error: Exception) -> tuple[int, str]:
     if not isinstance(error, CheckpointError):
         return 0, repr(error)
     return max(at for at, kind in enumerate(_KINDS) if isinstance(error, kind)), str(error)
+
+
+class AbsentError(CheckpointError):
+    """Some ranks have not made the call."""
+
+
+class RollCall:
+    """How the ranks of a `Checkpointer` learn that all of them have made the same call.
+
+    A collective would meet one of the script's own on a rank that has not, and abort the process
+    or corrupt both. So they meet in the process group's store. That may hold the keys of an
+    earlier attempt, so only the answer to a new random question counts.
+    """
+
+    def __init__(self, group: "dist.ProcessGroup", call: Literal["save", "restore"]) -> None:
+        number = 0
+        if call == "save":  # In the background, so checkpointers pair by their first saves' order.
+            number = _savers[group] = _savers.get(group, 0) + 1
+        self._store = dist.PrefixStore(f"paft/{call}/{number}", group.get_group_store())  # type: ignore[attr-defined]
+        self.group = ref(group)
+        self._rank, self._size, self._call = group.rank(), group.size(), call
+
+    def hold(self, decide: Callable[[], T], kind: Any, give_up: GiveUp = lambda: False) -> T:
+        """Once all ranks are here, give each what rank 0 decides. If it fails, all do."""
+        self._remind_at = timing.PEER_REMINDER
+        try:
+            if self._rank == 0:
+                return self._lead(decide, give_up)
+            answer = self._follow(give_up)
+        except RuntimeError as failure:
+            raise CheckpointError(f"cannot reach the other ranks: {failure}") from failure
+        error, verdict = msgspec.json.decode(answer, type=tuple[str, msgspec.Raw])
+        if error:
+            raise CheckpointError(f"{error} (on rank 0)")
+        decided: T = msgspec.json.decode(verdict, type=kind)
+        return decided
+
+    def _lead(self, decide: Callable[[], T], give_up: GiveUp) -> T:
+        token, absent = secrets.token_hex(8), list(range(1, self._size))
+        answered: set[str] = set()
+        started = time.monotonic()
+        try:
+            while absent := [rank for rank in absent if not self._greet(rank, token, answered)]:
+                self._pause(started, absent, give_up)
+            verdict = decide()
+        except Exception as error:
+            self._store.set(f"{token}/verdict", _encode(cause_of(error), None))
+            raise
+        self._store.set(f"{token}/verdict", _encode("", verdict))
+        return verdict
+
+    def _greet(self, rank: int, token: str, answered: set[str]) -> bool:
+        if not self._store.check([f"question/{rank}"]):
+            return False
+        # Read first: once the rank is here, its question may be that of a later call.
+        question = self._store.get(f"question/{rank}").decode()
+        if self._store.check([f"{token}/{rank}"]):
+            return True
+        if question not in answered:
+            answered.add(question)
+            self._store.set(f"answer/{question}", token)
+        return False
+
+    def _follow(self, give_up: GiveUp) -> bytes:
+        question = secrets.token_hex(8)
+        self._store.set(f"question/{self._rank}", question)
+        token = self._await(f"answer/{question}", [0], give_up).decode()
+        self._store.set(f"{token}/{self._rank}", "")
+        return self._await(f"{token}/verdict", [], give_up)
+
+    def _await(self, key: str, absent: list[int], give_up: GiveUp) -> bytes:
+        started = time.monotonic()
+        while not self._store.check([key]):  # A blocking wait would hold up the script's own calls.
+            self._pause(started, absent, give_up)
+        return self._store.get(key)
+
+    def _pause(self, started: float, absent: list[int], give_up: GiveUp) -> None:
+        waited = time.monotonic() - started
+        text = (
+            f"waited {waited:.0f} s for {f'rank {listing(absent)}' if absent else 'the ranks'} to "
+            f"call {self._call}(). Every rank must call it, with no `if rank == 0`; for one rank "
+            "alone, give its Checkpointer group=torch.distributed.new_group([rank])"
+        )
+        if waited > timing.PEER_PATIENCE or give_up():
+            raise AbsentError(text)
+        if waited > self._remind_at and absent:
+            self._remind_at *= 2
+            logger.warning("%s", text)
+        shortest, longest = timing.ROLL_CALL_POLL
+        time.sleep(min(shortest + waited / 20, longest))
+
+
+def _encode(error: str, verdict: object) -> str:
+    return msgspec.json.encode((error, verdict)).decode()

@@ -15,7 +15,7 @@ import fsspec
 import msgspec
 import numpy as np
 
-from .errors import BehindError, OvertakenError, VanishedError, cause_of
+from .errors import BehindError, cause_of
 from .store.codec import Bytes
 from .store.format import Name
 from .store.storage import Storage
@@ -41,14 +41,18 @@ class Announce(msgspec.Struct, frozen=True, tag=True):
     name: Name
 
 
+Request = Save | Prune | Announce
+
+
 class Reply(msgspec.Struct, frozen=True):
-    kind: Literal["working", "waiting", "done", "failed", "overtaken", "vanished", "behind"]
+    kind: Literal["working", "waiting", "done", "failed", "behind"]
     text: str = ""
     number: int = 0  # The bytes written, or the step that another rank has reached.
     non_finite: list[str] = []
+    error: str = ""  # The name of a failure's class.
 
 
-class Channel:
+class MessageSocket:
     """Messages on a socket. Each time the socket's timeout passes, `idle` may raise to give up."""
 
     def __init__(self, end: socket.socket, idle: Callable[[], None] = lambda: None) -> None:
@@ -84,14 +88,14 @@ class Channel:
             self._idle()
 
 
-def serve(channel: Channel, storage: Storage, settings: WriterSettings) -> None:
+def serve(channel: MessageSocket, storage: Storage, settings: WriterSettings) -> None:
     """Answer requests until the worker hangs up."""
     working, waiting = Reply("working"), Reply("waiting")
     saver = Saver(storage, settings, lambda: channel.send(working), lambda: channel.send(waiting))
     mapped: dict[tuple[int, int], Bytes] = {}
     with channel.socket, contextlib.closing(saver), contextlib.suppress(ConnectionError):
         while True:
-            request, descriptors = channel.receive(Save | Prune | Announce)
+            request, descriptors = channel.receive(Request)
             reply = Reply("done")
             try:
                 if isinstance(request, Save):
@@ -99,15 +103,11 @@ def serve(channel: Channel, storage: Storage, settings: WriterSettings) -> None:
                 elif isinstance(request, Announce):
                     saver.announce(request.name)
                 else:
-                    saver.prune()
+                    saver.prune(settings.retention)
             except BehindError as error:
                 reply = Reply("behind", str(error), error.step)
-            except OvertakenError as error:
-                reply = Reply("overtaken", str(error))
-            except VanishedError as error:
-                reply = Reply("vanished", str(error))
             except Exception as error:
-                reply = Reply("failed", cause_of(error))
+                reply = Reply("failed", cause_of(error), error=type(error).__name__)
             channel.send(reply)
 
 
@@ -132,7 +132,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.nice(5)
     os.set_inheritable(descriptor, False)
-    channel = Channel(socket.socket(fileno=descriptor))
+    channel = MessageSocket(socket.socket(fileno=descriptor))
     start, _ = channel.receive(Start)
     for protocol, path in start.filesystems.items():
         fsspec.register_implementation(protocol, path, clobber=True)

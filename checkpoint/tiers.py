@@ -81,8 +81,7 @@ class Tiers:
         self.wait_copied()
         engine, ranks = self._engine, ReplicaRanks(self._settings.rank, self._settings.size)
         storage = ranks.together(lambda: self._storage)
-        restore = Restore(engine, state, ranks, storage, engine.notify)
-        restore.resume_from, restore.rollback = self._resume_from, rollback
+        restore = Restore(engine, state, ranks, storage, engine.notify, self._resume_from, rollback)
         restored = restore.run()
         self._serial, self._lineage = restore.serial, restore.lineage
         return restored

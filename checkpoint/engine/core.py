@@ -17,9 +17,10 @@ from ..memory import snapshots
 from ..memory.buffers import Buffer
 from ..memory.snapshots import SnapshotBuffer, SnapshotStore
 from ..memory.staging import Stager
-from ..state.capture import Captured, Changes, Weights, flatten
+from ..service import Announce, Prune
+from ..state.capture import Captured, Changes, flatten, roles_of
 from ..store import finite
-from ..store.format import Branch
+from ..store.format import Branch, Name
 from ..store.storage import Storage
 from ..write.client import Writer
 from ..write.saver import Save, WriterSettings
@@ -64,7 +65,7 @@ class Engine(ABC, Generic[T]):
         self.gradients = gradients
         self.copy_seconds = 0.0  # of CPU, that the last copy took in the background
         self.thread: threading.Thread | None = None
-        self._weights = Weights()
+        self._last_request: Save | None = None
         self._changed = threading.Condition()
         self._waiting: list[T] = []
         self._active: T | None = None
@@ -89,8 +90,11 @@ class Engine(ABC, Generic[T]):
     def capture(self, step: int, state: Mapping[str, object]) -> tuple[Captured, Save]:
         """The tensors to copy, and the request to store them, which has no branch yet."""
         captured = flatten(state, gradients=self.gradients)
-        roles = self._weights.roles(state, captured)
-        return captured, Save(NO_BRANCH, step, {}, captured.layout, roles)
+        last = self._last_request  # Walking the modules again would cost the training thread.
+        same = last is not None and last.layout.shards == captured.layout.shards
+        roles = last.roles if last and same else roles_of(state, captured)
+        self._last_request = Save(NO_BRANCH, step, {}, captured.layout, roles)
+        return captured, self._last_request
 
     def copy(
         self, captured: Captured, request: Save, buffer: SnapshotBuffer, later: Collection[Changes]
@@ -169,18 +173,24 @@ class Engine(ABC, Generic[T]):
         """Wait until it is durable. With `had_some`, an empty directory is a `VanishedError`."""
         step, started = request.step, time.monotonic()
         request = replace(request, lineage=replace(request.lineage, stored=had_some))
-        saved = writer.save(request, buffer.fileno())
+        saved = writer.request(request, buffer.fileno())
         seconds = time.monotonic() - started
-        self.notify(Notice("durable", step, f"step {step} is durable", seconds, saved.nbytes))
+        self.notify(Notice("durable", step, f"step {step} is durable", seconds, saved.number))
         if saved.non_finite:
             self.notify(Notice("damaged", step, finite.describe(step, saved.non_finite)))
 
     def _prune(self, writer: Writer, step: int) -> None:
         try:
-            writer.prune()
+            writer.request(Prune())
         except CheckpointError as error:
             if not self._closed:
                 self.notify(Notice("failed", step, f"old checkpoints were not removed: {error}"))
+
+    def _announce(self, name: Name) -> None:
+        """Tell the other ranks not to wait for this one's share of anything before `name`."""
+        with contextlib.suppress(CheckpointError):  # Its next offer tells them instead.
+            if self._writer.settings.size > 1:
+                self._writer.request(Announce(name))
 
     def _stop(self, error: CheckpointError) -> None:
         step = self._latest.request.step if self._latest else 0

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from .. import timing
 from ..errors import CheckpointError, OvertakenError, VanishedError, not_saved
+from ..group import AbsentError, RollCall
 from ..memory.snapshots import SnapshotBuffer
 from ..store.format import Name
 from ..store.lineage import Branches, Lineage, Position
@@ -25,7 +26,6 @@ from ..store.storage import Storage
 from ..write.client import Writer
 from ..write.saver import WriterSettings
 from .core import NO_BRANCH, Engine, Notice, Staged
-from .rollcall import AbsentError, RollCall
 
 BUFFERS = 2  # The second gets no pages unless storage falls behind.
 ALONE = "rank-0-alone"
@@ -54,9 +54,10 @@ class Outcome(Future[None]):
 
 
 class EveryState(Engine[Callable[[], None]]):
-    def __init__(self, storage: Storage, *, gradients: bool) -> None:
+    def __init__(self, storage: Storage, settings: WriterSettings, *, gradients: bool) -> None:
         super().__init__(None, _log, gradients=gradients, linger=True)
-        self.last_failed = False
+        self.begun = self.last_failed = False
+        self._storage, self._settings = storage, settings
         self._branches = Branches(storage)
         self._roll: RollCall | None = None  # None for a single rank.
         self._failed: list[Outcome] = []
@@ -65,12 +66,15 @@ class EveryState(Engine[Callable[[], None]]):
         self._waits_since: float | None = None
 
     def begin(self, owner: object, ranks: "dist.ProcessGroup | None") -> None:
-        """Once started: finish the saves even if `owner` is dropped, or the script ends."""
-        self._roll = None if ranks is None else RollCall.for_saves(ranks)
+        """Start saving. Saves are finished even if `owner` is dropped or the script ends."""
+        if ranks is not None:
+            self._settings = replace(self._settings, rank=ranks.rank(), size=ranks.size())
+        self.start(self._storage, self._settings)
+        self._roll = None if ranks is None else RollCall(ranks, "save")
+        self.begun = True
         weakref.finalize(owner, self._end).atexit = False
         # Unlike `atexit`, this runs in a child of multiprocessing too, and before thread pools end.
-        ours = weakref.ref(self)
-        threading._register_atexit(lambda: (engine := ours()) and engine.drain())  # type: ignore[attr-defined]
+        threading._register_atexit(_drain_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
 
     def take(self, step: int) -> SnapshotBuffer:
         """A free buffer. Every upload ends and frees one, as each of its own waits is bounded."""
@@ -111,7 +115,7 @@ class EveryState(Engine[Callable[[], None]]):
         self._branches.restored(name, seen)
         self._waited = 0.0
         if self._roll is not None and ranks is not None and self._roll.group() is not ranks:
-            self._roll = RollCall.for_saves(ranks)
+            self._roll = RollCall(ranks, "save")
 
     def close(self) -> None:
         super().close()
@@ -163,7 +167,7 @@ class EveryState(Engine[Callable[[], None]]):
         try:
             branch, seen = self._position(step, may_be_alone=whole)
         except AbsentError as error:
-            if self._writer.settings.rank or not whole or self._closed:
+            if self._settings.rank or not whole or self._closed:
                 raise
             raise AbsentError(f"{error}. {self._save_alone(staged)}") from None
         try:
@@ -187,18 +191,19 @@ class EveryState(Engine[Callable[[], None]]):
 
     def _position(self, step: int, *, may_be_alone: bool) -> Position:
         def give_up() -> bool:
-            since, alone = self._waits_since, may_be_alone and self._writer.settings.rank == 0
+            since, alone = self._waits_since, may_be_alone and self._settings.rank == 0
             waited = 0.0 if since is None else self._waited + time.monotonic() - since
             return self._closed or (alone and waited > timing.ALONE_PATIENCE)
 
-        agree = self._roll and partial(self._roll.hold, kind=Position, give_up=give_up)
-        return self._branches.next(step, agree)
+        if self._roll is None:
+            return self._branches.next(step)
+        return self._branches.next(step, partial(self._roll.hold, kind=Position, give_up=give_up))
 
     def _save_alone(self, staged: Staged) -> str:
         """It may be the whole state or only a part, so it is kept, but where no restore looks."""
-        ours, step = self._writer.storage, staged.request.step
+        ours, step = self._storage, staged.request.step
         storage = Storage(f"{ours.url.rstrip('/')}/{ALONE}", ours.options)
-        writer = Writer(storage, WriterSettings(0, 1, self._writer.settings.compress, Retention(1)))
+        writer = Writer(storage, WriterSettings(0, 1, self._settings.compress, Retention(1)))
         try:
             self._write(writer, staged, Branches(storage).next(step))
             self._prune(writer, step)
@@ -208,11 +213,10 @@ class EveryState(Engine[Callable[[], None]]):
             writer.stop()
         return f"Rank 0's own state is in {storage}"
 
-    def _announce(self, name: Name) -> None:
-        """Tell the other ranks not to wait for this one's share of anything earlier."""
-        if self._roll is not None:
-            with contextlib.suppress(CheckpointError):
-                self._writer.announce(name)
+
+def _drain_at_exit(reference: "weakref.ref[EveryState]") -> None:
+    if engine := reference():
+        engine.drain()
 
 
 def _log(notice: Notice) -> None:

@@ -4,7 +4,6 @@ Ranks skip independently, so one may find that another has passed over its step.
 that rank's step, or if it has lost that too, names one in the future for all to meet at.
 """
 
-import contextlib
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +17,60 @@ from ..memory.snapshots import SnapshotBuffer
 from ..state.capture import Captured
 from ..store.format import Name
 from ..write.saver import Save
-from .backlog import Backlog
 from .core import Engine, Notice, Notify, Staged
 
 # One buffer holds the snapshot, one is being filled and one is being uploaded. Small states get
 # more, so that they queue through a short delay and are not skipped.
 BUFFERS, SMALL_BUFFERS, SMALL_BYTES = 3, 8, 4 << 20
+
+
+class Backlog:
+    """When to give up on uploads, or remind of them: slow work is waited for, failing work not."""
+
+    def __init__(self) -> None:
+        self.failure: CheckpointError | None = None  # The last, if nothing was stored since.
+        self._since: float | None = None  # From when a state has been waiting to be stored.
+        self._progressed = self._reminded = 0.0
+        self._failing: tuple[float, float] | None = None  # The first failed try, and the last.
+
+    def began(self, now: float) -> None:
+        if self._since is None:
+            self._since = self._progressed = self._reminded = now
+
+    def progressed(self, now: float) -> None:
+        self._progressed = now
+
+    def failed(self, now: float, error: CheckpointError) -> None:
+        self.failure = error
+        self._failing = (self._failing[0] if self._failing else now), now
+
+    def stored(self, now: float) -> None:
+        self.failure = self._since = self._failing = None
+        self._progressed = now
+
+    def start_waiting(self, now: float) -> None:
+        self._progressed, self._failing = now, None
+
+    def patience_left(self, now: float, timeout: float) -> float:
+        """A try that makes progress may finish, but tries may not fail for over `timeout`."""
+        if self._failing and self._failing[1] - self._failing[0] > timeout:
+            return 0.0
+        return self._progressed + timeout - now
+
+    @property
+    def cause(self) -> str:
+        return str(self.failure or "storage or another rank does not answer")
+
+    def reminder(self, now: float) -> str | None:
+        if self._since is None or now - self._reminded < timing.REMINDER_INTERVAL:
+            return None
+        if self.failure is None and now - self._progressed < timing.REMINDER_INTERVAL:
+            return None
+        self._reminded = now
+        return (
+            f"no checkpoint has been stored for {now - self._since:.0f} s, so a crash would lose "
+            f"the steps since the last one: {self.cause}"
+        )
 
 
 class NewestState(Engine[Staged]):
@@ -235,5 +282,4 @@ class NewestState(Engine[Staged]):
             if held or self._flushing:
                 self._pay()
         if not held:
-            with contextlib.suppress(CheckpointError):  # Its next offer tells the others instead.
-                self._writer.announce(staged.request.name._replace(step=step))
+            self._announce(staged.request.name._replace(step=step))

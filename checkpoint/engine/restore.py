@@ -37,9 +37,9 @@ class Restore:
     ranks: ReplicaRanks
     storage: Storage | None
     warn: Notify  # Is told of damaged states that were passed over, and of borrowed buffers.
-    step: int | None = None
     resume_from: Callable[[], Storage] | None = None
     rollback: bool = False  # The job's first start made the folder, so it must be there.
+    step: int | None = None
 
     def __post_init__(self) -> None:
         self._held = self.ranks.gather(list(self.engine.snapshots.lasting().values()), list[Name])
@@ -80,7 +80,7 @@ class Restore:
             def read(name: Name) -> Verified:
                 if storage is None:
                     return self.engine.snapshots.prepare(name, state, gradients, self._locks)
-                return reader.prepare(storage, name, state, ranks.rank, ranks.size, gradients)
+                return reader.prepare(storage, name, state, ranks, gradients)
 
             place = str(storage or "host memory")
             return [(name, place, partial(ranks.together, partial(read, name))) for name in names]

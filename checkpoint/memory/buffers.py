@@ -71,9 +71,8 @@ class Buffer:
             return
         with self._lock, contextlib.suppress(OSError):
             held = self._path.stat().st_size if self._path.exists() else 0
-            if shutil.disk_usage(self._path.parent).free > max(
-                len(self.memory) - held, _LEAST_ROOM
-            ):
+            needed = max(len(self.memory) - held, _LEAST_ROOM)
+            if shutil.disk_usage(self._path.parent).free > needed:
                 private, self._file, self.shortage = self._file, _open(self._path), ""
                 self._unmap()
                 with private:

@@ -2,14 +2,17 @@
 
 import bisect
 import ctypes
+import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
+from torch.types import Device
 
 from ..errors import CheckpointError
 from ..state import sharding
+from ..state.layout import DTYPES
 
 _THREADS = 4
 _madvise = ctypes.CDLL(None).madvise
@@ -30,6 +33,10 @@ class Budget:
                 f"the checkpoint needs over {self._spent >> 20:,} MiB, and the limit is this "
                 f"host's memory, {self._limit >> 20:,} MiB; restore it into sharded state"
             )
+
+    def empty(self, dtype: str, shape: tuple[int, ...], device: Device = "cpu") -> torch.Tensor:
+        self.spend(abs(math.prod(shape)) * DTYPES[dtype][0])
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
 
 
 class Claims:

@@ -4,38 +4,27 @@ Buffer i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever 
 `i.lock` alone, and whoever reads or uploads it shares that lock, so replicas can take turns.
 """
 
-import contextlib
 import fcntl
 import mmap
 import os
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import msgspec
 import torch
 
-from ..errors import CheckpointError, DamagedError
+from ..errors import DamagedError
 from ..read.reader import Verified
 from ..read.restoration import Restoration
 from ..state.layout import StateLayout
 from ..store.format import Branch, Name, digest, seal, unseal
-from ..store.lineage import Lineage
 from ..write.saver import Save
-from . import pages
 from .buffers import Buffer, views
 
 _BLOCK_BYTES = 32 << 20
-
-
-class Header(msgspec.Struct):
-    branch: Branch
-    meta: dict[str, Any]
-    layout: StateLayout
-    digests: list[str]
-    lineage: Lineage
 
 
 class SnapshotBuffer(Buffer):
@@ -148,10 +137,9 @@ class SnapshotStore:
 
     def publish(self, buffer: SnapshotBuffer, request: Save, digests: list[str]) -> None:
         if self.folder is not None and not buffer.shortage:
-            header = Header(request.branch, request.meta, request.layout, digests, request.lineage)
             partial = self.folder / f"{buffer.index}.partial"
             try:
-                partial.write_bytes(seal(header))
+                partial.write_bytes(seal((request, digests)))
                 partial.replace(self.folder / f"{buffer.index}+{request.name}")
                 return
             except OSError as error:
@@ -159,49 +147,37 @@ class SnapshotStore:
         self._anonymous[buffer.index] = request.name
 
     def prepare(
-        self, name: Name, state: Mapping[str, object], gradients: bool, stack: contextlib.ExitStack
+        self, name: Name, state: Mapping[str, object], gradients: bool, stack: ExitStack
     ) -> Verified:
         """Verify a snapshot. It stays locked until `stack` is closed."""
-        header, memory = self._open(name, stack)
+        request, expected, memory = self._open(name, stack)
+        layout = request.layout
         with ThreadPoolExecutor(4, "paft-verify") as pool:
-            found = list(pool.map(digest, _blocks(memory, header.layout)))
-        if found != header.digests:
-            raise DamagedError("it does not match its checksum")
-        layout = header.layout
-        infos = {shard.tensor.name: shard.tensor for shard in layout.shards}
-        restoration = Restoration(layout.entries, infos, state, gradients=gradients)
-        copies = []
+            if digests(memory, layout, pool.map) != expected:
+                raise DamagedError("it does not match its checksum")
+        restoration = Restoration.of_layout(layout, state, gradients=gradients)
         for shard, view in zip(layout.shards, views(memory, layout), strict=True):
-            if (target := restoration.targets.get(shard.tensor.name)) is None:
-                continue
-            if (target.offset, target.tensor.shape) != (shard.offset, shard.shape):
-                raise CheckpointError(f"{shard.tensor.name!r} was sharded otherwise when saved")
-            if not target.live:
-                pages.prefer_huge(target.tensor)
-            copies.append((target.tensor, view))
-
-        def apply() -> None:
-            pages.copy_all(copies)
-            restoration.apply()
-
-        return Verified(header.branch, header.meta, apply, [], [], header.lineage)
+            if target := restoration.targets.get(shard.tensor.name):
+                restoration.copies.append((target.tensor, view))
+        return Verified(request.branch, request.meta, restoration.apply, [], [], request.lineage)
 
     def close(self) -> None:
         for buffer in self._buffers.values():
             buffer.close()
         self._buffers.clear()
 
-    def _open(self, name: Name, stack: contextlib.ExitStack) -> tuple[Header, torch.Tensor]:
+    def _open(self, name: Name, stack: ExitStack) -> tuple[Save, list[str], torch.Tensor]:
         for index, found in self.lasting().items():
             if found != name or self.folder is None:
                 continue
-            with contextlib.suppress(OSError, ValueError):  # It is being overwritten, or is empty.
+            with suppress(OSError, ValueError):  # It is being overwritten, or is empty.
                 lock = stack.enter_context(_open_lock(self.folder, index))
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                header = unseal((self.folder / f"{index}+{name}").read_bytes(), Header)
+                header = (self.folder / f"{index}+{name}").read_bytes()
+                request, expected = unseal(header, tuple[Save, list[str]])
                 with (self.folder / str(index)).open("r+b") as file:
                     memory = mmap.mmap(file.fileno(), 0)  # The verifying threads fault it in.
-                return header, torch.frombuffer(memory, dtype=torch.uint8)
+                return request, expected, torch.frombuffer(memory, dtype=torch.uint8)
         raise DamagedError("it is no longer there")
 
     def _newest(self, branch: Branch) -> int | None:
@@ -214,10 +190,7 @@ class SnapshotStore:
         return max(history)[1] if history else None
 
 
-def digests(memory: torch.Tensor, layout: StateLayout) -> list[str]:
-    return list(map(digest, _blocks(memory, layout)))
-
-
-def _blocks(memory: torch.Tensor, layout: StateLayout) -> list[Any]:
+def digests(memory: torch.Tensor, layout: StateLayout, each: Any = map) -> list[str]:
     used = memory.numpy()[: layout.addresses()[-1]]
-    return [used[start : start + _BLOCK_BYTES] for start in range(0, len(used), _BLOCK_BYTES)]
+    blocks = (used[start : start + _BLOCK_BYTES] for start in range(0, len(used), _BLOCK_BYTES))
+    return list(each(digest, blocks))

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from .. import timing
+from .. import private, timing
 from ..errors import CheckpointError, listing, starting_thread
 from ..state import sharding
 from ..state.capture import Captured, Changes
@@ -65,7 +65,7 @@ class Stager:
         device = next(iter(devices), None)
         now = [index for index, kind in enumerate(captured.changes) if kind not in deferred]
         later = [index for index, kind in enumerate(captured.changes) if kind in deferred]
-        versions = _Versions(captured, later)
+        written_since = _watch_writes(captured, later)
         if self._caller_waits.is_set():
             self._caller_waits = threading.Event()
         caller_waits = self._caller_waits
@@ -96,7 +96,7 @@ class Stager:
             seconds = time.thread_time() - started
             if lingers:
                 caller_waits.wait(time.monotonic() - began)
-            if written := versions.written():
+            if written := written_since():
                 self._defers = False
                 raise CheckpointError(
                     f"{listing(written, most=3)} changed outside optimizer.step() while the state "
@@ -145,23 +145,20 @@ class Stager:
             _wait_for(self._copy)
 
 
-class _Versions:
-    """torch's counts of in-place writes. They miss those through `.data`, numpy or a raw kernel."""
-
-    def __init__(self, captured: Captured, indices: list[int]) -> None:
-        self._shards = captured.layout.shards
-        counted = [(index, captured.tensors[index]) for index in indices]
-        if any(self._shards[index].tensor.split is not None for index in indices):
-            # A DTensor counts its writes itself, and its local part does not.
-            index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
-            for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
-                if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
-                    counted.append((index, tensor))
-        self._before = [(i, t, t._version) for i, t in counted if not t.is_inference()]
-
-    def written(self) -> list[str]:
-        indices = {index for index, tensor, before in self._before if tensor._version != before}
-        return [self._shards[index].tensor.name for index in sorted(indices)]
+def _watch_writes(captured: Captured, indices: list[int]) -> Callable[[], list[str]]:
+    """Gives a way to name those written since. torch misses `.data`, numpy and raw kernels."""
+    shards, count = captured.layout.shards, private.write_count
+    counted = [(index, captured.tensors[index]) for index in indices]
+    if any(shards[index].tensor.split is not None for index in indices):
+        # A DTensor counts its writes itself, and its local part does not.
+        index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
+        for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
+            if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
+                counted.append((index, tensor))
+    before = [(index, t, count(t)) for index, t in counted if not t.is_inference()]
+    return lambda: [
+        shards[index].tensor.name for index in sorted({i for i, t, n in before if count(t) != n})
+    ]
 
 
 def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
@@ -182,7 +179,7 @@ def _copy(pairs: Pairs) -> None:
     on_cpu = [pair for pair in pairs if pair[1].is_cpu]
     if on_cpu:
         # One call, as each would have to win the GIL back from the training thread.
-        torch._foreach_copy_([pair[0] for pair in on_cpu], [pair[1] for pair in on_cpu])
+        private.copy_each([pair[0] for pair in on_cpu], [pair[1] for pair in on_cpu])
     for destination, source in pairs:
         if not source.is_cpu:
             destination.copy_(source, non_blocking=source.is_cuda)

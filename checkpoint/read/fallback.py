@@ -14,7 +14,6 @@ T = TypeVar("T")
 
 MOST_TRIES = 10
 
-
 Candidate = tuple[Name, str, Callable[[], T]]
 """A state's name, its place, and how to read it."""
 
@@ -41,7 +40,9 @@ def first_whole(
             break
         before, order, tries = order, anew(), tries + 1
         if [each[:2] for each in order] == [each[:2] for each in before] or tries > MOST_TRIES:
-            raise _all_damaged([_about(*problem) for problem in problems])
+            texts = [_about(*problem) for problem in problems]
+            heading = "every checkpoint is damaged; to start anew, move them away:\n  "
+            raise DamagedError((heading if len(texts) > 1 else "") + listing(texts, "\n  "))
     # Storage has just shown that it works, so what is still not found is really gone.
     for index, (candidate, failure) in enumerate(problems):
         with contextlib.suppress(DamagedError):
@@ -79,13 +80,6 @@ def newest_whole(
 def _about(candidate: Candidate[T], error: DamagedError) -> str:
     name, place, _ = candidate
     return f"the checkpoint of step {name.step} in {place} ({name}) is damaged: {error}"
-
-
-def _all_damaged(problems: list[str]) -> DamagedError:
-    if len(problems) == 1:
-        return DamagedError(problems[0])
-    details = listing(problems, "\n  ")
-    return DamagedError(f"every checkpoint is damaged; to start anew, move them away:\n  {details}")
 
 
 def borrowed_text(names: list[str]) -> str:

@@ -1,12 +1,14 @@
 """Read a stored checkpoint into live state, or into new tensors."""
 
 from collections.abc import Callable, Mapping
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..errors import CheckpointError, DamagedError
+from ..group import ReplicaRanks
 from ..memory import pages
 from ..state import values
 from ..state.capture import GRADIENTS
@@ -16,7 +18,7 @@ from ..store.chunks import Progress, Wanted
 from ..store.format import CHUNK_BYTES, Branch, Manifest, Name, Piece, Stored
 from ..store.lineage import Lineage
 from ..store.storage import Storage
-from . import aliases, selection
+from . import modules, selection
 from .restoration import Restoration, Target
 
 
@@ -32,34 +34,26 @@ class Verified(NamedTuple):
 
 
 def prepare(
-    storage: Storage,
-    name: Name,
-    state: Mapping[str, object],
-    rank: int,
-    size: int,
-    gradients: bool,
+    storage: Storage, name: Name, state: Mapping[str, object], ranks: ReplicaRanks, gradients: bool
 ) -> Verified:
     manifest = catalog.read_manifest(storage, name)
-    chosen = selection.select(manifest, [*state, GRADIENTS] if gradients else state, rank, size)
+    wanted = [*state, GRADIENTS] if gradients else state
+    chosen = selection.select(manifest, wanted, ranks.rank, ranks.size)
     infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
     try:
         restoration = Restoration(chosen.entries, infos, state, gradients=gradients)
     except CheckpointError:
         from_live = manifest.meta or any(info.parameter or info.buffer for info in infos.values())
-        if from_live or (entries := aliases.rekeyed(chosen.entries, state)) == chosen.entries:
+        if from_live or (entries := modules.rekeyed(chosen.entries, state)) == chosen.entries:
             raise
         restoration = Restoration(entries, infos, state, gradients=gradients)
     plan = _Plan()
     for key, target in restoration.targets.items():
         plan.add(chosen.tensors[key], target)
     chunks.read(storage, manifest, plan.wanted)
-
-    def apply() -> None:
-        pages.copy_all(plan.copies)
-        restoration.apply()
-
+    restoration.copies += plan.copies
     spoiled = manifest.non_finite or []
-    return Verified(manifest.branch, manifest.meta, apply, chosen.borrowed, spoiled)
+    return Verified(manifest.branch, manifest.meta, restoration.apply, chosen.borrowed, spoiled)
 
 
 def read_whole(
@@ -99,12 +93,8 @@ class _Plan:
     def _add_piece(self, stored: Stored, piece: Piece, target: Target) -> int:
         tensor = target.tensor
         starts = list(map(max, piece.offset, target.offset))
-        ends = [
-            min(a + m, b + n)
-            for a, m, b, n in zip(
-                piece.offset, piece.shape, target.offset, tensor.shape, strict=True
-            )
-        ]
+        far = map(add, piece.offset, piece.shape), map(add, target.offset, tensor.shape)
+        ends = list(map(min, *far))
         if any(start >= end for start, end in zip(starts, ends, strict=True)):
             return 0
         inside = _box(starts, ends, piece.offset)
@@ -180,8 +170,6 @@ class _Whole:
             shape, offset = stored.tensor.shape, (0,) * len(stored.tensor.shape)
             if not selection.is_whole(stored):  # This rank's shard is all that is known of it.
                 shape, offset = stored.pieces[0].shape, stored.pieces[0].offset
-            self._budget.spend(stored.tensor.bytes_in(shape))
-            dtype = getattr(torch, stored.tensor.dtype)
-            self._made[key] = torch.empty(shape, dtype=dtype, device="cpu")
+            self._made[key] = self._budget.empty(stored.tensor.dtype, shape)
             self.plan.add(stored, Target(self._made[key], offset, live=False))
         return self._made[key]

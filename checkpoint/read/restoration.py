@@ -1,18 +1,21 @@
 """Match stored entries with live state: find a place for every tensor, then load the objects."""
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import private
 from ..errors import CheckpointError, DamagedError, listing
 from ..memory import pages
 from ..state import objects, sharding, values
 from ..state.capture import GRADIENTS
-from ..state.layout import OWN, Node, TensorInfo
-from . import moments
+from ..state.layout import OWN, Node, StateLayout, TensorInfo
+from . import modules, moments
+from .modules import writable
 
 Finish = Callable[[], Any]
 """Gives a restored value, and loads it into its live object, once the tensors are filled."""
@@ -29,7 +32,8 @@ class Target(NamedTuple):
 class Restoration:
     """Making one changes nothing, and fails if the entries do not fit the state.
 
-    Fill `targets`, then call `apply`. Stored entries that `state` does not name are left out.
+    Fill `targets`, or add to `copies` what will fill them, and then call `apply`. Stored entries
+    that `state` does not name are left out.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class Restoration:
     ) -> None:
         objects.check_state(state)
         self.targets: dict[str, Target] = {}
+        self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []  # Destination and source.
         self._state = state
         self._infos = tensors
         if isinstance(state, objects.Described):
@@ -70,7 +75,28 @@ class Restoration:
             problems = listing(self._problems, "\n  ")
             raise CheckpointError(f"the stored state does not fit this one:\n  {problems}")
 
+    @classmethod
+    def of_layout(
+        cls, layout: StateLayout, state: Mapping[str, object], *, gradients: bool = False
+    ) -> "Restoration":
+        """For a snapshot or a peer's state, whose shards are taken as they are."""
+        infos = {shard.tensor.name: shard.tensor for shard in layout.shards}
+        restoration = cls(layout.entries, infos, state, gradients=gradients)
+        for shard in layout.shards:
+            if (target := restoration.targets.get(shard.tensor.name)) is None:
+                continue
+            if (target.offset, target.tensor.shape) != (shard.offset, shard.shape):
+                raise CheckpointError(
+                    f"{shard.tensor.name} is sharded differently: {list(shard.shape)} of it at "
+                    f"{list(shard.offset)} came, and this rank holds {_shape(target.tensor)} at "
+                    f"{list(target.offset)}"
+                )
+            if not target.live:
+                pages.prefer_huge(target.tensor)
+        return restoration
+
     def apply(self) -> None:
+        pages.copy_all(self.copies)
         for name, finish in self._finishes.items():
             try:
                 with torch.no_grad():
@@ -86,7 +112,8 @@ class Restoration:
         """Without `in_place`, `live` only shows which devices and sharding the result needs."""
         tag, body = values.untag(node)
         if isinstance(live, values.PerRank):
-            return self._bind_per_rank(body if tag == "per_rank" else node, live, path, in_place)
+            value = self._bind(body if tag == "per_rank" else node, live.value, path, in_place)
+            return _then(value, live, lambda marked, value: setattr(marked, "value", value))
         if tag == "per_rank":
             return self._bind(body, live, path, in_place)
         if isinstance(live, nn.Module):
@@ -117,15 +144,6 @@ class Restoration:
         if tensor.shape != live.shape:
             self._problems.append(f"{path}: {_shape(tensor)} stored, {_shape(live)} here")
         return lambda: live.copy_(tensor)
-
-    def _bind_per_rank(self, node: Node, live: Any, path: str, in_place: bool) -> Finish:
-        value = self._bind(node, live.value, path, in_place)
-
-        def finish() -> object:
-            live.value = value()
-            return live
-
-        return finish
 
     def _bind_container(
         self, node: Node, nodes: dict[Any, Node], live: Any, path: str, in_place: bool
@@ -173,11 +191,11 @@ class Restoration:
             child = nodes.pop(keys[key])
             if nn.parameter.is_lazy(live):
                 live = None  # A lazy module takes its shapes from what it loads.
-            elif isinstance(live, torch.Tensor) and not key.endswith("_extra_state"):
+            elif isinstance(live, torch.Tensor) and not key.endswith(private.EXTRA_STATE):
                 if live.is_meta:
                     self._problems.append(f"{at}: on the meta device; call to_empty() first")
                     continue
-                if self._stored_shape(child) != _shape(live) and not _resizes(module, key):
+                if self._stored_shape(child) != _shape(live) and not modules.resizes(module, key):
                     self._problems.append(
                         f"{at}: {self._stored_shape(child)} stored, {_shape(live)} here"
                     )
@@ -185,24 +203,19 @@ class Restoration:
             finishes[key] = self._bind(child, live, at, isinstance(live, torch.Tensor))
         for key, child in nodes.items():
             self._problems.append(f"{path}/{key}: {self._stored_shape(child)} stored, none here")
-
-        def finish() -> object:
-            loaded = {key: item() for key, item in finishes.items()}
-            # load_state_dict takes time quadratic in a module's children, so skip it if it is idle.
-            if _loads_specially(module) or any(loaded[key] is not state[key] for key in loaded):
-                state.update(loaded)  # This keeps the versions that `state` carries.
-                _load_module(module, state)
-            return module
-
-        return finish
+        return _then(
+            lambda: {key: finish() for key, finish in finishes.items()},
+            module,
+            lambda module, loaded: modules.load(module, state, loaded),
+        )
 
     def _bind_optimizer(self, node: Node, optimizer: Optimizer, path: str) -> Finish:
         live = optimizer.state_dict()
         nodes = values.children(node) or {}
         if not {"state", "param_groups"} <= live.keys():
             return _then(self._bind(node, live, path, False), optimizer)
-        modules = objects.parameters_by_path(self._state).items()
-        named = {f"{at}/{key}": value for at, held in modules for key, value in held.items()}
+        by_path = objects.parameters_by_path(self._state).items()
+        named = {f"{at}/{key}": value for at, held in by_path for key, value in held.items()}
         matched, problems = moments.match(optimizer, nodes, self._info, named, path)
         self._problems += problems
         parameters = moments.parameters_of(optimizer)
@@ -215,12 +228,7 @@ class Restoration:
                     self._place(name, parameter, False)
         reordered = values.mapping_node(nodes | {"state": values.mapping_node(matched)})
         state = self._bind(reordered, live, path, False)
-
-        def finish() -> object:
-            moments.load(optimizer, state(), self._same_type)
-            return optimizer
-
-        return finish
+        return _then(state, optimizer, partial(moments.load, same_type=self._same_type))
 
     def _bind_gradients(self, node: Node) -> None:
         stored = values.children(node) or {}
@@ -240,7 +248,7 @@ class Restoration:
             tensor = self._fresh(info, None)
         elif live.shape != info.shape:
             tensor = self._fresh(info, live)
-        elif in_place and live.dtype == dtype and _writable(live) and self._claims.take(live):
+        elif in_place and live.dtype == dtype and writable(live) and self._claims.take(live):
             tensor = live
         else:
             tensor = torch.empty_like(live, dtype=dtype)
@@ -252,23 +260,19 @@ class Restoration:
     def _fresh(self, info: TensorInfo, near: torch.Tensor | None) -> torch.Tensor:
         if info.split is not None:
             if self._neighbours is None:
-                modules = objects.parameters_by_path(self._state).values()
-                self._neighbours = [
-                    p for m in modules for p in m.values() if sharding.is_sharded(p)
-                ]
+                held = objects.parameters_by_path(self._state).values()
+                self._neighbours = [p for m in held for p in m.values() if sharding.is_sharded(p)]
             neighbours = [near] if sharding.is_sharded(near) else self._neighbours
             if neighbours and (tensor := sharding.empty_among(info, neighbours)) is not None:
                 return tensor
-        self._budget.spend(info.bytes_in(info.shape))
         device = None if near is None else near.device
         if near is None and info.accelerator:
             device = torch.accelerator.current_accelerator(check_available=True)
-        return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device=device or "cpu")
+        return self._budget.empty(info.dtype, info.shape, device or "cpu")
 
     def _placeholder(self, name: str) -> torch.Tensor:
         info = self._info(name)
-        pages.Budget().spend(info.bytes_in(info.shape))
-        return torch.empty(info.shape, dtype=getattr(torch, info.dtype), device="cpu")
+        return pages.Budget().empty(info.dtype, info.shape)
 
     def _info(self, name: object) -> TensorInfo:
         if not isinstance(name, str) or name not in self._infos:
@@ -282,10 +286,7 @@ class Restoration:
 
 def _objects_first(keys: Iterable[Any], live: Mapping[Any, object]) -> list[Any]:
     """A module has the first claim on its memory, which a plain dict may alias."""
-    return sorted(
-        keys,
-        key=lambda key: (key == OWN, not any(objects.stateful_objects(live.get(key)))),
-    )
+    return sorted(keys, key=lambda k: (k == OWN, not any(objects.stateful_objects(live.get(k)))))
 
 
 def _shape(value: object) -> str:
@@ -294,54 +295,9 @@ def _shape(value: object) -> str:
     return str(list(value.shape))
 
 
-def _resizes(module: nn.Module, key: str) -> bool:
-    """Whether a buffer's own module decides what shapes it loads, as an observer does."""
-    path, _, name = key.rpartition(".")
-    owner = dict(module.named_modules(remove_duplicate=False)).get(path)
-    if owner is None or name not in owner._buffers:
-        return False
-    return not type(owner)._load_from_state_dict.__module__.startswith("torch.nn.")
-
-
-def _load_module(module: nn.Module, state: dict[str, Any]) -> None:
-    # torch copies into every buffer, and refuses that for an expanded one, even its own values.
-    expanded = [
-        (buffer, buffer.data)
-        for buffer in module.buffers()
-        if not objects.is_left_to_owner(buffer) and 0 in buffer.stride() and not _writable(buffer)
-    ]
-    for buffer, view in expanded:
-        buffer.data = view.contiguous()
-    module.load_state_dict(state)
-    for buffer, view in expanded:
-        if torch.equal(buffer, view):
-            buffer.data = view
-
-
-def _then(state: Finish, live: Any) -> Finish:
+def _then(state: Finish, live: Any, load: Callable[[Any, Any], None] = objects.load) -> Finish:
     def finish() -> object:
-        objects.load(live, state())
+        load(live, state())
         return live
 
     return finish
-
-
-def _writable(tensor: torch.Tensor) -> bool:
-    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
-        return False
-    if tensor.is_inference():
-        return False
-    return all(step or size <= 1 for step, size in zip(tensor.stride(), tensor.shape, strict=True))
-
-
-def _loads_specially(module: nn.Module) -> bool:
-    return any(
-        part._load_state_dict_pre_hooks
-        or part._load_state_dict_post_hooks
-        or type(part).load_state_dict is not nn.Module.load_state_dict
-        or type(part)._load_from_state_dict is not nn.Module._load_from_state_dict
-        or type(part).set_extra_state is not nn.Module.set_extra_state
-        or type(part).state_dict is not nn.Module.state_dict
-        or part._state_dict_hooks
-        for part in module.modules()
-    )

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import private
 from ..errors import CheckpointError
 from ..store.finite import Role
 from . import objects, sharding, values
@@ -77,21 +78,8 @@ def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured
     )
 
 
-class Weights:
-    """Finds the weights, for the check that they are finite, only when the layout changes."""
-
-    def __init__(self) -> None:
-        self._shards: list[Shard] = []
-        self._roles: dict[str, Role] = {}
-
-    def roles(self, state: Mapping[str, object], captured: Captured) -> dict[str, Role]:
-        if captured.layout.shards != self._shards:
-            self._roles = _roles(state, captured)
-            self._shards = captured.layout.shards
-        return self._roles
-
-
-def _roles(state: Mapping[str, object], captured: Captured) -> dict[str, Role]:
+def roles_of(state: Mapping[str, object], captured: Captured) -> dict[str, Role]:
+    """Which of the tensors are weights, for the writer's check that those are finite."""
     modules = objects.parameters_by_path(state).values()
     parameters = [p for held in modules for p in held.values()]
     parameters += [value for value in state.values() if isinstance(value, nn.Parameter)]
@@ -158,7 +146,7 @@ class _Walk:
 
     def _module(self, module: nn.Module, path: str) -> Node:
         for part in module.modules():
-            self._buffers.update(map(id, part._buffers.values()))
+            self._buffers.update(map(id, private.own_buffers(part).values()))
             # Its forward pass rescales rows of the weight in place.
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
                 self.written.add(id(part.weight))
@@ -192,8 +180,8 @@ class _Walk:
         state = optimizer.state_dict()
         if isinstance(state.get("state"), dict):
             # Moments are listed in the order of first use, which may differ between replicas.
-            ordered = sorted(state["state"].items(), key=lambda item: _in_order(str(item[0])))
-            state = {**state, "state": dict(ordered)}
+            order = sorted(state["state"], key=lambda key: (len(str(key)), str(key)))
+            state = {**state, "state": {key: state["state"][key] for key in order}}
         return values.encode(state, path, self.other)
 
     def _tensor(self, source: torch.Tensor, path: str) -> str:
@@ -222,10 +210,6 @@ class _Walk:
         self.tensors.append(tensor)
         self.sources.append(source)
         return name
-
-
-def _in_order(key: str) -> tuple[int, str]:
-    return len(key), key
 
 
 def _storable(source: torch.Tensor, path: str) -> torch.Tensor:

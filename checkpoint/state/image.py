@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from ..errors import CheckpointError, listing
-from ..memory import pages
 from ..memory.buffers import views
 from ..read.restoration import Restoration
 from . import values
@@ -83,19 +82,6 @@ class Incoming:
             raise CheckpointError(f"the header of a state is malformed: {error}") from error
         if extra := [name for name in layout.entries if name not in state]:
             raise CheckpointError(f"the peer's state has entries that this lacks: {listing(extra)}")
-        infos = {shard.tensor.name: shard.tensor for shard in layout.shards}
-        self._restoration = Restoration(layout.entries, infos, state)
-        self.tensors: list[torch.Tensor] = []
-        for shard in layout.shards:
-            target = self._restoration.targets[shard.tensor.name]
-            if target.tensor.shape != shard.shape:
-                raise CheckpointError(
-                    f"{shard.tensor.name} is sharded differently: the peer holds "
-                    f"{list(shard.shape)} of it, and this rank {list(target.tensor.shape)}"
-                )
-            if not target.live:
-                pages.prefer_huge(target.tensor)
-            self.tensors.append(target.tensor)
-
-    def apply(self) -> None:
-        self._restoration.apply()
+        restoration = Restoration.of_layout(layout, state)
+        self.tensors = [restoration.targets[shard.tensor.name].tensor for shard in layout.shards]
+        self.apply = restoration.apply

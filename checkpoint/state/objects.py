@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import private
 from ..errors import CheckpointError
 from . import generators
 from .values import PerRank
@@ -67,11 +68,7 @@ def optimizers_in(value: object) -> list[Optimizer]:
                 for inner in parts if type(part) in (dict, list, tuple) else [part]:
                     if isinstance(inner, Optimizer):
                         pending.append(inner)
-    return [
-        each
-        for each in found.values()
-        if isinstance(each, Optimizer) and "_optimizer_step_pre_hooks" in vars(each)
-    ]
+    return [o for o in found.values() if isinstance(o, Optimizer) and private.takes_step_hooks(o)]
 
 
 def stateful_objects(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -90,15 +87,15 @@ def plain_keys(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
     """Map a module's keys to what they would be without DDP's and `torch.compile`'s wrappers."""
 
     def plain(key: str) -> str:
-        if "module." not in key and "_orig_mod." not in key:
+        if "module." not in key and private.COMPILED not in key:
             return key
         kept = []
         owner: nn.Module | None = module
         for part in key.split("."):
             parallel = isinstance(owner, nn.parallel.DistributedDataParallel | nn.DataParallel)
-            if part not in ("_orig_mod", "_checkpoint_wrapped_module") and not parallel:
+            if part not in (private.COMPILED, private.CHECKPOINTED) and not parallel:
                 kept.append(part)
-            owner = None if owner is None else owner._modules.get(part)
+            owner = None if owner is None else private.children(owner).get(part)
         return ".".join(kept)
 
     return {key: plain(key) for key in keys}

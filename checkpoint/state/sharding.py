@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .. import private
 from .layout import TensorInfo
 
 
@@ -20,8 +21,7 @@ def is_partial(tensor: Any) -> bool:
 
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor, as a plain tensor that shares its memory."""
-    part: torch.Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
-    return part.detach()
+    return (private.local_part(tensor) if is_sharded(tensor) else tensor).detach()
 
 
 def split(tensor: Any) -> tuple[int | None, ...] | None:
@@ -42,12 +42,7 @@ class Offsets:
             return (0,) * len(tensor.shape)
         key = (tensor.shape, id(tensor.device_mesh), tensor.placements)
         if key not in self._known:
-            from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-            _, offset = compute_local_shape_and_global_offset(
-                tensor.shape, tensor.device_mesh, tensor.placements
-            )
-            self._known[key] = tuple(int(start) for start in offset)
+            self._known[key] = private.local_offset(tensor)
         return self._known[key]
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from ..errors import CheckpointError, DamagedError, StorageError, listing
 from .format import MAX_MANIFEST_BYTES, File, Manifest, Name, parse_manifest
@@ -11,12 +10,7 @@ from .storage import Storage
 MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
 
 _CLAIM = re.compile(r"(\d{1,9})-([\w-]{1,64})", re.ASCII)
-
-
-class Summary(NamedTuple):
-    raw_bytes: int
-    stored_bytes: int  # What this checkpoint added to storage.
-    bases: list[Name]  # The other checkpoints whose data it needs.
+Claim = tuple[int, str]  # The serial and name of a branch.
 
 
 def listed(storage: Storage, folder: str = MANIFESTS) -> list[Name]:
@@ -76,19 +70,6 @@ def read_manifest(storage: Storage, name: Name) -> Manifest:
     return manifest
 
 
-def summarize(manifest: Manifest) -> Summary:
-    own = str(manifest.name)
-    raw = sum(
-        stored.tensor.bytes_in(piece.shape)
-        for stored in manifest.tensors
-        for piece in stored.pieces
-    )
-    added = sum(file.size for file in manifest.files.values() if file.checkpoint == own)
-    others = {file.checkpoint for file in manifest.files.values()} - {own}
-    bases = sorted(filter(None, map(Name.parse, others)))
-    return Summary(raw, added, bases)
-
-
 def data_path(file_id: str, file: File) -> str:
     return f"{DATA}/{file.checkpoint}/{file_id}"
 
@@ -112,15 +93,11 @@ def check_files(storage: Storage, files: Mapping[str, File]) -> None:
             raise DamagedError(f"{path} has the wrong size")
 
 
-def claims(storage: Storage) -> list[tuple[int, str]]:
-    """The serial and name of each branch that has begun to write here, earliest first."""
+def claims(storage: Storage) -> list[Claim]:
+    """The branches that have begun to write here, earliest first."""
     return sorted(filter(None, map(parse_claim, storage.list(BRANCHES))))
 
 
-def parse_claim(file: str) -> tuple[int, str] | None:
+def parse_claim(file: str) -> Claim | None:
     match = _CLAIM.fullmatch(file)
     return (int(match[1]), match[2]) if match else None
-
-
-def latest_serial(storage: Storage, stored: list[Name]) -> int:
-    return max([0, *(serial for serial, _ in claims(storage)), *(name.serial for name in stored)])

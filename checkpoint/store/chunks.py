@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .codec import Bytes, Codec
 from .format import Chunk, Extent, Manifest, Name, digest
 from .storage import Storage
 
+T = TypeVar("T")
 Progress = Callable[[int, int], None]
 """Gets the bytes done so far and the bytes in all."""
 
@@ -58,20 +59,16 @@ def read(
     inspect: Callable[[TensorInfo, Bytes], None] = lambda tensor, raw: None,
 ) -> None:
     catalog.check_files(storage, manifest.files)
-    local = threading.local()
+    codec, local = Codec(), threading.local()
 
     def read_batch(batch: list[Wanted]) -> int:
-        if not hasattr(local, "codec"):
-            local.codec, local.room = Codec(), memoryview(b"")
         extents = (extent for item in batch for extent in item.chunk.extents())
         data = _fetch(storage, manifest, extents, local)
         for item in batch:
             out = np.empty(item.size, np.uint8) if item.out is None else item.out
             try:
                 for extent in reversed(item.chunk.extents()):
-                    local.codec.decode(
-                        extent.codec, data[extent], DTYPES[item.tensor.dtype][1], out
-                    )
+                    codec.decode(extent.codec, data[extent], DTYPES[item.tensor.dtype][1], out)
                 if digest(out) != item.chunk.digest:
                     raise DamagedError("a chunk does not match its checksum")
             except DamagedError as error:
@@ -83,9 +80,11 @@ def read(
 
     # Small reads stay in the processor's cache; large ones spread the cost of a request.
     threads, batch_bytes = (4, 2 << 20) if storage.local else (8, 16 << 20)
+    in_order = sorted(wanted, key=lambda item: (item.chunk.data.file, item.chunk.data.offset))
     done, total = 0, sum(item.size for item in wanted)
+    sized = ((item, max(item.size, item.chunk.data.length)) for item in in_order)
     with ThreadPoolExecutor(threads, "paft-read") as pool:
-        for count in pool.map(read_batch, _batches(wanted, batch_bytes)):
+        for count in pool.map(read_batch, batches(sized, batch_bytes)):
             done += count
             if progress is not None:
                 progress(done, total)
@@ -100,13 +99,14 @@ def _everything(manifest: Manifest) -> list[Wanted]:
     ]
 
 
-def _batches(wanted: list[Wanted], nbytes: int) -> Iterator[list[Wanted]]:
-    batch: list[Wanted] = []
+def batches(items: Iterable[tuple[T, int]], full: int) -> Iterator[list[T]]:
+    """Cut items, each given with its size, into runs that just reach `full`."""
+    batch: list[T] = []
     size = 0
-    for item in sorted(wanted, key=lambda item: (item.chunk.data.file, item.chunk.data.offset)):
+    for item, more in items:
         batch.append(item)
-        size += max(item.size, item.chunk.data.length)
-        if size >= nbytes:
+        size += more
+        if size >= full:
             yield batch
             batch, size = [], 0
     if batch:
@@ -127,7 +127,7 @@ def _fetch(
             runs.append([extent])
     spans = [(run[0].offset, max(e.offset + e.length for e in run)) for run in runs]
     needed = sum(end - start for start, end in spans)
-    if len(local.room) < needed:
+    if len(getattr(local, "room", b"")) < needed:
         local.room = np.empty(2 * needed, np.uint8).data
     found, room = {}, local.room
     for run, (start, end) in zip(runs, spans, strict=True):

@@ -5,6 +5,7 @@ entropy-coded on its own. A delta first subtracts the base, taking the numbers a
 """
 
 import struct
+import threading
 from typing import TypeAlias
 
 import numpy as np
@@ -24,8 +25,8 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
 )
 
 
-class Codec:
-    """Holds zstandard's contexts and scratch memory, so each thread needs its own."""
+class Codec(threading.local):
+    """Each thread that uses it gets zstandard contexts and scratch memory of its own."""
 
     def __init__(self) -> None:
         self._compressor = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY)

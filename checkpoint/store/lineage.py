@@ -13,6 +13,7 @@ import msgspec
 
 from ..errors import CheckpointError, DamagedError, OvertakenError, VanishedError
 from . import catalog
+from .catalog import Claim
 from .format import Branch, Name
 from .storage import Storage
 
@@ -90,20 +91,13 @@ def claim(storage: Storage, branch: Branch, lineage: Lineage) -> list[Name]:
     """Record that `branch` writes here, if it may, and give the checkpoints. It may be repeated."""
     names, claims = catalog.listed(storage), catalog.claims(storage)
     if (branch.serial, branch.name) in claims:
-        _check(storage, branch, lineage, names, claims)
+        check(storage, branch, lineage, names, claims)
         return names
     names = survey(storage)[0]
-    _check(storage, branch, lineage, names, claims)
+    check(storage, branch, lineage, names, claims)
     _check_unseen(storage, branch, lineage, names)
     path = f"{catalog.BRANCHES}/{branch.serial}-{branch.name}"
     storage.publish(path, msgspec.json.encode(branch))
-    return names
-
-
-def check(storage: Storage, branch: Branch, lineage: Lineage) -> list[Name]:
-    """Fail unless `branch` may still write here. Gives the checkpoints."""
-    names = catalog.listed(storage)
-    _check(storage, branch, lineage, names, catalog.claims(storage))
     return names
 
 
@@ -121,7 +115,7 @@ def check_names(storage: Storage, branch: Branch, lineage: Lineage, names: list[
             raise _unknown(storage, name)
 
 
-def check_latest(storage: Storage, ours: Name, claims: list[tuple[int, str]]) -> None:
+def check_latest(storage: Storage, ours: Name, claims: list[Claim]) -> None:
     if claims and claims[-1] > ours[:2]:
         raise OvertakenError(
             f"another run (branch {claims[-1][1]}) has begun to write to {storage}, or had before "
@@ -130,13 +124,10 @@ def check_latest(storage: Storage, ours: Name, claims: list[tuple[int, str]]) ->
         )
 
 
-def _check(
-    storage: Storage,
-    branch: Branch,
-    lineage: Lineage,
-    names: list[Name],
-    claims: list[tuple[int, str]],
+def check(
+    storage: Storage, branch: Branch, lineage: Lineage, names: list[Name], claims: list[Claim]
 ) -> None:
+    """Fail unless `branch` may still write to a directory that shows these."""
     check_latest(storage, Name.of(branch, 0), claims)
     check_names(storage, branch, lineage, names)
     if not lineage.stored:

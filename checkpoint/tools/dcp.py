@@ -5,7 +5,6 @@ opcodes only build inert records: no class is imported and no function is called
 """
 
 import io
-import math
 import pickletools
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ import torch
 
 from ..errors import CheckpointError
 from ..memory.pages import Budget
-from ..state.layout import DTYPES
 from ..store.chunks import Progress
 from ..store.format import MAX_MANIFEST_BYTES
 
@@ -28,7 +26,7 @@ _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 @dataclass(eq=False)
-class _Record:
+class _Inert:
     """Stands for a class or function, or for what a call of it would have made."""
 
     name: str
@@ -68,10 +66,10 @@ def _records(data: bytes) -> Any:
         elif name in ("BINGET", "LONG_BINGET"):
             stack.append(memo[argument])
         elif name in ("GLOBAL", "STACK_GLOBAL"):
-            stack.append(_Record(".".join(argument.split() if argument else take(2))))
+            stack.append(_Inert(".".join(argument.split() if argument else take(2))))
         elif name in ("REDUCE", "NEWOBJ"):
             called, arguments = take(2)
-            stack.append(_Record(called.name, arguments))
+            stack.append(_Inert(called.name, arguments))
         elif name == "BUILD":
             state = stack.pop()
             stack[-1].state = state
@@ -81,10 +79,10 @@ def _records(data: bytes) -> Any:
 
 
 def _mapping(value: Any) -> Any:
-    return value.items if isinstance(value, _Record) else value
+    return value.items if isinstance(value, _Inert) else value
 
 
-def _size(record: _Record) -> tuple[int, ...]:
+def _size(record: _Inert) -> tuple[int, ...]:
     return tuple(record.arguments[0])
 
 
@@ -132,9 +130,7 @@ def _read(folder: Path, metadata: Any, skip: Collection[str], progress: Progress
             continue
         shape, properties = _size(record.state["size"]), record.state["properties"].state
         kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
-        dtype = kind.name.removeprefix("torch.")
-        budget.spend(abs(math.prod(shape)) * DTYPES[dtype][0])
-        whole = parent[last] = torch.empty(shape, dtype=getattr(torch, dtype))
+        whole = parent[last] = budget.empty(kind.name.removeprefix("torch."), shape)
         filled = 0
         for chunk in record.state["chunks"]:
             offset, sizes = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])

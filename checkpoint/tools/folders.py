@@ -90,9 +90,7 @@ def _model(folder: Path, taken: set[Path]) -> Path | None:
 
 def _json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(
-            path.read_bytes()
-        )  # A Trainer's log may hold NaN, which msgspec refuses.
+        value = json.loads(path.read_bytes())  # msgspec refuses the NaN in a Trainer's log.
     except (OSError, ValueError):
         return {}
     return value if isinstance(value, dict) else {}

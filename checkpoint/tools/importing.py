@@ -11,12 +11,14 @@ import msgspec
 import safetensors
 import torch
 
+from .. import private
 from ..errors import CheckpointError, listing
 from ..store.chunks import Progress
 from . import dcp, folders
 
-# What torch.compile, activation checkpointing and FSDP put into keys, at any depth.
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+Tell = Callable[[str], None]
+
+_WRAPPERS = frozenset({private.COMPILED, private.CHECKPOINTED, private.FSDP1})
 _SHARD = re.compile(r".*-\d+-of-0*(?!0|1\.)\d+\.\w+")
 
 
@@ -31,7 +33,7 @@ def read_source(
     skip: Collection[str] = (),
     ties: Mapping[str, str] | None = None,
     progress: Progress = lambda done, total: None,
-    tell: Callable[[str], None] = lambda text: None,
+    tell: Tell = lambda text: None,
 ) -> dict[str, Any]:
     """The state in a file or folder, in the form that `Checkpointer.restore` expects.
 
@@ -66,7 +68,7 @@ def read_source(
 
 
 def _read_folder(
-    folder: Path, model: str, skip: Collection[str], progress: Progress, tell: Callable[[str], None]
+    folder: Path, model: str, skip: Collection[str], progress: Progress, tell: Tell
 ) -> dict[str, Any]:
     parts = folders.parts(folder)
     if model != "model" and model in parts:
@@ -99,7 +101,7 @@ def _read_folder(
     return state
 
 
-def _tell_of_neighbours(source: Path, tell: Callable[[str], None]) -> None:
+def _tell_of_neighbours(source: Path, tell: Tell) -> None:
     """Say what belongs to the same checkpoint as a source that was named by itself."""
     if source.is_dir():
         others = [p for p in source.iterdir() if p.suffix != ".distcp" and p.name != dcp.METADATA]
@@ -122,9 +124,7 @@ def _without(value: Any, skip: Collection[str], source: Path) -> Any:
     return value
 
 
-def _read(
-    source: Path, skip: Collection[str], progress: Progress, tell: Callable[[str], None]
-) -> Any:
+def _read(source: Path, skip: Collection[str], progress: Progress, tell: Tell) -> Any:
     if source.is_dir():
         return dcp.read(source, skip, progress)
     if folders.is_index(source):
@@ -136,7 +136,7 @@ def _read(
     return _read_file(source, progress, tell)
 
 
-def _read_shards(index: Path, progress: Progress, tell: Callable[[str], None]) -> dict[str, Any]:
+def _read_shards(index: Path, progress: Progress, tell: Tell) -> dict[str, Any]:
     files = _indexed(index)
     tensors: dict[str, Any] = {}
     before, total = 0, sum(path.stat().st_size for path in files)
@@ -156,7 +156,7 @@ def _read_shards(index: Path, progress: Progress, tell: Callable[[str], None]) -
     return tensors
 
 
-def _read_file(source: Path, progress: Progress, tell: Callable[[str], None]) -> Any:
+def _read_file(source: Path, progress: Progress, tell: Tell) -> Any:
     with source.open("rb") as file:
         # Such a file starts with the 8-byte length of its JSON header.
         if file.read(9)[7:] == b"\0{" or source.suffix == ".safetensors":
@@ -189,9 +189,7 @@ def _indexed(index: Path) -> dict[Path, list[str]]:
     return files
 
 
-def _read_safetensors(
-    path: Path, progress: Progress, tell: Callable[[str], None]
-) -> dict[str, torch.Tensor]:
+def _read_safetensors(path: Path, progress: Progress, tell: Tell) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     done, total = 0, path.stat().st_size
     try:
@@ -212,12 +210,12 @@ def _read_safetensors(
 
 def _is_weights(value: object) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(key, str) and (torch.is_tensor(child) or key.endswith("_extra_state"))
+        isinstance(key, str) and (torch.is_tensor(child) or key.endswith(private.EXTRA_STATE))
         for key, child in value.items()
     )
 
 
-def _restorable(value: Any, path: str, tell: Callable[[str], None]) -> Any:
+def _restorable(value: Any, path: str, tell: Tell) -> Any:
     if type(value) is dict and "param_groups" in value:
         return _numbered(value)
     if type(value) in (list, tuple):
@@ -230,7 +228,7 @@ def _restorable(value: Any, path: str, tell: Callable[[str], None]) -> Any:
     return type(value)(changed) if type(value) in (dict, OrderedDict) else value
 
 
-def _unwrapped(weights: dict[str, Any], path: str, tell: Callable[[str], None]) -> dict[str, Any]:
+def _unwrapped(weights: dict[str, Any], path: str, tell: Tell) -> dict[str, Any]:
     """Models are stored under the keys that they would have without their wrappers.
 
     An inner `module` may be DDP's or the model's own, so that is left for the restore to match.

@@ -79,15 +79,16 @@ def shown(storage: Storage, name: Name) -> Shown:
 
 
 def _listed(storage: Storage, manifest: Manifest) -> Listed:
-    summary = catalog.summarize(manifest)
+    own, files = str(manifest.name), manifest.files.values()
+    bases = filter(None, map(Name.parse, {file.checkpoint for file in files} - {own}))
     row = Listed(
         manifest.step,
         manifest.branch.name,
-        str(manifest.name),
+        own,
         ranks=manifest.size,
-        raw_bytes=summary.raw_bytes,
-        stored_bytes=summary.stored_bytes,
-        needs=[base.step for base in summary.bases],
+        raw_bytes=sum(t.tensor.bytes_in(p.shape) for t in manifest.tensors for p in t.pieces),
+        stored_bytes=sum(file.size for file in files if file.checkpoint == own),
+        needs=[base.step for base in sorted(bases)],
         non_finite=manifest.non_finite,
     )
     if 0 <= manifest.created < 2**37:  # A manifest may hold any number.

@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from typing import cast
 
 import msgspec
 import psutil
@@ -15,12 +14,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from .. import service, timing
 from ..errors import BehindError, CheckpointError, OvertakenError, VanishedError
-from ..service import Channel, Reply
-from ..store.format import Name
+from ..service import MessageSocket, Reply
 from ..store.storage import Storage
-from .saver import Save, Saved, WriterSettings
+from .saver import WriterSettings
 
-_ERRORS = {"overtaken": OvertakenError, "vanished": VanishedError}
+_ERRORS = {kind.__name__: kind for kind in (OvertakenError, VanishedError)}
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start a thread for every core.
 
 
@@ -37,25 +35,14 @@ class Writer:
         settings: WriterSettings,
         watch: Callable[[bool], None] = lambda progress: None,
     ) -> None:
-        self.storage = storage
+        self._storage = storage
         self.settings = settings
         self._watch = watch
-        self._channel: Channel | None = None
+        self._channel: MessageSocket | None = None
         self._runner: psutil.Process | threading.Thread | None = None
         self._interrupted = False
         self._pid = os.getpid()
         self._silent = self._stopped = 0  # In polls.
-
-    def save(self, request: Save, descriptor: int) -> Saved:
-        """Wait until the checkpoint is durable."""
-        reply = self._request(request, descriptor)
-        return Saved(reply.number, reply.non_finite)
-
-    def prune(self) -> None:
-        self._request(service.Prune())
-
-    def announce(self, name: Name) -> None:
-        self._request(service.Announce(name))
 
     def start(self) -> None:
         """Start it ahead of need. If that fails, the first request tries again and says why."""
@@ -85,18 +72,18 @@ class Writer:
         elif runner is not None:
             runner.join(timing.WRITER_EXIT)
 
-    def _connect(self) -> Channel:
+    def _connect(self) -> MessageSocket:
         if self._channel is not None and self._status() != psutil.STATUS_DEAD:
             return self._channel
         self.stop()
-        start = _start_message(self.storage, self.settings)
+        start = _start_message(self._storage, self.settings)
         ours, theirs = socket.socketpair()
         ours.settimeout(timing.WRITER_POLL)
         theirs.settimeout(None)
-        self._channel = Channel(ours, self._idle)
+        self._channel = MessageSocket(ours, self._idle)
         with theirs:
             if start is None:
-                arguments = (Channel(theirs.dup()), self.storage, self.settings)
+                arguments = (MessageSocket(theirs.dup()), self._storage, self.settings)
                 thread = threading.Thread(
                     target=service.serve, args=arguments, name="paft-writer", daemon=True
                 )
@@ -107,13 +94,15 @@ class Writer:
                 self._channel.send(start)
         return self._channel
 
-    def _request(self, request: object, descriptor: int | None = None) -> Reply:
+    def request(self, request: service.Request, descriptor: int | None = None) -> Reply:
+        """Wait until it is done: for a `Save`, until the checkpoint is durable."""
         self._silent = self._stopped = 0
         try:
             channel = self._connect()
             if self._interrupted:
                 raise ConnectionAbortedError
             channel.send(request, descriptor)
+            reply: Reply
             while (reply := channel.receive(Reply)[0]).kind in ("working", "waiting"):
                 self._silent = self._stopped = 0
                 self._watch(reply.kind == "working")
@@ -127,8 +116,8 @@ class Writer:
         if reply.kind == "behind":
             raise BehindError(reply.text, reply.number)
         if reply.kind != "done":
-            raise _ERRORS.get(reply.kind, CheckpointError)(reply.text)
-        return cast(Reply, reply)
+            raise _ERRORS.get(reply.error, CheckpointError)(reply.text)
+        return reply
 
     def _idle(self) -> None:
         status = self._status()
@@ -140,7 +129,7 @@ class Writer:
         if self._stopped * timing.WRITER_POLL >= timing.WRITER_STOPPED:
             raise CheckpointError("was stopped by a signal; the next save starts another")
         if self._silent * timing.WRITER_POLL >= (limit := timing.WRITER_SILENCE):
-            raise CheckpointError(f"got no answer from {self.storage} for {limit:.0f} s")
+            raise CheckpointError(f"got no answer from {self._storage} for {limit:.0f} s")
         self._watch(False)
 
     def _status(self) -> str:

@@ -1,7 +1,6 @@
 """Write a rank's chunks: refer to the unchanged, and code the changed against their base."""
 
 import secrets
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, as_completed, wait
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..store import catalog
+from ..store.chunks import batches
 from ..store.codec import SMALLEST_CODED, Bytes, Codec
 from ..store.format import DELTA, RAW, Chunk, Extent, File, Name
 from ..store.storage import Storage
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     width: int
 
 
-class Written(NamedTuple):
+class Uploaded(NamedTuple):
     chunks: dict[int, Chunk]
     files: dict[str, File]
 
@@ -40,15 +40,15 @@ class Deltas:
         self._storage = storage
         self._pool = pool
         self._compress = compress
-        self._local = threading.local()
+        self._codec = Codec()
         self._bases: dict[int, Chunk] = {}
         self._copies: dict[int, Bytes] = {}
         self._files: dict[str, File] = {}
         self._delta_sizes: list[int] = []
         self._paying = True
-        self._uncommitted: tuple[Name, Written] | None = None
+        self._uncommitted: tuple[Name, Uploaded] | None = None
 
-    def write(self, name: Name, sources: list[Source], progress: Callable[[], None]) -> Written:
+    def write(self, name: Name, sources: list[Source], progress: Callable[[], None]) -> Uploaded:
         """Store what is new. Call `adopt` once the checkpoint is committed."""
         if (written := self._written_before(name, sources)) is not None:
             return written
@@ -56,12 +56,13 @@ class Deltas:
         unchanged, moved, changed = self._sort(sources)
         if self._compress:
             self._make_room(sources)
-        written = Written(unchanged, {})
+        written = Uploaded(unchanged, {})
         # What has stopped changing gets files of its own, which stay wholly in use.
-        batches = {secrets.token_hex(6): each for each in (*_batches(changed), *_batches(moved))}
+        sized = [[(source, len(source.raw)) for source in kind] for kind in (changed, moved)]
+        files = {secrets.token_hex(6): run for kind in sized for run in batches(kind, FILE_BYTES)}
         tasks: list[Future[tuple[str, File, dict[int, Chunk]]]] = []
         try:
-            for file_id, batch in batches.items():
+            for file_id, batch in files.items():
                 tasks.append(self._pool.submit(self._write_file, name, file_id, batch))
             for task in as_completed(tasks):
                 file_id, file, chunks = task.result()
@@ -72,7 +73,7 @@ class Deltas:
             # The buffer is handed back next, so nothing may still be reading it.
             wait([task for task in tasks if not task.cancel()])
             # On a full disk, these would take the room that the next try needs.
-            self._storage.discard(f"{catalog.DATA}/{name}/{file_id}" for file_id in batches)
+            self._storage.discard(f"{catalog.DATA}/{name}/{file_id}" for file_id in files)
             raise
         for chunk in written.chunks.values():
             for extent in chunk.extents():
@@ -81,7 +82,7 @@ class Deltas:
         self._uncommitted = name, written
         return written
 
-    def adopt(self, written: Written) -> None:
+    def adopt(self, written: Uploaded) -> None:
         self._uncommitted = None
         deltas = [chunk for chunk in written.chunks.values() if chunk.base is not None]
         self._bases = {
@@ -95,16 +96,15 @@ class Deltas:
         self._delta_sizes = [*self._delta_sizes, size] if deltas else []
         self._paying = size * (len(self._delta_sizes) + 1) <= base + sum(self._delta_sizes)
 
-    def _written_before(self, name: Name, sources: list[Source]) -> Written | None:
+    def _written_before(self, name: Name, sources: list[Source]) -> Uploaded | None:
         """The files of a try that failed after writing them. A manifest may yet name them."""
         if self._uncommitted is None or self._uncommitted[0] != name:
             return None
         written = self._uncommitted[1]
         digests = {key: chunk.digest for key, chunk in written.chunks.items()}
-        same = digests == {source.key: source.digest for source in sources}
-        return (
-            written if same and not catalog.absent(self._storage, written.files.items()) else None
-        )
+        if digests != {source.key: source.digest for source in sources}:
+            return None
+        return None if catalog.absent(self._storage, written.files.items()) else written
 
     def _sort(self, sources: list[Source]) -> tuple[dict[int, Chunk], list[Source], list[Source]]:
         """Forget the bases that will not serve, and say which chunks need writing."""
@@ -171,26 +171,9 @@ class Deltas:
         copy = self._copies.get(source.key)
         if copy is None:
             return RAW, source.raw.data
-        if not hasattr(self._local, "codec"):
-            self._local.codec = Codec()
-        codec: Codec = self._local.codec
-        chosen, data = codec.encode(
-            source.raw, source.width, copy if source.key in self._bases else None
-        )
+        base = copy if source.key in self._bases else None
+        chosen, data = self._codec.encode(source.raw, source.width, base)
         if chosen != DELTA:
             self._bases.pop(source.key, None)  # If this save fails, the copy matches no base.
             copy[:] = source.raw
         return chosen, data
-
-
-def _batches(sources: list[Source]) -> Iterator[list[Source]]:
-    batch: list[Source] = []
-    size = 0
-    for source in sources:
-        batch.append(source)
-        size += len(source.raw)
-        if size >= FILE_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

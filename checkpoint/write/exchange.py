@@ -4,6 +4,8 @@ Each rank offers the digests of its chunks. From all the offers, each works out 
 its to write, and then publishes a part that says where they went. Rank 0 merges the parts.
 """
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 
@@ -22,7 +24,7 @@ from .deltas import Source
 _OFFER = np.dtype([("key", "<u8"), ("high", "<u8"), ("low", "<u8")])
 
 
-class Part(msgspec.Struct):
+class RankPart(msgspec.Struct):
     """One rank's state. A chunk that another rank wrote is given by its digest alone."""
 
     layout: StateLayout
@@ -39,32 +41,18 @@ def is_stored(names: list[Name], name: Name) -> bool:
     return any(other[:2] == name[:2] and other >= name for other in names)
 
 
-def announce(storage: Storage, name: Name, rank: int) -> None:
-    """Tell the other ranks that this one will offer nothing before `name`."""
-    storage.publish(f"{UPLOADS}/{name}+{rank}+next", b"")
-
-
+@dataclasses.dataclass
 class Exchange:
     """One rank's side of one save. With `final`, it never gives up because a rank is ahead."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        name: Name,
-        rank: int,
-        size: int,
-        final: bool,
-        progress: Callable[[], None],
-        waiting: Callable[[], None],
-    ) -> None:
-        self._storage = storage
-        self._name = name
-        self._rank = rank
-        self._size = size
-        self._final = final
-        self._progress = progress
-        self._waiting = waiting
-        self._part_kind = ""
+    storage: Storage
+    name: Name
+    rank: int
+    size: int
+    final: bool
+    progress: Callable[[], None]
+    waiting: Callable[[], None]
+    _part_kind = ""
 
     def share(self, sources: list[Source]) -> list[Source]:
         """Pick this rank's chunks. Ranks that hold the same bytes in one place take turns."""
@@ -75,60 +63,58 @@ class Exchange:
         ours = np.frombuffer(offer, _OFFER)
         holds = np.stack([np.isin(ours, np.frombuffer(theirs, _OFFER)) for theirs in offers])
         turn = ours["key"] % holds.sum(axis=0).astype(np.uint64)
-        mine = turn == holds[: self._rank].sum(axis=0).astype(np.uint64)
+        mine = turn == holds[: self.rank].sum(axis=0).astype(np.uint64)
         return [source for source, chosen in zip(sources, mine, strict=True) if chosen]
 
-    def collect(self, part: Part) -> list[Part]:
+    def collect(self, part: RankPart) -> list[RankPart]:
         """On rank 0, give every rank's part."""
-        return [unseal(data, Part) for data in self._gather(self._part_kind, seal(part))]
+        return [unseal(data, RankPart) for data in self._gather(self._part_kind, seal(part))]
 
-    def hand_in(self, part: Part) -> None:
+    def hand_in(self, part: RankPart) -> None:
         """On the other ranks, publish the part and wait for the commit."""
-        self._storage.publish(self._path(self._rank, self._part_kind), seal(part))
-        try:
+        self.storage.publish(self._path(self.rank, self._part_kind), seal(part))
+        with contextlib.suppress(AlreadyStoredError):
             self._wait("commit", [0])  # No such file is ever written: the manifest ends the wait.
-        except AlreadyStoredError:
-            return
 
     def _path(self, rank: int, kind: str) -> str:
-        return f"{UPLOADS}/{self._name}+{rank}+{kind}"
+        return f"{UPLOADS}/{self.name}+{rank}+{kind}"
 
     def _gather(self, kind: str, ours: bytes) -> list[bytes]:
-        self._storage.publish(self._path(self._rank, kind), ours)
-        self._wait(kind, list(range(self._size)))
+        self.storage.publish(self._path(self.rank, kind), ours)
+        self._wait(kind, list(range(self.size)))
         return [
-            ours if rank == self._rank else self._storage.read(self._path(rank, kind))
-            for rank in range(self._size)
+            ours if rank == self.rank else self.storage.read(self._path(rank, kind))
+            for rank in range(self.size)
         ]
 
     def _wait(self, kind: str, ranks: list[int]) -> None:
         started = changed = time.monotonic()
         seen: object = None
         while True:
-            files = self._storage.list(UPLOADS)
-            missing = [rank for rank in ranks if f"{self._name}+{rank}+{kind}" not in files]
+            files = self.storage.list(UPLOADS)
+            missing = [rank for rank in ranks if f"{self.name}+{rank}+{kind}" not in files]
             if not missing:
                 return
-            if is_stored(catalog.listed(self._storage), self._name):
+            if is_stored(catalog.listed(self.storage), self.name):
                 raise AlreadyStoredError
-            if not self._final:
+            if not self.final:
                 self._check_ahead(files, missing)
             waited = time.monotonic() - started
             if waited > timing.PEER_QUICK:
                 # A writer that was overtaken leaves without a word.
-                lineage.check_latest(self._storage, self._name, catalog.claims(self._storage))
+                lineage.check_latest(self.storage, self.name, catalog.claims(self.storage))
                 # A rank that is slow, and not stuck, shows in the files that it writes.
-                if (now := (missing, self._storage.list(f"{DATA}/{self._name}"))) != seen:
+                if (now := (missing, self.storage.list(f"{DATA}/{self.name}"))) != seen:
                     seen, changed = now, time.monotonic()
-                    self._progress()
+                    self.progress()
             if (idle := time.monotonic() - changed) > timing.PEER_PATIENCE:
                 raise CheckpointError(
                     f"waited {idle:.0f} s for rank {listing(missing)} to store its share; "
                     "every rank must save the same steps, to storage that all of them see"
                 )
-            self._waiting()
+            self.waiting()
             shortest, longest = timing.EXCHANGE_POLL
-            time.sleep(min(shortest * self._size + waited / 10, longest))
+            time.sleep(min(shortest * self.size + waited / 10, longest))
 
     def _check_ahead(self, files: dict[str, int], missing: list[int]) -> None:
         ranks = set(map(str, missing))
@@ -137,15 +123,15 @@ class Exchange:
             for text, rank, _ in (
                 f.split("+") for f in files if f.count("+") == 2 and f == intended(f)
             )
-            if rank in ranks and (name := Name.parse(text)) and name[:2] == self._name[:2]
+            if rank in ranks and (name := Name.parse(text)) and name[:2] == self.name[:2]
         ]
         step, rank = max(ahead, default=(-1, 0))
-        if step > self._name.step:
+        if step > self.name.step:
             text = f"rank {rank} did not store its share, and has gone on to a later step"
             raise BehindError(text, step)
 
 
-def merge(parts: list[Part]) -> tuple[dict[str, File], list[Entry], list[Stored]]:
+def merge(parts: list[RankPart]) -> tuple[dict[str, File], list[Entry], list[Stored]]:
     """Join the parts, keeping one copy of whatever several ranks hold alike."""
     written = {
         (shard, index, chunk.digest): chunk

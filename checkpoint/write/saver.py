@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import starmap
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import msgspec
 import xxhash
@@ -14,6 +14,7 @@ import xxhash
 from ..errors import CheckpointError
 from ..state.layout import DTYPES, StateLayout, TensorInfo
 from ..store import catalog, finite, lineage, retention
+from ..store.chunks import batches
 from ..store.codec import Bytes
 from ..store.format import (
     CHUNK_BYTES,
@@ -55,11 +56,6 @@ class Save(msgspec.Struct, frozen=True, tag=True):
         return Name.of(self.branch, self.step)
 
 
-class Saved(NamedTuple):
-    nbytes: int  # That this rank wrote.
-    non_finite: list[str]  # The weights of all ranks that are not finite. Only rank 0 is told.
-
-
 class Saver:
     """`progress` is called while work gets done, and `waiting` while another rank is awaited."""
 
@@ -81,13 +77,14 @@ class Saver:
         self._last: tuple[Branch, Lineage] | None = None
         self._failed = False
 
-    def save(self, request: Save, buffer: Bytes) -> Saved:
-        """Return once the checkpoint is durable for all ranks."""
+    def save(self, request: Save, buffer: Bytes) -> tuple[int, list[str]]:
+        """Once durable, give the bytes written and, on rank 0, the weights that are not finite."""
         names = lineage.claim(self._storage, request.branch, request.lineage)
         self._last = request.branch, request.lineage
         if self._failed:
             self._make_room(request.name, names)
-        self._failed, saved = True, Saved(0, [])
+        self._failed = True
+        saved: tuple[int, list[str]] = 0, []
         try:
             with contextlib.suppress(exchange.AlreadyStoredError):
                 if not exchange.is_stored(names, request.name):
@@ -102,16 +99,14 @@ class Saver:
         self._failed = False
         return saved
 
-    def prune(self) -> None:
-        self._prune(self._settings.retention, None)
-
     def announce(self, name: Name) -> None:
-        exchange.announce(self._storage, name, self._settings.rank)
+        """Tell the other ranks that this one will offer nothing before `name`."""
+        self._storage.publish(f"{catalog.UPLOADS}/{name}+{self._settings.rank}+next", b"")
 
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _prune(self, rule: Retention, abandoned_before: Name | None) -> None:
+    def prune(self, rule: Retention, abandoned_before: Name | None = None) -> None:
         if self._settings.rank == 0 and self._last is not None:
             retention.prune(
                 self._storage,
@@ -126,9 +121,9 @@ class Saver:
         # Until a branch has a checkpoint of its own, the one that it began from must stay.
         ours = bool(names) and names[-1][:2] == name[:2]
         with contextlib.suppress(CheckpointError):  # The save itself meets whatever stands.
-            self._prune(self._settings.retention if ours else Retention(), name)
+            self.prune(self._settings.retention if ours else Retention(), name)
 
-    def _save(self, request: Save, buffer: Bytes) -> Saved:
+    def _save(self, request: Save, buffer: Bytes) -> tuple[int, list[str]]:
         name, rank, size = request.name, self._settings.rank, self._settings.size
         if request.branch not in self._deltas:
             self._deltas = {
@@ -142,43 +137,40 @@ class Saver:
         )
         written = deltas.write(name, sources if size == 1 else peers.share(sources), self._progress)
         chunks = [[written.chunks.get(s.key, s.digest) for s in shard] for shard in by_shard]
-        part = exchange.Part(request.layout, chunks, written.files, spoiled)
+        part = exchange.RankPart(request.layout, chunks, written.files, spoiled)
         if rank == 0:
             spoiled = self._commit(request, [part] if size == 1 else peers.collect(part))
         else:
             peers.hand_in(part)
         deltas.adopt(written)
         nbytes = sum(file.size for file in written.files.values() if file.checkpoint == str(name))
-        return Saved(nbytes, [] if rank else spoiled)
+        return nbytes, [] if rank else spoiled
 
     def _sources(self, request: Save, buffer: Bytes) -> tuple[list[list[Source]], list[str]]:
         """The chunks of each shard, and the weights that are not finite."""
-        layout, spoiled = request.layout, set()
-        roles = request.roles or finite.guess_roles([shard.tensor for shard in layout.shards])
+        shards, spoiled = request.layout.shards, set()
+        roles = request.roles or finite.guess_roles([shard.tensor for shard in shards])
         pieces = [
             [
                 buffer[start : min(start + CHUNK_BYTES, address + shard.nbytes)]
                 for start in range(address, address + shard.nbytes, CHUNK_BYTES)
             ]
-            for shard, address in zip(layout.shards, layout.addresses(), strict=False)
+            for shard, address in zip(shards, request.layout.addresses(), strict=False)
         ]
 
-        def examine(info: TensorInfo, raw: Bytes) -> str:
-            found = digest(raw)  # That brings the chunk into the cache, so the check costs little.
-            if info.name in roles and finite.is_spoiled(raw, info.dtype, roles[info.name]):
-                spoiled.add(info.name)
+        def examine(run: list[tuple[TensorInfo, Bytes]]) -> list[str]:
+            found = []
+            for info, raw in run:
+                found.append(digest(raw))  # That brings it into the cache, so the check is cheap.
+                if info.name in roles and finite.is_spoiled(raw, info.dtype, roles[info.name]):
+                    spoiled.add(info.name)
             return found
 
-        raws = [
-            (s.tensor, raw) for s, own in zip(layout.shards, pieces, strict=True) for raw in own
-        ]
-        run = len(raws) // THREADS + 1
-        runs = [raws[start : start + run] for start in range(0, len(raws), run)]
-        digests = (
-            d for ds in self._pool.map(lambda r: list(starmap(examine, r)), runs) for d in ds
-        )
+        raws = [((s.tensor, raw), 1) for s, own in zip(shards, pieces, strict=True) for raw in own]
+        runs = batches(raws, len(raws) // THREADS + 1)
+        digests = chain.from_iterable(self._pool.map(examine, runs))
         sources = []
-        for shard, piece in zip(layout.shards, pieces, strict=True):
+        for shard, piece in zip(shards, pieces, strict=True):
             # Consecutive keys make the ranks that hold a tensor take its chunks in turn.
             first = xxhash.xxh3_64_intdigest(msgspec.json.encode(shard)) >> 1
             width = DTYPES[shard.tensor.dtype][1]
@@ -187,7 +179,7 @@ class Saver:
             )
         return sources, sorted(spoiled)
 
-    def _commit(self, request: Save, parts: list[exchange.Part]) -> list[str]:
+    def _commit(self, request: Save, parts: list[exchange.RankPart]) -> list[str]:
         spoiled = sorted({name for part in parts for name in part.non_finite})
         files, entries, tensors = exchange.merge(parts)
         manifest = Manifest(
@@ -208,7 +200,8 @@ class Saver:
                 f"the manifest would take {len(data):,} bytes, and the limit is "
                 f"{MAX_MANIFEST_BYTES:,}; keep large values in tensors, not in lists or bytes"
             )
-        names = lineage.check(self._storage, request.branch, request.lineage)
+        names, claims = catalog.listed(self._storage), catalog.claims(self._storage)
+        lineage.check(self._storage, request.branch, request.lineage, names, claims)
         if exchange.is_stored(names, manifest.name):
             raise exchange.AlreadyStoredError  # Later checkpoints may lean on that one's files.
         catalog.check_files(self._storage, files)

@@ -27,7 +27,7 @@ def no_pauses(monkeypatch):
 @pytest.fixture
 def new():
     """Makes a job's tiers, and closes them."""
-    from tests.checkpoint.test_tiers import make
+    from tests.checkpoint.jobs import make
 
     made = []
     yield lambda *args, **options: made.append(make(*args, **options)) or made[-1]

@@ -8,6 +8,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from paft.checkpoint.store import catalog
 from paft.checkpoint.store.storage import Storage
+from paft.checkpoint.tools import overview
 
 
 class Disk:
@@ -87,7 +88,7 @@ def steps_in(url, options=None):
 
 def summary(url, step=None, options=None):
     storage = Storage(url, options)
-    return catalog.summarize(catalog.read_manifest(storage, catalog.find(storage, step)))
+    return overview.listed(storage, catalog.find(storage, step))
 
 
 def flip_a_bit(path, at=None):

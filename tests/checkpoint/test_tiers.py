@@ -1,7 +1,6 @@
 import errno
 import itertools
 import os
-import queue
 import select
 import signal
 
@@ -12,47 +11,11 @@ import torch
 from paft import checkpoint
 from paft.checkpoint import CheckpointError
 from paft.checkpoint.engine import newest_state
-from paft.checkpoint.tiers import Branch, Tiers
+from paft.checkpoint.tiers import Branch
 from tests.checkpoint.disks import flip_a_bit, steps_in
+from tests.checkpoint.jobs import FIRST, Notices, found, keep, make
 from tests.checkpoint.ranks import context, on_ranks
 from tests.checkpoint.states import assert_same, frozen, train, training
-
-FIRST = Branch("first", 1, None, 0)
-
-
-class Notices(queue.SimpleQueue):
-    def until(self, kind):
-        while (notice := self.get(timeout=120)).kind != kind:
-            pass
-        return notice
-
-    def all(self):
-        return [self.get() for _ in range(self.qsize())]
-
-
-def make(url=None, memory_dir=None, notices=None, branch=FIRST, **options):
-    defaults = {"rank": 0, "size": 1, "keep": None, "keep_every": None, "storage_options": None}
-    defaults |= {"compress": True, "gradients": False, "resume_from": None}
-    notify = (notices or Notices()).put
-    made = Tiers(url and str(url), memory_dir=memory_dir, notify=notify, **defaults | options)
-    made.begin(branch)
-    return made
-
-
-def keep(store, step, state=None, durable=True):
-    state = state or {"w": torch.full((4,), float(step))}
-    assert store.stage(step, state, durable=durable, meta={"position": 10 * step})
-    store.confirm(step)
-    store.wait_copied()
-
-
-def found(store):
-    state = {"w": torch.zeros(4)}
-    restored = store.restore(state)
-    if restored:
-        assert state["w"].tolist() == [restored.step] * 4
-        assert restored.meta == {"position": 10 * restored.step}
-    return restored and (restored.step, restored.source)
 
 
 def test_nothing_is_made_until_it_is_needed(new, tmp_path):

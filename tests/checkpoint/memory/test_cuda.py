@@ -8,8 +8,8 @@ from torch import nn
 from paft import checkpoint
 from paft.checkpoint import Checkpointer
 from paft.checkpoint.state.image import Incoming, capture
+from tests.checkpoint.jobs import make
 from tests.checkpoint.states import assert_same, frozen
-from tests.checkpoint.test_tiers import make
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -117,7 +117,7 @@ def assert_whole(url, at_least):
 )
 def test_a_restore_a_save_and_a_prune_survive_a_fault_at_each_call(disk, run, fault, length):
     run(disk.url, 3, [])
-    assert steps_in(disk.url) == [2, 3] and summary(disk.url).bases
+    assert steps_in(disk.url) == [2, 3] and summary(disk.url).needs
     for faulty in each_fault(disk, fault, length):
         began, ended = [], 3
         with faulty:

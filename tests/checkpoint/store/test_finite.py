@@ -16,8 +16,8 @@ from paft.checkpoint.store.format import seal
 from paft.checkpoint.store.storage import Storage
 from paft.cli.checkpoint import app
 from tests.checkpoint.disks import steps_in
+from tests.checkpoint.jobs import Notices, keep
 from tests.checkpoint.states import training
-from tests.checkpoint.test_tiers import Notices, keep
 
 FLOATS = [name for name in DTYPES if "float" in name and name != "float4_e2m1fn_x2"]
 

@@ -9,7 +9,7 @@ from paft.checkpoint.errors import OvertakenError, StorageError
 from paft.checkpoint.store import chunks
 from paft.checkpoint.tiers import Branch
 from tests.checkpoint.disks import Faulty, steps_in
-from tests.checkpoint.test_tiers import Notices, found, keep
+from tests.checkpoint.jobs import Notices, found, keep
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 

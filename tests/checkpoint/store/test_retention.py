@@ -29,7 +29,7 @@ def save(url, scales, keep=None, serial=1):
         for step, scale in scales.items():
             request = Save(Branch("run", serial, None, 0), step, {}, LAYOUT)
             saver.save(request, (WEIGHTS * scale).view(np.uint8))
-            saver.prune()
+            saver.prune(settings.retention)
 
 
 def kept(names, **rule):

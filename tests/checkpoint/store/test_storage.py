@@ -106,13 +106,13 @@ def test_a_run_is_saved_as_deltas_pruned_and_resumed_past_damage(place):
             saver.save(step, state).result()
             # The watcher has listed this directory before, and another process wrote to it.
             assert watcher.restore(training(width=64)) == step
-    assert steps_in(*place) == [3, 4] and summary(place.url, 4, place.options).bases
+    assert steps_in(*place) == [3, 4] and summary(place.url, 4, place.options).needs
     assert_same(place.load(), history[4])
 
     storage, counted = Storage(*place), []
     name = catalog.find(storage)
-    manifest = chunks.verify(storage, name, lambda *counts: counted.append(counts))
-    assert counted[-1] == (catalog.summarize(manifest).raw_bytes,) * 2
+    chunks.verify(storage, name, lambda *counts: counted.append(counts))
+    assert counted[-1] == (summary(place.url, None, place.options).raw_bytes,) * 2
     file, size = max(storage.list(f"data/{name}").items(), key=lambda item: item[1])
     storage.write(f"data/{name}/{file}", [memoryview(bytes(size))])
     fresh = training(1, width=64) | {"table": torch.zeros(300_000)}
@@ -136,6 +136,6 @@ def test_going_back_makes_a_lower_step_the_newest_and_stops_the_earlier_run(plac
         with pytest.raises(CheckpointError, match="another run"):
             earlier.save(900, state)
     assert steps_in(*place) == [100]
-    assert [base.step for base in summary(place.url, 100, place.options).bases] == [90]
+    assert summary(place.url, 100, place.options).needs == [90]
     assert_same(place.load(), state)
     assert retention.prune(Storage(*place), retention.Retention(1), idle=True) == ([], 0)

@@ -26,7 +26,7 @@ def test_deltas_refer_to_the_base_and_never_to_each_other(url):
             saver.save(step, state)
     for step, expected in history.items():
         assert_same(checkpoint.load(url, step), expected)
-        assert [base.step for base in summary(url, step).bases] == ([0] if step else [])
+        assert summary(url, step).needs == ([0] if step else [])
     assert summary(url, 3).stored_bytes < 0.6 * summary(url, 0).stored_bytes
 
 
@@ -47,7 +47,7 @@ def test_a_new_base_is_taken_when_deltas_stop_paying(url):
         for step, change in enumerate([0, 1e-5, 10, 1e-5, 1e-5]):
             state["w"] += change * weights(step + 1)
             saver.save(step, state)
-    assert [base.step for base in summary(url).bases] == [3]
+    assert summary(url).needs == [3]
     assert_same(checkpoint.load(url), state)
     assert len(Storage(url).list(catalog.DATA)) == 2
 

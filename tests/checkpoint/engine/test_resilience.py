@@ -17,13 +17,13 @@ import torch
 from paft import checkpoint
 from paft.checkpoint import Checkpointer, CheckpointError, timing
 from paft.checkpoint.engine import newest_state
-from paft.checkpoint.engine.backlog import Backlog
+from paft.checkpoint.engine.newest_state import Backlog
 from paft.checkpoint.memory import snapshots, staging
 from paft.checkpoint.store import storage
 from paft.checkpoint.write import client, exchange, saver
 from tests.checkpoint.disks import Faulty, steps_in
+from tests.checkpoint.jobs import Notices, found, keep
 from tests.checkpoint.states import assert_same, frozen, train, training
-from tests.checkpoint.test_tiers import Notices, found, keep
 
 pytestmark = pytest.mark.usefixtures("no_pauses")
 
