@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,17 +13,16 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ..errors import CheckpointError, listing
+from .. import private, timing
+from ..errors import CheckpointError, listing, starting_thread
 from ..state import sharding
 from ..state.capture import Captured, Changes
-from ..threads import TaskThread
 from .buffers import Buffer
 from .cuda import CopyStreams
 
 T = TypeVar("T")
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
-REMINDER_SECONDS = 60.0
 # Up to this much is cloned, to spare the caller the wait for a new buffer's pages.
 MOST_CLONED_BYTES = 64 << 20
 
@@ -38,7 +37,8 @@ class Stager:
     """
 
     def __init__(self, *, linger: bool) -> None:
-        self._thread = TaskThread("paft-copy")
+        self._thread = ThreadPoolExecutor(1, "paft-copy")
+        self._started = False
         self._streams = CopyStreams()
         self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
         self._copy: Future[float] | None = None
@@ -55,7 +55,7 @@ class Stager:
         The future gives the CPU seconds of the background copy, without the making of the buffer.
         It fails if a deferred tensor was written meanwhile.
         """
-        self._thread.start()
+        self._start_thread()
         self._pid = os.getpid()
         if not captured.optimizers or not self._defers:
             deferred = ()  # Nothing could be held back.
@@ -65,7 +65,7 @@ class Stager:
         device = next(iter(devices), None)
         now = [index for index, kind in enumerate(captured.changes) if kind not in deferred]
         later = [index for index, kind in enumerate(captured.changes) if kind in deferred]
-        versions = _Versions(captured, later)
+        written_since = _watch_writes(captured, later)
         if self._caller_waits.is_set():
             self._caller_waits = threading.Event()
         caller_waits = self._caller_waits
@@ -96,7 +96,7 @@ class Stager:
             seconds = time.thread_time() - started
             if lingers:
                 caller_waits.wait(time.monotonic() - began)
-            if written := versions.written():
+            if written := written_since():
                 self._defers = False
                 raise CheckpointError(
                     f"{listing(written, most=3)} changed outside optimizer.step() while the state "
@@ -108,11 +108,12 @@ class Stager:
         for optimizer in captured.optimizers if later else ():
             if optimizer not in self._hooks:
                 self._hooks[optimizer] = optimizer.register_step_pre_hook(self._hold)
-        self._copy = self._thread.submit(copy)
+        self._copy = self.then(copy)
         return self._copy
 
     def then(self, task: Callable[[], T]) -> "Future[T]":
         """Run `task` on the copy thread, after all that was started before."""
+        self._start_thread()
         return self._thread.submit(task)
 
     def expect_wait(self) -> None:
@@ -120,16 +121,23 @@ class Stager:
         self._caller_waits.set()
 
     def drain(self) -> None:
-        if self._thread.started:
+        if self._started:
             self.expect_wait()
             _wait_for(self.then(lambda: None))
 
     def close(self) -> None:
         self.expect_wait()
-        self._thread.close()
+        self._thread.shutdown()
         for hook in self._hooks.values():
             hook.remove()
         self._hooks.clear()
+
+    def _start_thread(self) -> None:
+        """An executor keeps a task whose thread did not start, and would run it much later."""
+        if not self._started:
+            with starting_thread("paft-copy"):
+                self._thread.submit(lambda: None)
+            self._started = True
 
     def _hold(self, *_: Any) -> None:
         if self._copy is not None and not self._copy.done() and os.getpid() == self._pid:
@@ -137,23 +145,20 @@ class Stager:
             _wait_for(self._copy)
 
 
-class _Versions:
-    """torch's counts of in-place writes. They miss those through `.data`, numpy or a raw kernel."""
-
-    def __init__(self, captured: Captured, indices: list[int]) -> None:
-        self._shards = captured.layout.shards
-        counted = [(index, captured.tensors[index]) for index in indices]
-        if any(self._shards[index].tensor.split is not None for index in indices):
-            # A DTensor counts its writes itself, and its local part does not.
-            index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
-            for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
-                if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
-                    counted.append((index, tensor))
-        self._before = [(i, t, t._version) for i, t in counted if not t.is_inference()]
-
-    def written(self) -> list[str]:
-        indices = {index for index, tensor, before in self._before if tensor._version != before}
-        return [self._shards[index].tensor.name for index in sorted(indices)]
+def _watch_writes(captured: Captured, indices: list[int]) -> Callable[[], list[str]]:
+    """Gives a way to name those written since. torch misses `.data`, numpy and raw kernels."""
+    shards, count = captured.layout.shards, private.write_count
+    counted = [(index, captured.tensors[index]) for index in indices]
+    if any(shards[index].tensor.split is not None for index in indices):
+        # A DTensor counts its writes itself, and its local part does not.
+        index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
+        for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
+            if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
+                counted.append((index, tensor))
+    before = [(index, t, count(t)) for index, t in counted if not t.is_inference()]
+    return lambda: [
+        shards[index].tensor.name for index in sorted({i for i, t, n in before if count(t) != n})
+    ]
 
 
 def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
@@ -166,7 +171,7 @@ def _held_by(optimizers: list[Optimizer]) -> Iterator[Any]:
 
 def _wait_for(task: "Future[Any]") -> None:
     """It has no limit: only swapping or a busy device slows a copy, and training waits on both."""
-    while not task.done() and wait([task], REMINDER_SECONDS).not_done:
+    while not task.done() and wait([task], timing.REMINDER_INTERVAL).not_done:
         logger.warning("still waiting for the copy of the last checkpoint")
 
 
@@ -174,7 +179,7 @@ def _copy(pairs: Pairs) -> None:
     on_cpu = [pair for pair in pairs if pair[1].is_cpu]
     if on_cpu:
         # One call, as each would have to win the GIL back from the training thread.
-        torch._foreach_copy_([pair[0] for pair in on_cpu], [pair[1] for pair in on_cpu])
+        private.copy_each([pair[0] for pair in on_cpu], [pair[1] for pair in on_cpu])
     for destination, source in pairs:
         if not source.is_cpu:
             destination.copy_(source, non_blocking=source.is_cuda)

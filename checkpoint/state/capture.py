@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from torch import nn
 from torch.optim import Optimizer
 
+from .. import private
 from ..errors import CheckpointError
+from ..store.finite import Role
 from . import objects, sharding, values
 from .layout import DTYPES, OWN, Node, Shard, StateLayout, TensorInfo
 
@@ -76,6 +78,23 @@ def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured
     )
 
 
+def roles_of(state: Mapping[str, object], captured: Captured) -> dict[str, Role]:
+    """Which of the tensors are weights, for the writer's check that those are finite."""
+    modules = objects.parameters_by_path(state).values()
+    parameters = [p for held in modules for p in held.values()]
+    parameters += [value for value in state.values() if isinstance(value, nn.Parameter)]
+    for optimizer in captured.optimizers:
+        parameters += [p for group in optimizer.param_groups for p in group["params"]]
+    # By address, which also finds them in a `state_dict()` that stands for its module.
+    at = {
+        sharding.local(p).data_ptr(): Role.TRAINED if p.requires_grad else Role.FROZEN
+        for p in parameters
+        if not nn.parameter.is_lazy(p)
+    }
+    pairs = zip(captured.layout.shards, captured.tensors, strict=True)
+    return {s.tensor.name: at[t.data_ptr()] for s, t in pairs if t.data_ptr() in at}
+
+
 class _Walk:
     def __init__(self, described: bool) -> None:
         self._described = described
@@ -127,7 +146,7 @@ class _Walk:
 
     def _module(self, module: nn.Module, path: str) -> Node:
         for part in module.modules():
-            self._buffers.update(map(id, part._buffers.values()))
+            self._buffers.update(map(id, private.own_buffers(part).values()))
             # Its forward pass rescales rows of the weight in place.
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
                 self.written.add(id(part.weight))
@@ -161,8 +180,8 @@ class _Walk:
         state = optimizer.state_dict()
         if isinstance(state.get("state"), dict):
             # Moments are listed in the order of first use, which may differ between replicas.
-            ordered = sorted(state["state"].items(), key=lambda item: _in_order(str(item[0])))
-            state = {**state, "state": dict(ordered)}
+            order = sorted(state["state"], key=lambda key: (len(str(key)), str(key)))
+            state = {**state, "state": {key: state["state"][key] for key in order}}
         return values.encode(state, path, self.other)
 
     def _tensor(self, source: torch.Tensor, path: str) -> str:
@@ -191,10 +210,6 @@ class _Walk:
         self.tensors.append(tensor)
         self.sources.append(source)
         return name
-
-
-def _in_order(key: str) -> tuple[int, str]:
-    return len(key), key
 
 
 def _storable(source: torch.Tensor, path: str) -> torch.Tensor:

@@ -5,12 +5,15 @@ notes what it sees when it restores, and every save compares the directory with 
 """
 
 import errno
+import secrets
 import time
+from collections.abc import Callable
 
 import msgspec
 
 from ..errors import CheckpointError, DamagedError, OvertakenError, VanishedError
 from . import catalog
+from .catalog import Claim
 from .format import Branch, Name
 from .storage import Storage
 
@@ -23,6 +26,42 @@ class Lineage(msgspec.Struct, frozen=True):
     newest: Name | None = None  # That was stored or on its way.
     time: float = 0.0  # Of the look.
     stored: bool = False  # Whether the directory is known to have held a checkpoint.
+
+
+Position = tuple[Branch, Lineage]
+
+
+class Branches:
+    """Chooses the branch of each save, for a run that has no coordinator to do so."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._branch: Branch | None = None
+        self._last: Name | None = None
+        self.lineage: Lineage | None = None
+
+    def restored(self, name: Name | None, seen: Lineage) -> None:
+        if name != self._last or self._branch is None:
+            self._branch, self._last, self.lineage = None, name, seen
+
+    def next(self, step: int, agree: Callable[..., Position] | None = None) -> Position:
+        """Begin a branch at the first save, after going back, and when a step is repeated."""
+        parent = (self._last.branch, self._last.step) if self._last else (None, 0)
+
+        def begin() -> Position:
+            # After a restore, what has appeared since must not be taken for this run's past.
+            seen = self.lineage or survey(self._storage)[1]
+            return Branch(secrets.token_hex(4), seen.serial + 1, *parent), seen
+
+        if self._branch is None or self.lineage is None:
+            self._branch, self.lineage = agree(begin) if agree else begin()
+        elif step <= parent[1]:
+            # The name rises and the serial stays, so that a later run remains ahead of this one.
+            stem, _, count = self._branch.name.partition("-")
+            name = f"{stem}-{int(count or 0) + 1:09d}"
+            self._branch = Branch(name, self._branch.serial, *parent)
+        self._last = Name.of(self._branch, step)
+        return self._branch, self.lineage
 
 
 def run_of(branch: str) -> str:
@@ -52,20 +91,13 @@ def claim(storage: Storage, branch: Branch, lineage: Lineage) -> list[Name]:
     """Record that `branch` writes here, if it may, and give the checkpoints. It may be repeated."""
     names, claims = catalog.listed(storage), catalog.claims(storage)
     if (branch.serial, branch.name) in claims:
-        _check(storage, branch, lineage, names, claims)
+        check(storage, branch, lineage, names, claims)
         return names
     names = survey(storage)[0]
-    _check(storage, branch, lineage, names, claims)
+    check(storage, branch, lineage, names, claims)
     _check_unseen(storage, branch, lineage, names)
     path = f"{catalog.BRANCHES}/{branch.serial}-{branch.name}"
     storage.publish(path, msgspec.json.encode(branch))
-    return names
-
-
-def check(storage: Storage, branch: Branch, lineage: Lineage) -> list[Name]:
-    """Fail unless `branch` may still write here. Gives the checkpoints."""
-    names = catalog.listed(storage)
-    _check(storage, branch, lineage, names, catalog.claims(storage))
     return names
 
 
@@ -83,7 +115,7 @@ def check_names(storage: Storage, branch: Branch, lineage: Lineage, names: list[
             raise _unknown(storage, name)
 
 
-def check_latest(storage: Storage, ours: Name, claims: list[tuple[int, str]]) -> None:
+def check_latest(storage: Storage, ours: Name, claims: list[Claim]) -> None:
     if claims and claims[-1] > ours[:2]:
         raise OvertakenError(
             f"another run (branch {claims[-1][1]}) has begun to write to {storage}, or had before "
@@ -92,13 +124,10 @@ def check_latest(storage: Storage, ours: Name, claims: list[tuple[int, str]]) ->
         )
 
 
-def _check(
-    storage: Storage,
-    branch: Branch,
-    lineage: Lineage,
-    names: list[Name],
-    claims: list[tuple[int, str]],
+def check(
+    storage: Storage, branch: Branch, lineage: Lineage, names: list[Name], claims: list[Claim]
 ) -> None:
+    """Fail unless `branch` may still write to a directory that shows these."""
     check_latest(storage, Name.of(branch, 0), claims)
     check_names(storage, branch, lineage, names)
     if not lineage.stored:

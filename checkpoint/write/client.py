@@ -7,24 +7,18 @@ import sys
 import threading
 from collections.abc import Callable
 from importlib.machinery import PathFinder
-from typing import cast
 
 import msgspec
 import psutil
 from fsspec.implementations.memory import MemoryFileSystem
 
-from .. import service
+from .. import service, timing
 from ..errors import BehindError, CheckpointError, OvertakenError, VanishedError
-from ..service import Channel, Reply
-from ..store.format import Name
+from ..service import MessageSocket, Reply
 from ..store.storage import Storage
-from .saver import Save, Saved, WriterSettings
+from .saver import WriterSettings
 
-SILENT_SECONDS = 600.0
-STOPPED_SECONDS = 5.0
-POLL_SECONDS = 0.5
-
-_ERRORS = {"overtaken": OvertakenError, "vanished": VanishedError}
+_ERRORS = {kind.__name__: kind for kind in (OvertakenError, VanishedError)}
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start a thread for every core.
 
 
@@ -42,25 +36,13 @@ class Writer:
         watch: Callable[[bool], None] = lambda progress: None,
     ) -> None:
         self._storage = storage
-        self._settings = settings
+        self.settings = settings
         self._watch = watch
-        self._channel: Channel | None = None
+        self._channel: MessageSocket | None = None
         self._runner: psutil.Process | threading.Thread | None = None
         self._interrupted = False
         self._pid = os.getpid()
-        # Counted in polls, so that a time when this process was stopped too does not count.
-        self._silent = self._stopped = 0.0
-
-    def save(self, request: Save, descriptor: int) -> Saved:
-        """Wait until the checkpoint is durable."""
-        reply = self._request(request, descriptor)
-        return Saved(reply.number, reply.non_finite)
-
-    def prune(self) -> None:
-        self._request(service.Prune())
-
-    def announce(self, name: Name) -> None:
-        self._request(service.Announce(name))
+        self._silent = self._stopped = 0  # In polls.
 
     def start(self) -> None:
         """Start it ahead of need. If that fails, the first request tries again and says why."""
@@ -86,22 +68,22 @@ class Writer:
         if isinstance(runner, psutil.Process):
             with contextlib.suppress(psutil.Error):  # It may be gone, or stuck in the kernel.
                 runner.kill()
-                runner.wait(10)
+                runner.wait(timing.WRITER_EXIT)
         elif runner is not None:
-            runner.join(10)
+            runner.join(timing.WRITER_EXIT)
 
-    def _connect(self) -> Channel:
+    def _connect(self) -> MessageSocket:
         if self._channel is not None and self._status() != psutil.STATUS_DEAD:
             return self._channel
         self.stop()
-        start = _start_message(self._storage, self._settings)
+        start = _start_message(self._storage, self.settings)
         ours, theirs = socket.socketpair()
-        ours.settimeout(POLL_SECONDS)
+        ours.settimeout(timing.WRITER_POLL)
         theirs.settimeout(None)
-        self._channel = Channel(ours, self._idle)
+        self._channel = MessageSocket(ours, self._idle)
         with theirs:
             if start is None:
-                arguments = (Channel(theirs.dup()), self._storage, self._settings)
+                arguments = (MessageSocket(theirs.dup()), self._storage, self.settings)
                 thread = threading.Thread(
                     target=service.serve, args=arguments, name="paft-writer", daemon=True
                 )
@@ -112,15 +94,17 @@ class Writer:
                 self._channel.send(start)
         return self._channel
 
-    def _request(self, request: object, descriptor: int | None = None) -> Reply:
-        self._silent = self._stopped = 0.0
+    def request(self, request: service.Request, descriptor: int | None = None) -> Reply:
+        """Wait until it is done: for a `Save`, until the checkpoint is durable."""
+        self._silent = self._stopped = 0
         try:
             channel = self._connect()
             if self._interrupted:
                 raise ConnectionAbortedError
             channel.send(request, descriptor)
+            reply: Reply
             while (reply := channel.receive(Reply)[0]).kind in ("working", "waiting"):
-                self._silent = self._stopped = 0.0
+                self._silent = self._stopped = 0
                 self._watch(reply.kind == "working")
         except Exception as error:
             self.stop()
@@ -132,20 +116,20 @@ class Writer:
         if reply.kind == "behind":
             raise BehindError(reply.text, reply.number)
         if reply.kind != "done":
-            raise _ERRORS.get(reply.kind, CheckpointError)(reply.text)
-        return cast(Reply, reply)
+            raise _ERRORS.get(reply.error, CheckpointError)(reply.text)
+        return reply
 
     def _idle(self) -> None:
         status = self._status()
         # A forked child may hold the writer's end of the socket, and then that never closes.
         if status == psutil.STATUS_DEAD:
             raise ConnectionResetError
-        self._silent += POLL_SECONDS
-        self._stopped = self._stopped + POLL_SECONDS if status == psutil.STATUS_STOPPED else 0.0
-        if self._stopped >= STOPPED_SECONDS:
+        self._silent += 1
+        self._stopped = self._stopped + 1 if status == psutil.STATUS_STOPPED else 0
+        if self._stopped * timing.WRITER_POLL >= timing.WRITER_STOPPED:
             raise CheckpointError("was stopped by a signal; the next save starts another")
-        if self._silent >= SILENT_SECONDS:
-            raise CheckpointError(f"got no answer from {self._storage} for {SILENT_SECONDS:.0f} s")
+        if self._silent * timing.WRITER_POLL >= (limit := timing.WRITER_SILENCE):
+            raise CheckpointError(f"got no answer from {self._storage} for {limit:.0f} s")
         self._watch(False)
 
     def _status(self) -> str:

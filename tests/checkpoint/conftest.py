@@ -19,15 +19,15 @@ def url():
 @pytest.fixture
 def no_pauses(monkeypatch):
     """Ask storage again as often as ever, but at once."""
-    monkeypatch.setattr("paft.checkpoint.store.storage.DOUBT_SECONDS", (0, 0))
-    monkeypatch.setattr("paft.checkpoint.uploads.FIRST_RETRY_SECONDS", 0.001)
-    monkeypatch.setattr("paft.checkpoint.uploads.LONGEST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("paft.checkpoint.timing.DOUBT_PAUSES", (0, 0))
+    monkeypatch.setattr("paft.checkpoint.timing.FIRST_RETRY", 0.001)
+    monkeypatch.setattr("paft.checkpoint.timing.LONGEST_RETRY", 0.001)
 
 
 @pytest.fixture
 def new():
     """Makes a job's tiers, and closes them."""
-    from tests.checkpoint.test_tiers import make
+    from tests.checkpoint.jobs import make
 
     made = []
     yield lambda *args, **options: made.append(make(*args, **options)) or made[-1]

@@ -1,7 +1,6 @@
 import errno
 import itertools
 import os
-import queue
 import select
 import signal
 
@@ -10,48 +9,13 @@ import pytest
 import torch
 
 from paft import checkpoint
-from paft.checkpoint import CheckpointError, tiers
-from paft.checkpoint.tiers import Branch, Tiers
+from paft.checkpoint import CheckpointError
+from paft.checkpoint.engine import newest_state
+from paft.checkpoint.tiers import Branch
 from tests.checkpoint.disks import flip_a_bit, steps_in
+from tests.checkpoint.jobs import FIRST, Notices, found, keep, make
 from tests.checkpoint.ranks import context, on_ranks
 from tests.checkpoint.states import assert_same, frozen, train, training
-
-FIRST = Branch("first", 1, None, 0)
-
-
-class Notices(queue.SimpleQueue):
-    def until(self, kind):
-        while (notice := self.get(timeout=120)).kind != kind:
-            pass
-        return notice
-
-    def all(self):
-        return [self.get() for _ in range(self.qsize())]
-
-
-def make(url=None, memory_dir=None, notices=None, branch=FIRST, **options):
-    defaults = {"rank": 0, "size": 1, "keep": None, "keep_every": None, "storage_options": None}
-    defaults |= {"compress": True, "gradients": False, "resume_from": None}
-    notify = (notices or Notices()).put
-    made = Tiers(url and str(url), memory_dir=memory_dir, notify=notify, **defaults | options)
-    made.begin(branch)
-    return made
-
-
-def keep(store, step, state=None, durable=True):
-    state = state or {"w": torch.full((4,), float(step))}
-    assert store.stage(step, state, durable=durable, meta={"position": 10 * step})
-    store.confirm(step)
-    store.wait_copied()
-
-
-def found(store):
-    state = {"w": torch.zeros(4)}
-    restored = store.restore(state)
-    if restored:
-        assert state["w"].tolist() == [restored.step] * 4
-        assert restored.meta == {"position": 10 * restored.step}
-    return restored and (restored.step, restored.source)
 
 
 def test_nothing_is_made_until_it_is_needed(new, tmp_path):
@@ -131,7 +95,7 @@ def test_slow_storage_is_skipped_to_the_newest_state_in_bounded_memory(new, disk
     disk.open.clear()
     for step in range(1, 41):
         keep(store, step)
-    assert len(list(tmp_path.glob("*/*.lock"))) == tiers.SMALL_SLOTS
+    assert len(list(tmp_path.glob("*/*.lock"))) == newest_state.SMALL_BUFFERS
     disk.open.set()
     store.flush(60)
     assert found(new(disk.url)) == (40, "storage")
@@ -233,12 +197,12 @@ def test_killed_workers_leave_a_snapshot_a_whole_checkpoint_and_no_writer(new, t
         assert restored[0] >= step and restored[1] == "memory"
         stored = checkpoint.load(url)
         assert stored["ballast"].eq(stored["w"][0]).all()
-    assert len(list(memory_dir.glob("*/*.lock"))) <= tiers.SLOTS
+    assert len(list(memory_dir.glob("*/*.lock"))) <= newest_state.BUFFERS
 
 
 def skip_unevenly(rank, url, memory_dir):
     """The ranks never wait for their writers, so each skips steps of its own."""
-    tiers.SMALL_SLOTS = tiers.SLOTS
+    newest_state.SMALL_BUFFERS = newest_state.BUFFERS
     notices = Notices()
     store = make(url, memory_dir, notices, rank=rank, size=3)
     durable = torch.zeros(1)
