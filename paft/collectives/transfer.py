@@ -38,9 +38,9 @@ def donate(
     tensors, joiners = [packing.local(tensor) for tensor in tensors], list(joiners)
     turn, count = donors.index(group.index), len(donors)
 
-    def stream(link: Transport) -> None:
+    def stream(transport: Transport) -> None:
         def send(*messages: Tensor) -> None:
-            link.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
+            transport.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
 
         send(_numbers(len(header), _layout(tensors)))
         if turn == 0 and header:
@@ -76,23 +76,23 @@ def receive(
         group.submit(partial(fill, pieces[: len(donors)])).wait()
         midway()
         group.submit(partial(fill, pieces[len(donors) :]))
-        group.submit(lambda link: link.exchange(donors)).wait()
+        group.submit(lambda transport: transport.exchange(donors)).wait()
     except BaseException:
         group.abandon()
         raise
 
 
-def _receive_header(donors: Sequence[int], link: Transport) -> tuple[bytes, set[int]]:
+def _receive_header(donors: Sequence[int], transport: Transport) -> tuple[bytes, set[int]]:
     openings = [(donor, _numbers(0, 0)) for donor in donors]
-    link.exchange(donors, receives=openings)
+    transport.exchange(donors, receives=openings)
     header = packing.empty(int(openings[0][1][0]))
     if len(header):
-        link.exchange(donors[:1], receives=[(donors[0], header)])
+        transport.exchange(donors[:1], receives=[(donors[0], header)])
     return header.numpy().tobytes(), {int(opening[1]) for _, opening in openings}
 
 
 def _receive_pieces(
-    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], link: Transport
+    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], transport: Transport
 ) -> None:
     for start in range(0, len(pieces), len(donors)):
         due = []
@@ -103,7 +103,7 @@ def _receive_pieces(
             else:
                 due.append((donor, data, []))
         checksums = {donor: _numbers(0) for donor, _, _ in due}
-        link.exchange(
+        transport.exchange(
             list(checksums),
             receives=[*((donor, data) for donor, data, _ in due), *checksums.items()],
         )

@@ -1,4 +1,4 @@
-"""Runs a function as the members of a group, each in a real process, around a board of files."""
+"""Runs a function as the members of a group, each in a real process, that meet through files."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ from paft.collectives.transport.group import Group, GroupError
 PATIENCE = 120
 
 
-class FileBoard:
+class FileRendezvous:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.folder.mkdir(exist_ok=True)
@@ -42,13 +42,13 @@ class Member:
     size: int
     folder: Path
 
-    def board(self, name):
-        return FileBoard(self.folder / str(name))
+    def store(self, name):
+        return FileRendezvous(self.folder / str(name))
 
-    def group(self, generation=0, members=None, *, device="cpu", board=None):
+    def group(self, generation=0, members=None, *, device="cpu", store=None):
         members = list(range(self.size) if members is None else members)
         return Group(
-            board or self.board(generation),
+            store or self.store(generation),
             members.index(self.index),
             len(members),
             device=torch.device(device),
@@ -56,10 +56,10 @@ class Member:
         )
 
     def tell(self, key, value=b""):
-        self.board("signals").put(key, value)
+        self.store("signals").put(key, value)
 
     def hear(self, key):
-        return self.board("signals").get(key)
+        return self.store("signals").get(key)
 
     def barrier(self, name, members=None):
         self.tell(f"{name}.{self.index}")

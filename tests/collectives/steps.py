@@ -27,10 +27,10 @@ def share_out(microbatches, size):
     )
 
 
-def compute(reducer, round, model, positions, work=backward, weights=None):
+def compute(reducer, reduce_group, model, positions, work=backward, weights=None):
     for position in positions:
         if position == positions[-1]:
-            reducer.overlap(round)
+            reducer.overlap(reduce_group)
         if weights:
             reducer.set_weight(weights[position])
         work(model, position)
@@ -38,10 +38,10 @@ def compute(reducer, round, model, positions, work=backward, weights=None):
 
 
 def step(reducer, group, model, shares, work=backward, weights=None):
-    count, round = sum(map(len, shares)), ReduceGroup(group, shares)
+    count, reduce_group = sum(map(len, shares)), ReduceGroup(group, shares)
     reducer.begin_step(count)
-    compute(reducer, round, model, shares[group.index], work, weights)
-    reducer.reduce(round, b"", [], 0).apply(sum(weights) if weights else count)
+    compute(reducer, reduce_group, model, shares[group.index], work, weights)
+    reducer.reduce(reduce_group, b"", [], 0).apply(sum(weights) if weights else count)
 
 
 def gradient_bits(model):

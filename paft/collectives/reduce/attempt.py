@@ -104,7 +104,7 @@ class Attempt:
             for number in self.order:
                 if dirty[number]:
                     self._stage_and_send(number)
-            self.group.submit(lambda link: link.exchange(self.group.peers)).wait()
+            self.group.submit(lambda transport: transport.exchange(self.group.peers)).wait()
         self.order.sort(key=turns.__getitem__)
         return gathered, agreed[2 * count :]
 

@@ -31,7 +31,7 @@ def gather(
     flags: Sequence[int],
     extras: Tensor,
     extras_from: int,
-    link: Transport,
+    transport: Transport,
 ) -> Gathered:
     """`extras` is packed on member `extras_from`, and only gives the size on the others."""
     me, peers = group.index, group.peers
@@ -50,7 +50,7 @@ def gather(
         # which the caller's stream has already reused.
         extras = torch.empty_like(extras)
         receives.append((extras_from, extras))
-    link.exchange(peers, sends, receives)
+    transport.exchange(peers, sends, receives)
 
     heads = table[:, : len(head)].view(np.int32)
     lengths: list[int] = heads[:, 0].tolist()
@@ -63,7 +63,7 @@ def gather(
             for peer in peers
             if lengths[peer] > INLINE_BYTES
         ]
-        link.exchange(peers, [(peer, rest) for peer in peers if len(rest)], rests)
+        transport.exchange(peers, [(peer, rest) for peer in peers if len(rest)], rests)
         for peer, received in rests:
             notes[peer] += received.numpy().tobytes()
     return Gathered(notes, heads[:, 1:].max(axis=0), extras)
@@ -76,10 +76,10 @@ def exchange(group: Group, note: bytes) -> list[bytes]:
     return group.submit(partial(gather, group, note, (), packing.empty(0), 0)).wait().notes
 
 
-def compare_layouts(group: Group, layout: int, link: Transport) -> None:
+def compare_layouts(group: Group, layout: int, transport: Transport) -> None:
     """gloo ends the process if a message is longer than expected, so sizes are compared first."""
     rows = torch.full((group.size, 1), layout, dtype=torch.int64, device="cpu").unbind()
-    link.exchange(
+    transport.exchange(
         group.peers,
         [(peer, rows[group.index]) for peer in group.peers],
         [(peer, rows[peer]) for peer in group.peers],

@@ -21,7 +21,7 @@ from paft.compat import heap
 
 @dataclass(frozen=True)
 class ReduceGroup:
-    """One generation's try at one step. Rounds are told apart by identity."""
+    """One generation's try at one step. They are told apart by identity."""
 
     group: Group
     shares: tuple[tuple[int, ...], ...]
@@ -52,7 +52,7 @@ class Reducer:
         self._scratch = Scratch()
         self._local = LocalSum(self._gradients, 0, exact=exact)
         self._weight = 1.0
-        self._round: ReduceGroup | None = None
+        self._reduce_group: ReduceGroup | None = None
         self._attempt: Attempt | None = None
         # The members agree on the order of the buckets, so it holds only for as long as the group.
         self._group: Group | None = None
@@ -69,14 +69,14 @@ class Reducer:
         self._local = LocalSum(self._gradients, microbatches, exact=self._exact)
         self._end_microbatch()
 
-    def overlap(self, round: ReduceGroup) -> None:
+    def overlap(self, reduce_group: ReduceGroup) -> None:
         """The next microbatch is this member's last: send buckets as backward completes them."""
-        if round.group.size == 1 or round is self._round:
+        if reduce_group.group.size == 1 or reduce_group is self._reduce_group:
             return
-        attempt, position = self._start(round), 0
+        attempt, position = self._start(reduce_group), 0
         self._local.settle()
         if self._exact:
-            remaining = set(round.shares[round.group.index]) - self._local.positions
+            remaining = set(reduce_group.shares[reduce_group.group.index]) - self._local.positions
             if len(remaining) != 1:
                 return
             position = remaining.pop()
@@ -106,19 +106,25 @@ class Reducer:
         return found
 
     def reduce(
-        self, round: ReduceGroup, note: bytes, extras: Sequence[Tensor], extras_from: int
+        self, reduce_group: ReduceGroup, note: bytes, extras: Sequence[Tensor], extras_from: int
     ) -> Reduced:
         """Block until this member holds the global sum. The local work is left intact."""
-        group, local = round.group, self._local
+        group, local = reduce_group.group, self._local
         group.check()
-        if self._exact and local.positions != set(round.shares[group.index]):
-            raise ValueError(f"took {sorted(local.positions)}, not {round.shares[group.index]}")
+        if self._exact and local.positions != set(reduce_group.shares[group.index]):
+            raise ValueError(
+                f"took {sorted(local.positions)}, not {reduce_group.shares[group.index]}"
+            )
         extras = [packing.local(extra) for extra in extras]
         if group.size == 1:
             self._drop_attempt()
             return Reduced([note], [extra.clone() for extra in extras], self._apply_own)
 
-        attempt = self._attempt if self._attempt and round is self._round else self._start(round)
+        attempt = (
+            self._attempt
+            if self._attempt and reduce_group is self._reduce_group
+            else self._start(reduce_group)
+        )
         if attempt.watching:  # the microbatch that was announced never ended
             attempt.stop_watching([None] * len(self._gradients))
         if group.index == extras_from:
@@ -126,7 +132,7 @@ class Reducer:
         else:
             packed = packing.empty(packing.packed_size(extras), group.device)
         gathered, used = attempt.finish(local.chains(), local.used, note, packed, extras_from)
-        self._order, self._round, self._attempt = attempt.order, None, None
+        self._order, self._reduce_group, self._attempt = attempt.order, None, None
         views = packing.unpack(gathered.extras, extras)
         copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
         return Reduced(gathered.notes, copies, partial(self._apply_shared, used))
@@ -153,14 +159,16 @@ class Reducer:
         for gradient in self._gradients:
             gradient.parameter.grad = None
 
-    def _start(self, round: ReduceGroup) -> Attempt:
+    def _start(self, reduce_group: ReduceGroup) -> Attempt:
         self._drop_attempt()
-        group, root = round.group, self._local.root
+        group, root = reduce_group.group, self._local.root
         covers = None
         if self._exact:
-            if sorted(p for share in round.shares for p in share) != list(range(root[1])):
-                raise ValueError(f"{round.shares} do not hold each of {root[1]} positions once")
-            covers = [tree.cover(root, share) for share in round.shares]
+            if sorted(p for share in reduce_group.shares for p in share) != list(range(root[1])):
+                raise ValueError(
+                    f"{reduce_group.shares} do not hold each of {root[1]} positions once"
+                )
+            covers = [tree.cover(root, share) for share in reduce_group.shares]
         if group is not self._group:
             self._group, self._order = group, list(range(len(self._buckets)))
             layout = repr([(g.dtype, g.shape, g.strides) for g in self._gradients]).encode()
@@ -168,14 +176,14 @@ class Reducer:
                 partial(notes.compare_layouts, group, xxhash.xxh3_64_intdigest(layout) >> 1)
             )
         summation = StripedSum(group, covers, self._scratch)
-        self._round = round
+        self._reduce_group = reduce_group
         self._attempt = Attempt(
             group, self._gradients, self._buckets, self._order, summation, exact=self._exact
         )
         return self._attempt
 
     def _drop_attempt(self) -> None:
-        attempt, self._round, self._attempt = self._attempt, None, None
+        attempt, self._reduce_group, self._attempt = self._attempt, None, None
         if attempt is not None and attempt.under_way:
             # Its peers expect the remaining buckets, and its thread may be using the buffers.
             attempt.group.abandon()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paft.collectives import packing
 from paft.collectives.sums import tree
-from paft.collectives.transport.cuda import NcclLink
+from paft.collectives.transport.cuda import NcclTransport
 from paft.collectives.transport.group import Group
 from paft.collectives.transport.interface import Transport
 
@@ -42,22 +42,22 @@ class StripedSum:
         self._covers = covers or [[(member, member + 1)] for member in range(group.size)]
         self._root = (0, max(stop for cover in self._covers for _, stop in cover))
 
-    def __call__(self, buffers: Sequence[Tensor], link: Transport) -> None:
+    def __call__(self, buffers: Sequence[Tensor], transport: Transport) -> None:
         first = buffers[0]
-        if isinstance(link, NcclLink) and first.is_cuda and not self._exact:
-            link.all_reduce(first)
+        if isinstance(transport, NcclTransport) and first.is_cuda and not self._exact:
+            transport.all_reduce(first)
             return
         step = self._group.size * STRIPE_BYTES[first.device.type] // first.itemsize
         for start in range(0, len(first), step):
-            self._sum_slice([buffer[start : start + step] for buffer in buffers], link)
+            self._sum_slice([buffer[start : start + step] for buffer in buffers], transport)
 
-    def _sum_slice(self, buffers: Sequence[Tensor], link: Transport) -> None:
+    def _sum_slice(self, buffers: Sequence[Tensor], transport: Transport) -> None:
         me, peers = self._group.index, self._group.peers
         stripes = [buffer.tensor_split(self._group.size) for buffer in buffers]
         result, own = stripes[0], stripes[: len(self._covers[me])]
         theirs = [(peer, node) for peer in peers for node in self._covers[peer]]
         rows = self._scratch.rows(len(theirs), result[me])
-        link.exchange(
+        transport.exchange(
             peers,
             [(peer, each[peer]) for peer in peers for each in own],
             [(peer, row) for (peer, _), row in zip(theirs, rows, strict=True)],
@@ -74,6 +74,6 @@ class StripedSum:
         if total is not result[me]:
             result[me].copy_(total)
         # A peer's answer overwrites what was sent to it, but only after it has received that.
-        link.exchange(
+        transport.exchange(
             peers, [(peer, result[me]) for peer in peers], [(peer, result[peer]) for peer in peers]
         )

@@ -1,4 +1,4 @@
-"""All that is particular to GPUs: the side stream, the NCCL link and the on-device digest."""
+"""All that is particular to GPUs: the side stream, the NCCL transport and the on-device digest."""
 
 import ipaddress
 import os
@@ -72,7 +72,7 @@ def stream_of(tensor: Tensor) -> Stream:
     return torch.cuda.current_stream(tensor.device)
 
 
-class NcclLink:
+class NcclTransport:
     def __init__(
         self, meet: Meet, index: int, size: int, address: str, device: torch.device
     ) -> None:

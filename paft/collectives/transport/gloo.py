@@ -1,8 +1,8 @@
-"""A gloo link that has no timeout and yet can always be interrupted.
+"""A gloo transport that has no timeout and yet can always be interrupted.
 
 When a connection breaks, gloo fails the operations that have not started, but never one that is
 half sent or half received: whoever waits for that one waits out the timeout. Its collectives wait
-in just that way. So this link uses only send and recv, ends each batch with an empty message,
+in just that way. So this transport uses only send and recv, ends each batch with an empty message,
 which cannot be half received, and waits for nothing else.
 """
 
@@ -29,7 +29,7 @@ _FOREVER = timedelta(days=3650)
 _DATA_TAG, _UNUSED_TAG = 0, 1
 
 
-class GlooLink:
+class GlooTransport:
     def __init__(self, meet: Meet, index: int, size: int, address: str) -> None:
         self._store = _Addresses(meet, index)
         self._index, self._size, self._address = index, size, address

@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 import torch
 
 from paft.collectives.transport import cuda
-from paft.collectives.transport.gloo import GlooLink
+from paft.collectives.transport.gloo import GlooTransport
 from paft.collectives.transport.interface import GroupError, Meet, RendezvousStore, Transport
 from paft.collectives.transport.traffic import Gauge, Traffic
 from paft.system import threads
@@ -51,7 +51,7 @@ class Group:
     """Runs communication in order on its own thread, so that callers wait only on what aborts."""
 
     def __init__(
-        self, board: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
+        self, store: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
     ) -> None:
         self.index, self.size, self.device = index, size, cuda.indexed(device)
         self.peers = [member for member in range(size) if member != index]
@@ -66,13 +66,13 @@ class Group:
         self._gauge: Gauge | None = None
         if size == 1:
             return
-        link = _link_for(partial(self._meet, board), index, size, address, self.device)
-        self._gauge = Gauge(link)
+        transport = _transport_for(partial(self._meet, store), index, size, address, self.device)
+        self._gauge = Gauge(transport)
         # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
-        self._worker = threads.start("paft-group", partial(self._work, link), self._fail)
+        self._worker = threads.start("paft-group", partial(self._work, transport), self._fail)
         try:
             # Should it fail, nothing can stop the backend writing to tensors but the process's end.
-            self._closer = threads.start("paft-group-closer", partial(self._close, link))
+            self._closer = threads.start("paft-group-closer", partial(self._close, transport))
         except threads.ThreadError as error:
             self._fail(error)
             raise
@@ -106,9 +106,9 @@ class Group:
         task: Task[T] = Task(self)
         marks = self._stream.mark(streams)
 
-        def run(link: Transport) -> None:
+        def run(transport: Transport) -> None:
             self._stream.follow(marks)
-            task._result.append(job(link))
+            task._result.append(job(transport))
 
         if self._failure is None:
             self._queue.append(run)
@@ -128,13 +128,13 @@ class Group:
         self._queued.release()
         self._ended.set()
 
-    def _meet(self, board: RendezvousStore, name: str, value: bytes) -> list[bytes]:
+    def _meet(self, store: RendezvousStore, name: str, value: bytes) -> list[bytes]:
         task: Task[list[bytes]] = Task(self)
 
         def visit() -> None:
             try:
-                board.put(f"{name}/{self.index}", value)
-                values = [board.get(f"{name}/{peer}") for peer in self.peers]
+                store.put(f"{name}/{self.index}", value)
+                values = [store.get(f"{name}/{peer}") for peer in self.peers]
             except GroupError as error:
                 self._fail(f"member {self.index} of {self.size} could not meet its peers: {error}")
             else:
@@ -143,23 +143,23 @@ class Group:
                     task._result.append(values)
                     self._finished.notify_all()
 
-        # The caller is inside a backend's constructor, which an abort must free whatever the board
-        # does. An abandoned visit ends with the board's generation.
+        # The caller is inside a backend's constructor, which an abort must free whatever the store
+        # does. An abandoned visit ends with the store's generation.
         visitor = threads.start("paft-group-visitor", visit, self._fail)
         values = task.wait()
         visitor.join()
         return values
 
-    def _work(self, link: Transport) -> None:
+    def _work(self, transport: Transport) -> None:
         self._stream.adopt()
-        self._connected = self._attempt(link.connect)
+        self._connected = self._attempt(transport.connect)
         while self._failure is None:
             self._queued.acquire()
             with self._running:
                 if self._failure is None:
-                    self._attempt(partial(self._queue.popleft(), link))
+                    self._attempt(partial(self._queue.popleft(), transport))
                 if self._failure is not None:
-                    link.release()
+                    transport.release()
             with self._finished:
                 self._finished.notify_all()
         self._queue.clear()
@@ -175,26 +175,28 @@ class Group:
             self._fail(threads.ThreadError("paft-group", error))
         return False
 
-    def _close(self, link: Transport) -> None:
+    def _close(self, transport: Transport) -> None:
         self._ended.wait()
         with suppress(RuntimeError):  # a backend that has already failed may say so again
-            link.interrupt()
+            transport.interrupt()
         self._worker.join()
         with suppress(RuntimeError):  # it may have finished connecting in between
-            link.interrupt()
-        link.release()
-        link.close()
+            transport.interrupt()
+        transport.release()
+        transport.close()
         self._closed = True
         _unclosed.discard(self)
 
 
-def _link_for(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
+def _transport_for(
+    meet: Meet, index: int, size: int, address: str, device: torch.device
+) -> Transport:
     backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
     if backend not in ("", "gloo", "nccl"):
         raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
     if device.type == "cuda" and backend != "gloo":
-        return cuda.NcclLink(meet, index, size, address, device)
-    return GlooLink(meet, index, size, address)
+        return cuda.NcclTransport(meet, index, size, address, device)
+    return GlooTransport(meet, index, size, address)
 
 
 @atexit.register

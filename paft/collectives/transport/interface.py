@@ -1,4 +1,4 @@
-"""What a group asks of its backend, and of the board on which its members find each other."""
+"""What a group asks of its backend, and of the store in which its members find each other."""
 
 from collections.abc import Callable, Sequence
 from functools import wraps

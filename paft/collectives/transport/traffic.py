@@ -21,17 +21,17 @@ _BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's stru
 class Gauge:
     """Each look compares with the one before. It costs nothing while exchanges keep ending."""
 
-    def __init__(self, link: Transport) -> None:
-        self._link = link
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._exchanges = self._streak = 0
         self._received: int | None = None
 
     def look(self, *, busy: bool) -> Traffic:
-        before, self._exchanges = self._exchanges, self._link.exchanges
+        before, self._exchanges = self._exchanges, self._transport.exchanges
         if self._exchanges != before or not busy:
             self._received, self._streak = None, 0
             return "still" if self._exchanges == before else "moving"
-        last, self._received = self._received, self._link.received()
+        last, self._received = self._received, self._transport.received()
         self._streak = self._streak + 1 if last not in (None, self._received) else 0
         # Bytes at a single look may be those of a peer that was late.
         return "crawling" if self._streak > 1 else "moving" if self._streak else "still"

@@ -109,15 +109,15 @@ def test_a_late_weight_or_a_further_microbatch_is_not_lost():
         model, group = mlp(), member.group()
         reducer = Reducer(list(model.parameters()), exact=False, sharded=False)
         for late_weight in (True, False):
-            round, weights = ReduceGroup(group, ()), [1, 3, 1, 3] if late_weight else [1] * 4
+            reduce_group, weights = ReduceGroup(group, ()), [1, 3, 1, 3] if late_weight else [1] * 4
             reducer.begin_step(4)
             for position in SHARES[member.index]:
                 if position % 2 == late_weight:
-                    reducer.overlap(round)
+                    reducer.overlap(reduce_group)
                 backward(model, position)
                 reducer.set_weight(weights[position])
                 reducer.take(position)
-            reducer.reduce(round, b"", [], 0).apply(sum(weights))
+            reducer.reduce(reduce_group, b"", [], 0).apply(sum(weights))
             assert_gradients(model, expected(mlp(), 4, weights=weights))
 
     run(2, body)

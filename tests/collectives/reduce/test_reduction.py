@@ -109,7 +109,7 @@ def test_survivors_keep_their_work_when_a_member_is_killed(moment, exact):
         model, group, shares = mlp(), member.group(), share_out(9, 3)
         reducer = reducer_of(model, exact)
         step(reducer, group, model, shares)
-        undisturbed, round = gradient_bits(model), ReduceGroup(group, shares)
+        undisturbed, reduce_group = gradient_bits(model), ReduceGroup(group, shares)
         member.barrier("first step")
 
         def die(*_):
@@ -123,15 +123,15 @@ def test_survivors_keep_their_work_when_a_member_is_killed(moment, exact):
             backward(model, position)
 
         reducer.begin_step(9)
-        compute(reducer, round, model, shares[member.index], work)
+        compute(reducer, reduce_group, model, shares[member.index], work)
         if moment == "after the sum":
-            reducer.reduce(round, b"", [], 0)
+            reducer.reduce(reduce_group, b"", [], 0)
             member.barrier("summed")
             if member.index == 1:
                 die()
         else:
             with pytest.raises(GroupError):
-                reducer.reduce(round, b"", [], 0)
+                reducer.reduce(reduce_group, b"", [], 0)
         group.abort()
 
         retry = ReduceGroup(member.group(1, [0, 2]), ((0, 1, 2, 3, 5), (4, 6, 7, 8)))
@@ -149,12 +149,12 @@ def test_survivors_keep_their_work_when_a_member_is_killed(moment, exact):
 def test_a_retry_needs_no_new_microbatch_and_the_last_member_finishes_alone(exact):
     def body(member):
         model, shares = mlp(), share_out(4, 2)
-        reducer, round = reducer_of(model, exact), ReduceGroup(member.group(0), shares)
+        reducer, reduce_group = reducer_of(model, exact), ReduceGroup(member.group(0), shares)
         reducer.begin_step(4)
-        compute(reducer, round, model, shares[member.index])
-        round.group.abort()
+        compute(reducer, reduce_group, model, shares[member.index])
+        reduce_group.group.abort()
         with pytest.raises(GroupError):
-            reducer.reduce(round, b"", [], 0)
+            reducer.reduce(reduce_group, b"", [], 0)
         reducer.reduce(ReduceGroup(member.group(1), shares), b"", [], 0)
         member.barrier("summed")
         alone = ReduceGroup(member.group(2, [member.index]), ((0, 1, 2, 3),))
@@ -169,13 +169,15 @@ def test_a_retry_needs_no_new_microbatch_and_the_last_member_finishes_alone(exac
 def test_beginning_again_discards_the_work_and_the_half_used_group(exact):
     def body(member):
         model, shares = mlp(), share_out(4, 2)
-        reducer, round = reducer_of(model, exact), ReduceGroup(member.group(0), shares)
+        reducer, reduce_group = reducer_of(model, exact), ReduceGroup(member.group(0), shares)
         reducer.begin_step(4)
-        compute(reducer, round, model, shares[member.index], lambda m, p: backward(m, p + 50))
+        compute(
+            reducer, reduce_group, model, shares[member.index], lambda m, p: backward(m, p + 50)
+        )
         step(reducer, member.group(1), model, shares)
         assert_gradients(model, expected(mlp(), 4))
         with pytest.raises(GroupError):
-            round.group.check()
+            reduce_group.group.check()
 
     run(2, body)
 
@@ -311,10 +313,13 @@ def test_a_closed_reducer_gives_way_to_a_new_one_on_the_same_group():
 @both_modes
 def test_a_rank_with_nothing_to_train_still_exchanges_notes(exact):
     def body(member):
-        reducer, round = reducer_of(nn.ReLU(), exact), ReduceGroup(member.group(), share_out(2, 2))
+        reducer, reduce_group = (
+            reducer_of(nn.ReLU(), exact),
+            ReduceGroup(member.group(), share_out(2, 2)),
+        )
         reducer.begin_step(2)
-        compute(reducer, round, None, [member.index], lambda *_: None)
-        reduced = reducer.reduce(round, b"%d" % member.index, [], 0)
+        compute(reducer, reduce_group, None, [member.index], lambda *_: None)
+        reduced = reducer.reduce(reduce_group, b"%d" % member.index, [], 0)
         reduced.apply(2)
         return reduced.notes
 

@@ -92,14 +92,14 @@ def overlaps(member):
     reducer, traffic = reducer_of(model, exact=False), Traffic(group)
     for _ in range(3):
         step(reducer, group, model, share_out(2, 2))
-    x, round, before = torch.ones(17, device="cuda"), ReduceGroup(group, ()), traffic.buckets
+    x, reduce_group, before = torch.ones(17, device="cuda"), ReduceGroup(group, ()), traffic.buckets
     reducer.begin_step(2)
     torch.cuda.set_sync_debug_mode("error")
-    compute(reducer, round, model, [member.index], lambda *_: model(x).sum().backward())
-    group.submit(lambda link: None).wait()
+    compute(reducer, reduce_group, model, [member.index], lambda *_: model(x).sum().backward())
+    group.submit(lambda transport: None).wait()
     torch.cuda.set_sync_debug_mode("default")
     sent = traffic.buckets - before
-    reducer.reduce(round, b"", [], 0)
+    reducer.reduce(reduce_group, b"", [], 0)
     return sent
 
 
@@ -111,15 +111,15 @@ def loses_a_member(fault, member):
     model, group, shares = mlp("cuda"), member.group(device="cuda"), share_out(6, 3)
     reducer = reducer_of(model, exact=True)
     step(reducer, group, model, shares)
-    undisturbed, round = gradient_bits(model), ReduceGroup(group, shares)
+    undisturbed, reduce_group = gradient_bits(model), ReduceGroup(group, shares)
     member.barrier("first step")
     if member.index == 2:
         os.kill(os.getpid(), fault)
     reducer.begin_step(6)
     threading.Timer(0.5, group.abort).start()
-    compute(reducer, round, model, shares[member.index])
+    compute(reducer, reduce_group, model, shares[member.index])
     with pytest.raises(GroupError):
-        reducer.reduce(round, b"", [], 0)
+        reducer.reduce(reduce_group, b"", [], 0)
     retry = ReduceGroup(member.group(1, [0, 1], device="cuda"), ((0, 1, 5), (2, 3, 4)))
     compute(reducer, retry, model, [5 - member.index])
     reducer.reduce(retry, b"", [], 0).apply(6)

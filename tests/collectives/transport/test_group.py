@@ -15,16 +15,16 @@ import torch.distributed as dist
 from paft.collectives.transport import gloo
 from paft.collectives.transport.group import Group, GroupError
 from paft.system.threads import ThreadError
-from tests.collectives.members import FileBoard, run, until
+from tests.collectives.members import FileRendezvous, run, until
 
 
 def swap(group, tensor):
     """Queue sending `tensor` to every peer and receiving theirs."""
 
-    def job(link):
+    def job(transport):
         received = [(peer, torch.empty_like(tensor)) for peer in group.peers]
-        link.exchange(group.peers, [(peer, tensor) for peer in group.peers], received)
-        link.exchange(group.peers)
+        transport.exchange(group.peers, [(peer, tensor) for peer in group.peers], received)
+        transport.exchange(group.peers)
         return [int(values[0]) for _, values in received]
 
     return group.submit(job)
@@ -86,10 +86,10 @@ def test_a_peer_may_be_later_than_any_timeout(monkeypatch):
 def test_abort_ends_the_wait_for_a_peer_that_never_comes():
     def body(member):
         if member.index == 1:
-            member.board(0).get("gloo/0")
+            member.store(0).get("gloo/0")
             return member.tell("published")
-        board = member.board(0)
-        group = member.group(board=board)
+        store = member.store(0)
+        group = member.group(store=store)
         task = swap(group, torch.zeros(1))
         threading.Thread(target=lambda: (member.hear("published"), group.abort())).start()
         with pytest.raises(GroupError, match="aborted"):
@@ -97,7 +97,7 @@ def test_abort_ends_the_wait_for_a_peer_that_never_comes():
         group.abort()
         with pytest.raises(GroupError, match="aborted"):
             swap(group, torch.zeros(1)).wait()
-        board.over.set()
+        store.over.set()
         return until(is_closed)
 
     run(2, body)
@@ -143,7 +143,7 @@ def test_a_peer_lost_in_the_middle_of_a_message_leaves_nothing_behind(fault):
         outgoing = torch.ones(large, dtype=torch.uint8)
         peer = 1 - member.index
         task = group.submit(
-            lambda link: link.exchange([peer], [(peer, outgoing)], [(peer, incoming)])
+            lambda transport: transport.exchange([peer], [(peer, outgoing)], [(peer, incoming)])
         )
         if member.index == 1:
             return member.tell("pid", str(os.getpid()).encode())
@@ -152,7 +152,7 @@ def test_a_peer_lost_in_the_middle_of_a_message_leaves_nothing_behind(fault):
             pass
         victim.send_signal(fault)
         until(lambda: victim.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
-        group.submit(lambda link: link.exchange([peer]))
+        group.submit(lambda transport: transport.exchange([peer]))
         group.abandon()
         with pytest.raises(GroupError):
             task.wait()
@@ -183,13 +183,13 @@ def test_groups_aborted_at_any_moment_leak_no_thread_or_descriptor():
         gc.disable()
         for generation in range(40):
             member.barrier(generation)
-            board = member.board(generation)
-            group = member.group(board=board)
+            store = member.store(generation)
+            group = member.group(store=store)
             timer = threading.Timer(chance.random() / 25, group.abort)
             timer.start()
             swap_until_it_fails(group, tensor)
             timer.join()
-            board.over.set()
+            store.over.set()
         until(lambda: holdings() == before)
 
     run(3, body)
@@ -200,15 +200,17 @@ def test_bytes_that_arrive_within_one_exchange_are_traffic_and_a_silent_peer_is_
 
     def body(member):
         group = member.group()
-        link = group.submit(lambda link: link).wait()
+        transport = group.submit(lambda transport: transport).wait()
         if member.index == 1:
             for number, part in enumerate(parts):
                 member.hear(f"send-{number}")
-                link._gloo.send([part.add_(1)], 0, 0).wait()
+                transport._gloo.send([part.add_(1)], 0, 0).wait()
             member.hear("seen")
-            return group.submit(lambda link: link.exchange([0])).wait()
-        task = group.submit(lambda link: link.exchange([1], receives=[(1, p) for p in parts]))
-        until(lambda: len(link._receiving) > len(parts))
+            return group.submit(lambda transport: transport.exchange([0])).wait()
+        task = group.submit(
+            lambda transport: transport.exchange([1], receives=[(1, p) for p in parts])
+        )
+        until(lambda: len(transport._receiving) > len(parts))
         seen = [group.traffic(), group.traffic()]
         for number, part in enumerate(parts):
             member.tell(f"send-{number}")
@@ -225,7 +227,7 @@ def test_bytes_that_arrive_within_one_exchange_are_traffic_and_a_silent_peer_is_
 
 @pytest.mark.parametrize("error", [MemoryError, SystemExit, RuntimeError])
 def test_a_jobs_own_exception_is_not_blamed_on_a_peer(error):
-    def fail(link):
+    def fail(transport):
         raise error("here")
 
     def body(member):
@@ -251,10 +253,10 @@ def test_a_thread_that_cannot_start_fails_the_group_and_leaves_no_other(name, mo
     def body(member):
         if member.index == 0:
             monkeypatch.setattr(threading.Thread, "start", refusing)
-            board = member.board(0)
+            store = member.store(0)
             with pytest.raises(ThreadError, match=f"{name} failed"):
-                swap(member.group(board=board), torch.zeros(1)).wait()
-            board.over.set()
+                swap(member.group(store=store), torch.zeros(1)).wait()
+            store.over.set()
             until(is_closed)
 
     run(2, body)
@@ -263,7 +265,7 @@ def test_a_thread_that_cannot_start_fails_the_group_and_leaves_no_other(name, mo
 def test_an_unknown_backend_is_refused(monkeypatch, tmp_path):
     monkeypatch.setenv("PAFT_BACKEND", "mpi")
     with pytest.raises(ValueError, match="gloo or nccl"):
-        Group(FileBoard(tmp_path), 0, 2, device=torch.device("cpu"), address="127.0.0.1")
+        Group(FileRendezvous(tmp_path), 0, 2, device=torch.device("cpu"), address="127.0.0.1")
 
 
 EXITS_WITH_OPEN_GROUPS = """
@@ -272,30 +274,30 @@ from pathlib import Path
 from tests.collectives.members import Member
 
 class FreezesOncePublished:
-    def __init__(self, board):
-        self.put = lambda *entry: (board.put(*entry), os.kill(os.getpid(), signal.SIGSTOP))
-        self.get = board.get
+    def __init__(self, store):
+        self.put = lambda *entry: (store.put(*entry), os.kill(os.getpid(), signal.SIGSTOP))
+        self.get = store.get
 
 folder = Path(sys.argv[1])
 if not (child := os.fork()):
     os.closerange(0, 3)
     peer = Member(1, 2, folder)
-    peer.group("busy").submit(lambda link: None).wait()
+    peer.group("busy").submit(lambda transport: None).wait()
     peer.hear("connected")
-    peer.group("connecting", board=FreezesOncePublished(peer.board("connecting")))
+    peer.group("connecting", store=FreezesOncePublished(peer.store("connecting")))
     threading.Event().wait(60)
     os._exit(1)
 
 print(child, flush=True)
 me = Member(0, 2, folder)
 busy = me.group("busy")
-busy.submit(lambda link: None).wait()
+busy.submit(lambda transport: None).wait()
 me.tell("connected")
 os.waitpid(child, os.WUNTRACED)
-busy.submit(lambda link: link.exchange([1], receives=[(1, torch.zeros(1))]))
+busy.submit(lambda transport: transport.exchange([1], receives=[(1, torch.zeros(1))]))
 me.group("connecting")
 me.group("alone")
-me.board("connecting").get("gloo/0"), me.board("alone").get("gloo/0")
+me.store("connecting").get("gloo/0"), me.store("alone").get("gloo/0")
 sys.exit(7)
 """
 
