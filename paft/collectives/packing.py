@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
+import xxhash
 from torch import Tensor
 
 _ALIGNMENT = 16  # the widest element
@@ -67,6 +68,11 @@ def unpack(buffer: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for offset, tensor in zip(_offsets(like), like, strict=False)
     ]
+
+
+def checksum(layout: object) -> int:
+    """gloo ends the process if a message is longer than expected, so sizes are compared first."""
+    return xxhash.xxh3_64_intdigest(repr(layout).encode()) >> 1
 
 
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:

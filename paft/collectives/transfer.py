@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import xxhash
 from torch import Tensor
 
 from paft.collectives import packing
@@ -141,9 +140,7 @@ def _in_place(piece: _Piece, device: torch.device) -> Tensor | None:
 
 
 def _layout(tensors: Sequence[Tensor]) -> int:
-    # gloo ends the process if a message is longer than expected, so sizes are compared first.
-    described = repr([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
-    return xxhash.xxh3_64_intdigest(described.encode()) >> 1
+    return packing.checksum([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
 
 
 def _numbers(*values: int) -> Tensor:

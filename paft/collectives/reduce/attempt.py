@@ -11,7 +11,7 @@ from paft.collectives.reduce import notes
 from paft.collectives.reduce.buckets import Bucket
 from paft.collectives.reduce.gradients import Gradient, Seal
 from paft.collectives.reduce.local_sum import Chain, Term, evaluate
-from paft.collectives.sums.stripes import StripedSum
+from paft.collectives.sums.interface import BucketSum
 from paft.collectives.transport import cuda
 from paft.collectives.transport.group import Group
 
@@ -25,13 +25,13 @@ class Attempt:
         gradients: Sequence[Gradient],
         buckets: Sequence[Bucket],
         order: Sequence[int],
-        summation: StripedSum,
+        sum_bucket: BucketSum,
         *,
         exact: bool,
     ) -> None:
         self.group, self.order = group, list(order)
         self._gradients, self._buckets = gradients, buckets
-        self._sum, self._exact = summation, exact
+        self._sum, self._exact = sum_bucket, exact
         self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
         self._chains: list[Chain] = []
         self._running: Term | None = None

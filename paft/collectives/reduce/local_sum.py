@@ -8,6 +8,7 @@ from torch import Tensor
 
 from paft.collectives.reduce.gradients import Gradient
 from paft.collectives.sums import tree
+from paft.collectives.sums.interface import Summation
 
 
 @dataclass
@@ -23,13 +24,16 @@ Chain = list[Term]
 
 
 class LocalSum:
-    """One running total or, if exact, the totals of whole subtrees."""
+    """One running total or, if exact, the totals of the subtrees that the summation allows."""
 
-    def __init__(self, gradients: Sequence[Gradient], microbatches: int, *, exact: bool) -> None:
-        self._gradients, self._exact = gradients, exact
+    def __init__(self, gradients: Sequence[Gradient], summation: Summation, *, exact: bool) -> None:
+        self._gradients, self._summation, self._exact = gradients, summation, exact
+        self.reset()
+
+    def reset(self, microbatches: int = 0) -> None:
         self.root = (0, microbatches)
         self.positions: set[int] = set()
-        self.used = bytearray(len(gradients))
+        self.used = bytearray(len(self._gradients))
         self._totals: dict[tree.Node, Term] = {}
         self._deferred: tuple[int, Term] | None = None
 
@@ -82,9 +86,9 @@ class LocalSum:
         """The totals that a new position joins, in order, and the node that results."""
         if not self._exact:
             return list(self._totals), self.root
-        siblings, node = [], (position, position + 1)
+        siblings, node, cover = [], (position, position + 1), self._summation.cover
         for sibling, parent in tree.climb(self.root, position):
-            if sibling not in self._totals:
+            if sibling not in self._totals or len(cover(self.root, range(*parent))) > 1:
                 break
             siblings.append(sibling)
             node = parent

@@ -77,14 +77,8 @@ def exchange(group: Group, note: bytes) -> list[bytes]:
 
 
 def compare_layouts(group: Group, layout: int, transport: Transport) -> None:
-    """gloo ends the process if a message is longer than expected, so sizes are compared first."""
-    rows = torch.full((group.size, 1), layout, dtype=torch.int64, device="cpu").unbind()
-    transport.exchange(
-        group.peers,
-        [(peer, rows[group.index]) for peer in group.peers],
-        [(peer, rows[peer]) for peer in group.peers],
-    )
-    if others := [peer for peer in group.peers if int(rows[peer]) != layout]:
+    heard = gather(group, b"%d" % layout, (), packing.empty(0), 0, transport).notes
+    if others := [peer for peer in group.peers if int(heard[peer]) != layout]:
         raise GroupError(
             f"the trainable parameters of member {others[0]} differ from member {group.index}'s in "
             "shape, dtype or memory format; every replica must build the same model."

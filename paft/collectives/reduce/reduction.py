@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import xxhash
 from torch import Tensor
 
 from paft.collectives import packing
@@ -13,8 +12,8 @@ from paft.collectives.reduce.attempt import Attempt
 from paft.collectives.reduce.buckets import make_buckets
 from paft.collectives.reduce.gradients import Gradient
 from paft.collectives.reduce.local_sum import LocalSum, Term
-from paft.collectives.sums import tree
-from paft.collectives.sums.stripes import Scratch, StripedSum
+from paft.collectives.sums.interface import Summation
+from paft.collectives.sums.stripes import StripedSum
 from paft.collectives.transport.group import Group
 from paft.compat import heap
 
@@ -34,23 +33,26 @@ class Reduced:
     """Every member's note, by group index."""
     extras: list[Tensor]
     """Copies of the chosen member's extras."""
-    _apply: Callable[[float], None]
-
-    def apply(self, divisor: float) -> None:
-        """After the commit, once: set each `.grad` to the sum over `divisor`, or None if unused."""
-        self._apply(divisor)
+    apply: Callable[[float], None]
+    """After the commit, once: set each `.grad` to the sum over a divisor, or None if unused."""
 
 
 class Reducer:
     """Owns the parameters' gradients from `begin_step` until `Reduced.apply`."""
 
-    def __init__(self, parameters: Sequence[Tensor], *, exact: bool, sharded: bool) -> None:
-        self._exact = exact
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        *,
+        exact: bool,
+        sharded: bool,
+        summation: Summation | None = None,
+    ) -> None:
+        self._exact, self._summation = exact, summation or StripedSum()
         self._gradients = [Gradient(parameter, sharded=sharded) for parameter in parameters]
         self._buckets = make_buckets(self._gradients)
         heap.retain(sum(g.nbytes for g in self._gradients if g.device.type == "cpu"))
-        self._scratch = Scratch()
-        self._local = LocalSum(self._gradients, 0, exact=exact)
+        self._local = LocalSum(self._gradients, self._summation, exact=exact)
         self._weight = 1.0
         self._reduce_group: ReduceGroup | None = None
         self._attempt: Attempt | None = None
@@ -66,7 +68,7 @@ class Reducer:
     def begin_step(self, microbatches: int) -> None:
         """Forget all local work and clear every `.grad`."""
         self._drop_attempt()
-        self._local = LocalSum(self._gradients, microbatches, exact=self._exact)
+        self._local.reset(microbatches)
         self._end_microbatch()
 
     def overlap(self, reduce_group: ReduceGroup) -> None:
@@ -74,6 +76,7 @@ class Reducer:
         if reduce_group.group.size == 1 or reduce_group is self._reduce_group:
             return
         attempt, position = self._start(reduce_group), 0
+        assert attempt  # only a lone member may have nothing to sum
         self._local.settle()
         if self._exact:
             remaining = set(reduce_group.shares[reduce_group.group.index]) - self._local.positions
@@ -91,7 +94,8 @@ class Reducer:
 
     def take(self, position: int) -> bool:
         """Move the gradients of the microbatch that ended into the local sum. False if none."""
-        if self._exact and (position in self._local.positions or not self._in_step(position)):
+        outside = position not in range(*self._local.root)
+        if self._exact and (outside or position in self._local.positions):
             raise ValueError(f"position {position} is outside the step, or was taken before")
         term = Term([gradient.read() for gradient in self._gradients], self._weight)
         found = any(values is not None for values in term.values)
@@ -111,20 +115,13 @@ class Reducer:
         """Block until this member holds the global sum. The local work is left intact."""
         group, local = reduce_group.group, self._local
         group.check()
-        if self._exact and local.positions != set(reduce_group.shares[group.index]):
-            raise ValueError(
-                f"took {sorted(local.positions)}, not {reduce_group.shares[group.index]}"
-            )
+        if self._exact and local.positions != set(share := reduce_group.shares[group.index]):
+            raise ValueError(f"took {sorted(local.positions)}, not {share}")
         extras = [packing.local(extra) for extra in extras]
-        if group.size == 1:
-            self._drop_attempt()
+        attempt = self._attempt if reduce_group is self._reduce_group else self._start(reduce_group)
+        if attempt is None:
             return Reduced([note], [extra.clone() for extra in extras], self._apply_own)
 
-        attempt = (
-            self._attempt
-            if self._attempt and reduce_group is self._reduce_group
-            else self._start(reduce_group)
-        )
         if attempt.watching:  # the microbatch that was announced never ended
             attempt.stop_watching([None] * len(self._gradients))
         if group.index == extras_from:
@@ -144,42 +141,37 @@ class Reducer:
             hook.remove()
         for bucket in self._buckets:
             bucket.provide(0)
-        self._scratch, self._group = Scratch(), None
-        self._forget_local()
+        self._summation.release()
+        self._group = None
+        self._local.reset()
 
     def _on_gradient(self, at: int, _: Tensor) -> None:
         if (attempt := self._attempt) is not None:
             attempt.on_gradient(at)
-
-    def _in_step(self, position: int) -> bool:
-        return 0 <= position < self._local.root[1]
 
     def _end_microbatch(self) -> None:
         self._weight = 1.0
         for gradient in self._gradients:
             gradient.parameter.grad = None
 
-    def _start(self, reduce_group: ReduceGroup) -> Attempt:
+    def _start(self, reduce_group: ReduceGroup) -> Attempt | None:
         self._drop_attempt()
-        group, root = reduce_group.group, self._local.root
+        group, shares, root = reduce_group.group, reduce_group.shares, self._local.root
         covers = None
         if self._exact:
-            if sorted(p for share in reduce_group.shares for p in share) != list(range(root[1])):
-                raise ValueError(
-                    f"{reduce_group.shares} do not hold each of {root[1]} positions once"
-                )
-            covers = [tree.cover(root, share) for share in reduce_group.shares]
+            if sorted(p for share in shares for p in share) != list(range(*root)):
+                raise ValueError(f"{shares} do not hold each of {root[1]} positions once")
+            covers = [self._summation.cover(root, share) for share in shares]
+        if (sum_bucket := self._summation.bind(group, covers)) is None:
+            return None
         if group is not self._group:
             self._group, self._order = group, list(range(len(self._buckets)))
-            layout = repr([(g.dtype, g.shape, g.strides) for g in self._gradients]).encode()
-            group.submit(
-                partial(notes.compare_layouts, group, xxhash.xxh3_64_intdigest(layout) >> 1)
-            )
-        summation = StripedSum(group, covers, self._scratch)
-        self._reduce_group = reduce_group
+            layout = packing.checksum([(g.dtype, g.shape, g.strides) for g in self._gradients])
+            group.submit(partial(notes.compare_layouts, group, layout))
         self._attempt = Attempt(
-            group, self._gradients, self._buckets, self._order, summation, exact=self._exact
+            group, self._gradients, self._buckets, self._order, sum_bucket, exact=self._exact
         )
+        self._reduce_group = reduce_group
         return self._attempt
 
     def _drop_attempt(self) -> None:
@@ -189,7 +181,7 @@ class Reducer:
             attempt.group.abandon()
 
     def _apply_shared(self, used: Sequence[int], divisor: float) -> None:
-        self._forget_local()
+        self._local.reset()
         for bucket in self._buckets:
             _divide(bucket.buffers[0], divisor)
             for at, view in bucket.views[0].items():
@@ -202,10 +194,7 @@ class Reducer:
             if used:
                 values = gradient.empty().fill_(-0.0) if total is None else total
                 gradient.assign(_divide(values, divisor))
-        self._forget_local()
-
-    def _forget_local(self) -> None:
-        self._local = LocalSum(self._gradients, 0, exact=self._exact)
+        self._local.reset()
 
 
 def _divide(values: Tensor, divisor: float) -> Tensor:

@@ -63,10 +63,11 @@ class Group:
         self._running = threading.Lock()
         self._connected = self._closed = False
         self._stream = cuda.SideStream(self.device)
-        self._gauge: Gauge | None = None
+        meet = partial(self._meet, store)
         if size == 1:
+            self._unconnected = GlooTransport(meet, index, size, address)  # it has nobody to call
             return
-        transport = _transport_for(partial(self._meet, store), index, size, address, self.device)
+        transport = _transport(meet, index, size, address, self.device)
         self._gauge = Gauge(transport)
         # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
         self._worker = threads.start("paft-group", partial(self._work, transport), self._fail)
@@ -93,7 +94,7 @@ class Group:
 
     def traffic(self) -> Traffic:
         """How data has moved since the last call."""
-        if not self._gauge or self._failure:
+        if self.size == 1 or self._failure:
             return "still"
         return self._gauge.look(busy=self._running.locked())
 
@@ -102,8 +103,12 @@ class Group:
 
         Members that communicate must submit their matching jobs in the same order. A job that
         raises ends the group. Unless that is a GroupError, another group would not mend it.
+        A lone member has no thread, and runs the job at once.
         """
         task: Task[T] = Task(self)
+        if self.size == 1:
+            task._result.append(job(self._unconnected))
+            return task
         marks = self._stream.mark(streams)
 
         def run(transport: Transport) -> None:
@@ -188,9 +193,7 @@ class Group:
         _unclosed.discard(self)
 
 
-def _transport_for(
-    meet: Meet, index: int, size: int, address: str, device: torch.device
-) -> Transport:
+def _transport(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
     backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
     if backend not in ("", "gloo", "nccl"):
         raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
