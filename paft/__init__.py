@@ -31,4 +31,4 @@ import_module("paft.system.streams").occupy()
 # This must come before the script's init_process_group(), and nothing else of paft's does.
 # While `python -m paft` starts, argv[0] is "-m": those processes make no group.
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and sys.argv[:1] != ["-m"]:
-    import_module("paft.compat.attempts").keep_apart()
+    import_module("paft.compat.rendezvous").keep_apart()

@@ -7,15 +7,9 @@ import torch
 import xxhash
 from torch import Tensor
 
+from paft.compat.tensors import local as local
+
 _ALIGNMENT = 16  # the widest element
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or a plain tensor itself, outside autograd."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(part).__name__ == "AsyncCollectiveTensor":
-        part = part.wait()  # type: ignore[attr-defined]
-    return part.detach()
 
 
 def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:

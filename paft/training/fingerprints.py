@@ -15,9 +15,9 @@ from xxhash import xxh3_64
 
 from paft.checkpoint.state import generators
 from paft.collectives.digest import digest
+from paft.compat.modules import is_wrapper
 from paft.training.data import seeding
 from paft.training.state import settings
-from paft.training.state.owners import is_wrapper
 
 _WHOLE_BYTES = 16 << 20  # of a larger table, only some rows are looked at
 _ROWS = 256

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.buckets import Bucket
-from paft.collectives.reduce.gradients import Gradient, Seal
+from paft.collectives.reduce.gradients import Gradient
 from paft.collectives.reduce.local_sum import Chain, Term, evaluate
 from paft.collectives.sums.interface import BucketSum
 from paft.collectives.transport import cuda
 from paft.collectives.transport.group import Group
+from paft.compat.tensors import Seal
 
 
 class Attempt:

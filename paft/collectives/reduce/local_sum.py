@@ -9,6 +9,7 @@ from torch import Tensor
 from paft.collectives.reduce.gradients import Gradient
 from paft.collectives.sums import tree
 from paft.collectives.sums.interface import Summation
+from paft.compat.tensors import add_to_each
 
 
 @dataclass
@@ -106,7 +107,7 @@ class LocalSum:
                 kept = self._gradients[at].keep(values)
                 total.values[at] = kept if term.weight == 1 else kept.mul_(term.weight)
         if targets:
-            torch._foreach_add_(targets, sources, alpha=term.weight)
+            add_to_each(targets, sources, alpha=term.weight)
         return total
 
 

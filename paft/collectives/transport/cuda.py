@@ -4,23 +4,19 @@ import ipaddress
 import os
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from datetime import timedelta
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import xxhash
 from torch import Tensor
-from torch._C._distributed_c10d import Store
 
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
+from paft.compat import backends
 
 Stream = torch.cuda.Stream
 
-_FOREVER = timedelta(days=3650)
 _POLL_SECONDS = 50e-6
 _ROW_WORDS = 4096
 
@@ -76,7 +72,7 @@ class NcclTransport:
     def __init__(
         self, meet: Meet, index: int, size: int, address: str, device: torch.device
     ) -> None:
-        self._meet, self._store = meet, _UniqueId(meet)
+        self._meet, self._store = meet, backends.NcclStore(meet)
         self._index, self._size, self._address, self._device = index, size, address, device
         self._group: Any = None
         self._interrupted = threading.Event()
@@ -89,25 +85,11 @@ class NcclTransport:
         if ipaddress.ip_address(self._address).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes no address
 
-        options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = _FOREVER
-        options.config.blocking = 0
-        # An abort waits for a communicator that is still connecting, so that needs a bound.
-        os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", "300")
-        # On an error torch's watchdog must neither end the process nor sleep on the group's lock.
-        with _variables(
-            TORCH_NCCL_ASYNC_ERROR_HANDLING="0",
-            TORCH_NCCL_DUMP_ON_TIMEOUT="0",
-            TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC="0",
-        ):
-            backend = dist.ProcessGroupNCCL(self._store, self._index, self._size, options)
-        group: Any = dist.ProcessGroup(self._store, self._index, self._size)
-        group._set_default_backend(dist.ProcessGroup.BackendType.NCCL)
-        group._register_backend(self._device, dist.ProcessGroup.BackendType.NCCL, backend)
-        self._group = group
+        self._group, connect = backends.nccl_group(
+            self._store, self._index, self._size, self._device
+        )
         self._check()
-        with _variables(TORCH_NCCL_RANKS_PER_ROOT=str(max(128, self._size))):  # one unique id
-            backend.eager_connect_single_device(self._device)
+        connect()
         # NCCL connects on first use, under a timeout, so use it now while everyone is here.
         words = torch.zeros(self._size, 1, device=self._device)
         peers = [member for member in range(self._size) if member != self._index]
@@ -129,12 +111,11 @@ class NcclTransport:
             (peer, tensor if tensor.is_cuda else torch.empty_like(tensor, device=self._device))
             for peer, tensor in receives
         ]
-        self._group._start_coalescing(self._device)
-        for peer, tensor in outgoing:
-            self._group.send([tensor], peer, 0)
-        for peer, tensor in incoming:
-            self._group.recv([tensor], peer, 0)
-        self._group._end_coalescing(self._device).wait()
+        with backends.coalesced(self._group, self._device):
+            for peer, tensor in outgoing:
+                self._group.send([tensor], peer, 0)
+            for peer, tensor in incoming:
+                self._group.recv([tensor], peer, 0)
         self._mark()
         if not all(tensor.is_cuda for _, tensor in receives):
             self._drain()
@@ -186,38 +167,6 @@ class NcclTransport:
     def _check(self) -> None:
         if self._interrupted.is_set():
             raise GroupError("the group was aborted")
-
-
-@contextmanager
-def _variables(**values: str) -> Iterator[None]:
-    """Settings for this group, and not for the user's."""
-    before = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
-class _UniqueId(Store):
-    """Carries NCCL's unique id, which member 0 sets and the others get."""
-
-    def __init__(self, meet: Meet) -> None:
-        super().__init__()
-        self._meet = meet
-
-    def set(self, key: str, value: Any) -> None:
-        if key != "exception_dump":  # the watchdog's signal, for which no peer would come
-            self._meet(f"nccl/{key}", bytes(value))
-
-    def get(self, key: str) -> bytes:
-        return self._meet(f"nccl/{key}", b"")[0]
-
-    def check(self, keys: list[str]) -> bool:
-        """torch polls for requests to dump its flight recorder; none comes this way."""
-        return False
 
 
 def row_sums(data: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ which cannot be half received, and waits for nothing else.
 """
 
 import os
-import socket
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,16 +15,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from paft.collectives.transport import traffic
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
+from paft.compat import backends
 
 # Runs only once every member has published its address, so it does not limit how late a peer may
 # be. It frees the thread of a member whose call to a peer is dropped in silence.
 CONNECT_TIMEOUT = timedelta(seconds=20)
 
-_FOREVER = timedelta(days=3650)
 _DATA_TAG, _UNUSED_TAG = 0, 1
 
 
@@ -48,12 +46,10 @@ class GlooTransport:
         # must not preempt the sender. It inherits this thread's policy, which forgoes preemption.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         self._device = dist.ProcessGroupGloo.create_device(self._address, lazy_init=False)
-        options._devices = [self._device]
-        options._timeout = CONNECT_TIMEOUT
-        options._threads = 1
-        self._gloo = dist.ProcessGroupGloo(self._store, self._index, self._size, options)
+        self._gloo = backends.gloo_group(
+            self._store, self._index, self._size, self._device, CONNECT_TIMEOUT
+        )
 
     @blames_peers
     def exchange(
@@ -77,7 +73,7 @@ class GlooTransport:
             self._sending[peer].append(gloo.send([self._end], peer, _DATA_TAG))
 
         for at, peer in enumerate(peers, start=len(receives)):
-            receiving[at].wait(_FOREVER)
+            receiving[at].wait(backends.FOREVER)
             # The peer has begun this exchange, so it holds all that was sent in earlier ones.
             del self._sending[peer][: earlier[peer]]
         receiving.clear()
@@ -110,7 +106,7 @@ class GlooTransport:
         self._gloo = None
 
 
-class _Addresses(Store):
+class _Addresses(dist.Store):
     """Serves gloo's rendezvous, in which each member sets one key that ends in its index."""
 
     def __init__(self, meet: Meet, index: int) -> None:
@@ -140,11 +136,8 @@ class _Addresses(Store):
         with suppress(OSError, struct.error):  # if this fails, CONNECT_TIMEOUT frees it
             for member in range(len(self._addresses)):
                 if member != self._index and (own := _listener(self._addresses[self._index])):
-                    with socket.create_connection(own, timeout=1) as call:
-                        call.sendall(struct.pack("n", member))
+                    backends.call_gloo(own, member)
 
 
 def _listener(published: bytes) -> traffic.Endpoint | None:
-    """gloo publishes a host name and then a sockaddr, each after its length."""
-    (name_length,) = struct.unpack_from("N", published)
-    return traffic.endpoint(published[name_length + struct.calcsize("NN") :])
+    return traffic.endpoint(backends.gloo_sockaddr(published))

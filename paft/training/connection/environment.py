@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from paft.compat import attempts
+from paft.compat.rendezvous import from_first
 from paft.control import sockets
 from paft.control.client import RankInfo
 from paft.control.embedded import Embedded
@@ -96,4 +96,4 @@ class Environment:
     def _through_store(self, coordinator: str) -> str:
         store, _, _ = next(rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))
         self._store = store  # rank 0 may be its server
-        return attempts.from_first(store, self._replica, self._replicas, coordinator)
+        return from_first(store, self._replica, self._replicas, coordinator)

@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
+from paft.compat.tensors import root_mesh
 
 _PIPELINE_NAMES = ("pp", "pipe", "stage")
 _TENSOR_NAMES = ("tp", "tensor")
@@ -22,7 +21,7 @@ class Coordinates:
 
 
 def of_batches(
-    mesh: "DeviceMesh | None", parameters: Iterable[Tensor], rank: int, size: int
+    mesh: DeviceMesh | None, parameters: Iterable[Tensor], rank: int, size: int
 ) -> Coordinates:
     if mesh is None:
         if of_model(parameters, rank, size).data_ranks < size:
@@ -38,21 +37,20 @@ def of_batches(
             f"rank {rank} is not in the mesh given to Batches, which has ranks {members}; give "
             "each rank its own slice of a mesh over the whole replica, such as mesh['dp']"
         )
-    stage, _ = _along(mesh._get_root_mesh(), lambda name: name.startswith(_PIPELINE_NAMES))
+    stage, _ = _along(root_mesh(mesh), lambda name: name.startswith(_PIPELINE_NAMES))
     return Coordinates(members.index(rank), len(members), stage)
 
 
 def of_model(parameters: Iterable[Tensor], rank: int, size: int) -> Coordinates:
     """Without ``Batches`` there is no data mesh, so go by the names in the model's mesh."""
     mesh = next((p.device_mesh for p in parameters if hasattr(p, "device_mesh")), None)
-    if mesh is None or not mesh._get_root_mesh().mesh_dim_names:
+    if mesh is None or not (root := root_mesh(mesh)).mesh_dim_names:
         return Coordinates(rank, size)
-    root = mesh._get_root_mesh()
     data = _along(root, lambda name: not name.startswith(_PIPELINE_NAMES + _TENSOR_NAMES))
     return Coordinates(*data, _along(root, lambda name: name.startswith(_PIPELINE_NAMES))[0])
 
 
-def _along(mesh: "DeviceMesh", wanted: Callable[[str], bool]) -> tuple[int, int]:
+def _along(mesh: DeviceMesh, wanted: Callable[[str], bool]) -> tuple[int, int]:
     """This rank's place and the number of places, over the dimensions with wanted names."""
     place, places = 0, 1
     for dim, name in enumerate(mesh.mesh_dim_names or ()):

@@ -24,6 +24,7 @@ from torch.utils.data import Dataset
 from paft.checkpoint.state import generators
 from paft.checkpoint.state.layout import DTYPES
 from paft.collectives import packing
+from paft.compat.tensors import is_dtensor
 
 Form: TypeAlias = Any
 
@@ -200,7 +201,7 @@ class Thawer:
         if same(form, part) and live.grad_fn is None:
             return live
         writable = self._in_place and not live.is_inference() and live.grad_fn is None
-        if not writable and not hasattr(live, "_local_tensor"):
+        if not writable and not is_dtensor(live):
             return form.to(live.device, copy=True)
         expanded = any(
             n > 1 and not step for n, step in zip(part.shape, part.stride(), strict=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from paft.compat.tensors import versions
+
 Table = dict[Any, Any]
 
 
@@ -25,7 +27,7 @@ class Gate:
         self.tables, self.slots, self.views, self.tensors = tables, slots, views, tensors
         self._holders, self._names = [table for table, _ in slots], [name for _, name in slots]
         self._sizes, self._items = list(map(len, tables)), self._read()
-        self._versions = [tensor._version for tensor in tensors]
+        self._versions = versions(tensors)
 
     @classmethod
     def of_all(cls, gates: Sequence["Gate"]) -> "Gate":
@@ -47,7 +49,7 @@ class Gate:
         return not same or self.written()
 
     def written(self) -> bool:
-        return self._versions != [tensor._version for tensor in self.tensors]
+        return self._versions != versions(self.tensors)
 
     def _read(self) -> list[object]:
         slots = map(operator.getitem, self._holders, self._names)

@@ -11,9 +11,10 @@ from xxhash import xxh3_64_hexdigest
 from paft.checkpoint.read import moments
 from paft.checkpoint.state import objects
 from paft.checkpoint.state.layout import OWN
-from paft.training.state.owners import Key, is_wrapper, spell
-
-_WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+from paft.compat import modules
+from paft.compat.modules import buffers_of, children_of, parameters_of
+from paft.compat.tensors import is_dtensor
+from paft.training.state.owners import Key, spell
 
 
 class Inventory:
@@ -35,7 +36,7 @@ class Inventory:
         if self.strays:
             raise ValueError(self.strays)
         for path, module in self.modules.items():
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            for name, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
                 if tensor is not None and tensor.is_meta:
                     raise ValueError(
                         f"{path}{name} is on the meta device, where it has no values; call "
@@ -50,14 +51,14 @@ class Inventory:
         seen: set[int] = set()
         for path, root in self.roots.items():
             self.modules.update(_modules(root, f"{path}/", seen))
-        self._fsdp: list[Any] = [m for m in self.modules.values() if hasattr(m, "_get_fsdp_state")]
+        self._fsdp: list[Any] = [m for m in self.modules.values() if modules.is_fsdp(m)]
         self.reshard()
         self.keys: dict[Tensor, Key] = {}
         for path, module in self.modules.items():
-            for name, parameter in module._parameters.items():
+            for name, parameter in parameters_of(module).items():
                 if parameter is not None:
                     self.keys.setdefault(parameter, (path, name))
-        self.sharded = {path for p, (path, _) in self.keys.items() if hasattr(p, "_local_tensor")}
+        self.sharded = {path for p, (path, _) in self.keys.items() if is_dtensor(p)}
         trained = [p for each in self.optimizers for g in each.param_groups for p in g["params"]]
         stored = set(self._tensors)
         self.loose = list(dict.fromkeys(p for p in trained if p not in self.keys and p in stored))
@@ -107,10 +108,9 @@ class Inventory:
         schedulers = [each for each in held if isinstance(each, LRScheduler)]
         schedulers += [each for each in values if hasattr(each, "get_last_lr")]
         scheduled = {id(o) for each in schedulers for o in objects.optimizers_in(each)}
-        scheduled |= {id(getattr(value, "optimizer", None)) for value in values}
+        scheduled |= {id(getattr(value, "optimizer", None)) for value in values + schedulers}
         for optimizer in values + self.optimizers:
-            wrapped = hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
-            if wrapped and id(optimizer) not in scheduled and not _steps(schedulers, optimizer):
+            if modules.has_scheduler(optimizer) and id(optimizer) not in scheduled:
                 raise ValueError(
                     "the optimizer has a learning-rate scheduler that is not in `state`, so it "
                     "would not survive a fault; pass state={'scheduler': scheduler}"
@@ -128,10 +128,6 @@ class Inventory:
         code = xxh3_64_hexdigest(repr((shapes, trained)).encode())[:8]
         count = sum(p.numel() for p in self.parameters if not lazy(p))
         return f"{count:,} parameters (layout {code})"
-
-
-def _steps(schedulers: list[Any], optimizer: object) -> bool:
-    return any(getattr(scheduler, "optimizer", None) is optimizer for scheduler in schedulers)
 
 
 def _is_wrapper(path: str) -> bool:
@@ -184,10 +180,8 @@ def _modules(module: nn.Module, path: str, seen: set[int]) -> Iterator[tuple[str
     if id(module) in seen:
         return
     seen.add(id(module))
-    wraps = is_wrapper(module) and any(name in module._modules for name in _WRAPPED)
-    yield (f"{path}({type(module).__name__})." if wraps else path), module
-    for name, child in module._modules.items():
+    wrapped = modules.wrapped_by(module)
+    yield (f"{path}({type(module).__name__})." if wrapped else path), module
+    for name, child in children_of(module).items():
         if child is not None:
-            yield from _modules(
-                child, path if wraps and name in _WRAPPED else f"{path}{name}.", seen
-            )
+            yield from _modules(child, path if name in wrapped else f"{path}{name}.", seen)

@@ -5,35 +5,23 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.utils.parametrizations import _SpectralNorm
 from xxhash import xxh3_64_intdigest
 
 from paft.checkpoint.errors import listing
 from paft.checkpoint.state import image
+from paft.compat import modules
+from paft.compat.modules import EXTRA, buffers_of
 from paft.training.state import forms
 from paft.training.state.forms import Form
 from paft.training.state.gates import Gate
 
 Kind = Literal["absent", "attribute", "buffer", "transient", "parameter", "extra"]
 Key = tuple[str, Any]  # an owner's path, and a name there
-EXTRA = "_extra_state"
 
 MOST_ITEMS, MOST_ITEMS_IN_STATE = 2000, 200
 COPIED_BYTES = 16 << 20  # of a value that no batch is known to write
 COMPARED_BYTES = 64 << 10  # larger tensors are trusted to count their versions
-
-_OF_MODULES = frozenset(vars(nn.Module())) - {"training"} | {"_initialize_hook", "_load_hook"}
-_OF_OPTIMIZERS = frozenset(vars(torch.optim.SGD([torch.empty(0)]))) | {
-    "step",
-    "_opt_called",
-    "_warned_capturable_if_run_uncaptured",
-}
-# What these keep is about their own process.
-_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.algorithms")
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Value(NamedTuple):
@@ -124,7 +112,7 @@ class Owner:
         self.watch()
 
     def watch(self) -> None:
-        tables = [self._table, *([self.holder._buffers] if self.is_module else [])]
+        tables = [self._table, *([buffers_of(self.holder)] if self.is_module else [])]
         names = [name for name in self.held if name not in self.local]
         own = Gate(tables, [(table, name) for table in tables for name in names if name in table])
         self.gate = Gate.of_all([own, *(cell.gate for cell in self.cells.values())])
@@ -175,16 +163,16 @@ class Owner:
         if self.is_module:
             if name == EXTRA:
                 return "extra", self.holder.get_extra_state()
-            if name in self.holder._buffers:
-                transient = name in self.holder._non_persistent_buffers_set
-                return "transient" if transient else "buffer", self.holder._buffers[name]
+            if name in buffers_of(self.holder):
+                transient = name in modules.non_persistent(self.holder)
+                return "transient" if transient else "buffer", buffers_of(self.holder)[name]
         return ("attribute", self._table[name]) if name in self._table else ("absent", None)
 
     def write(self, name: Any, kind: Kind, live: object) -> None:
         if kind == "extra":
             self.holder.set_extra_state(live)
             return
-        buffers: dict[Any, Any] = self.holder._buffers if self.is_module else {}
+        buffers: dict[Any, Any] = buffers_of(self.holder) if self.is_module else {}
         tables = {"attribute": self._table, "buffer": buffers, "transient": buffers}
         for table in (self._table, buffers):
             if table is tables.get(kind):
@@ -192,47 +180,23 @@ class Owner:
             else:
                 table.pop(name, None)
         if self.is_module:
-            transient = self.holder._non_persistent_buffers_set
+            transient = modules.non_persistent(self.holder)
             (transient.add if kind == "transient" else transient.discard)(name)
 
     def _read_all(self, *, extra: bool = True) -> dict[Any, tuple[Kind, object]]:
         names: Iterable[Any] = self._table
         if self.is_module:
-            apart = _OF_MODULES.union(statistics_of(self.holder), _derived(self.holder))
-            names = ["training"] if is_wrapper(self.holder) else self._table
-            names = [name for name in (*names, *self.holder._buffers) if name not in apart]
+            apart = modules.kept_by_torch(self.holder)
+            names = ["training"] if modules.is_wrapper(self.holder) else self._table
+            names = [name for name in (*names, *buffers_of(self.holder)) if name not in apart]
             names += [EXTRA] * (extra and self._has_extra)
         elif self.is_dict:
             names = [name for name in names if type(name) in forms.ATOMS]
         else:
-            names = [name for name in names if name not in _OF_OPTIMIZERS]
+            names = [name for name in names if name not in modules.OPTIMIZERS_OWN]
         return {name: self.read(name) for name in names}
 
 
 def spell(key: Key) -> str:
     """An owner's path ends in its separator, so this is the name that a checkpoint uses."""
     return f"{key[0]}{key[1]}"
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    return type(module).__module__.startswith(_WRAPPERS)
-
-
-def statistics_of(module: nn.Module) -> list[str]:
-    """The buffers that torch's own layers write in every pass. See ``Statistics``."""
-    if isinstance(module, _NormBase):
-        return [name for name in _STATISTICS if name in module._buffers]
-    if isinstance(module, _SpectralNorm):
-        return list(module._buffers)
-    hooks = module._forward_pre_hooks.values()
-    spectral = [h.name for h in hooks if type(h).__name__ == "SpectralNorm"]  # type: ignore[attr-defined]
-    return [f"{name}_{vector}" for name in spectral for vector in "uv"]
-
-
-def _derived(module: nn.Module) -> Iterator[str]:
-    """What torch makes afresh from parameters, before each pass."""
-    if isinstance(module, nn.RNNBase):
-        yield from ("_flat_weights", "_flat_weight_refs")
-    for hook in module._forward_pre_hooks.values():
-        if type(hook).__module__.startswith("torch.nn.utils"):
-            yield getattr(hook, "name", None) or getattr(hook, "_tensor_name", "")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from torch import Tensor
 
+from paft.compat.tensors import versions
 from paft.training.errors import JobError
 from paft.training.state import forms
 from paft.training.state.owners import Key, Value, spell
@@ -29,7 +30,7 @@ class ParameterWrites:
                 self._copies[key] = self.by_key[key].detach().clone()
         for key in (key for key in known if key in self.by_key and key not in self._copies):
             self._copies[key] = self.by_key[key].detach().clone()
-        self._versions = self._read_versions()
+        self._versions = versions(self.by_key.values())
 
     def end_step(self) -> None:
         self._copies, self._versions = {}, None
@@ -43,10 +44,10 @@ class ParameterWrites:
 
     def take(self) -> dict[Key, tuple[Value, bool]]:
         """What batches have written, and whether that could be undone, as it now is."""
-        versions, found = self._read_versions(), {}
+        after, found = versions(self.by_key.values()), {}
         counted: set[Key] = set()
-        if self._versions is not None and versions != self._versions:
-            pairs = zip(self.by_key, versions, self._versions, strict=True)
+        if self._versions is not None and after != self._versions:
+            pairs = zip(self.by_key, after, self._versions, strict=True)
             counted = {key for key, now, before in pairs if now != before}
         for key in counted | self._copies.keys():
             live, copy = self.by_key[key].detach(), self._copies.get(key)
@@ -60,7 +61,7 @@ class ParameterWrites:
                 if copy is not None:
                     live.copy_(copy)
         if found:
-            self._versions = self._read_versions()
+            self._versions = versions(self.by_key.values())
         return found
 
     def value(self, key: Key) -> Value:
@@ -70,7 +71,4 @@ class ParameterWrites:
 
     def put(self, key: Key, value: Value) -> None:
         self.by_key[key].detach().copy_(value.form)
-        self._versions = self._read_versions()
-
-    def _read_versions(self) -> list[int]:
-        return [parameter._version for parameter in self.by_key.values()]
+        self._versions = versions(self.by_key.values())

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from paft.collectives import packing
-from paft.training.state.owners import statistics_of
+from paft.compat.modules import buffers_of, statistics_of
+from paft.compat.tensors import local
 
 
 class Statistics:
@@ -14,8 +14,8 @@ class Statistics:
         self._places = [(module, name) for module in modules for name in statistics_of(module)]
 
     def live(self) -> list[Tensor]:
-        tensors = (module._buffers.get(name) for module, name in self._places)
-        return [packing.local(t) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
+        tensors = (buffers_of(module).get(name) for module, name in self._places)
+        return [local(t) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
 
     def copy(self) -> list[Tensor]:
         return [tensor.clone() for tensor in self.live()]

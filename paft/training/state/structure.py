@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paft.checkpoint.errors import CheckpointError
+from paft.compat.modules import buffers_of, children_of, non_persistent, parameters_of
+from paft.compat.tensors import is_dtensor
 from paft.training.state.forms import class_name
 from paft.training.state.gates import Gate
 
@@ -36,9 +38,9 @@ class Structure:
 
     def watch(self) -> None:
         modules = dict.fromkeys(part for root in self._roots for part in root.modules())
-        tables: list[dict[str, Any]] = [module._modules for module in modules]
+        tables: list[dict[str, Any]] = [children_of(module) for module in modules]
         # FSDP2 swaps a module's parameters for gathered ones while it computes.
-        tables += [module._parameters for module in modules if not _is_sharded(module)]
+        tables += [parameters_of(module) for module in modules if not _is_sharded(module)]
         slots = [(table, name) for table in tables for name in table]
         self.gate = Gate(tables, slots, views=[_Trained(self._optimizers)])
 
@@ -69,14 +71,14 @@ class Structure:
             return None if number is None else made[kind, number]
 
         def fill(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> None:
-            _arrange(module._parameters, {name: find("parameters", n) for name, n in parameters})
-            _arrange(module._modules, {name: find("modules", n) for name, n in children})
+            _arrange(parameters_of(module), {name: find("parameters", n) for name, n in parameters})
+            _arrange(children_of(module), {name: find("modules", n) for name, n in children})
             for name in _buffers(module).keys() - dict(buffers).keys():
-                del module._buffers[name]
+                del buffers_of(module)[name]
             for name, described in buffers:
-                module._buffers[name] = _tensor(module._buffers.get(name), described, device)
-                module._non_persistent_buffers_set.discard(name)
-            for name in (*module._parameters, *module._modules, *module._buffers):
+                buffers_of(module)[name] = _tensor(buffers_of(module).get(name), described, device)
+                non_persistent(module).discard(name)
+            for name in (*parameters_of(module), *children_of(module), *buffers_of(module)):
                 vars(module).pop(name, None)
 
         for number in range(len(self._roots)):
@@ -115,11 +117,11 @@ class Structure:
             first = dict(children)
             shape["modules"][own] = (
                 kind or class_name(type(module)),
-                [(name, number("parameters", p)) for name, p in module._parameters.items()],
+                [(name, number("parameters", p)) for name, p in parameters_of(module).items()],
                 sorted(_buffers(module).items()),
                 [
                     (name, first[name] if child in self.local else number("modules", child))
-                    for name, child in module._modules.items()
+                    for name, child in children_of(module).items()
                     if child not in self.local or name in first
                 ],
             )
@@ -140,16 +142,16 @@ class _Trained:
 
 
 def _is_sharded(module: nn.Module) -> bool:
-    return any(hasattr(parameter, "_local_tensor") for parameter in module._parameters.values())
+    return any(map(is_dtensor, parameters_of(module).values()))
 
 
 def _buffers(module: nn.Module) -> dict[str, Any]:
     """Those that its ``state_dict`` holds, and a checkpoint has a place for."""
     return {
         name: _described(buffer)
-        for name, buffer in module._buffers.items()
+        for name, buffer in buffers_of(module).items()
         if buffer is not None and buffer.layout is torch.strided
-        if name not in module._non_persistent_buffers_set
+        if name not in non_persistent(module)
     }
 
 

@@ -10,11 +10,12 @@ from torch.utils.hooks import RemovableHandle
 
 from paft.checkpoint.errors import listing
 from paft.checkpoint.state import objects
-from paft.collectives import packing
+from paft.compat import tensors
+from paft.compat.modules import EXTRA, hooks_of
 from paft.training.state import forms
 from paft.training.state.forms import Form
 from paft.training.state.gates import Gate
-from paft.training.state.owners import EXTRA, Cell, Key, Owner, Value, spell
+from paft.training.state.owners import Cell, Key, Owner, Value, spell
 
 Stored = tuple[str, Form, bool, bool]  # a Value, and whether the run has changed it
 
@@ -49,7 +50,7 @@ class Tracker:
             (path, hooks)
             for path, module in holders.items()
             if isinstance(module, nn.Module)
-            for hooks in (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
+            for hooks in hooks_of(module)
         ]
         self._hooks = [hooks for _, hooks in self._hooked]
         self._counts = list(map(len, self._hooks))
@@ -281,9 +282,9 @@ _FUNCTIONS = {
 
 
 def _storage(tensor: Tensor) -> int | None:
-    if nn.parameter.is_lazy(tensor) or type(part := packing.local(tensor)) is not Tensor:
+    if nn.parameter.is_lazy(tensor) or type(part := tensors.local(tensor)) is not Tensor:
         return None
-    return part.untyped_storage()._cdata if part.layout is torch.strided else None
+    return tensors.storage_id(part) if part.layout is torch.strided else None
 
 
 def _digest(cell: Cell) -> int:

@@ -11,6 +11,8 @@ from paft.checkpoint.errors import CheckpointError, listing
 from paft.checkpoint.read import moments
 from paft.checkpoint.state import objects
 from paft.checkpoint.state.layout import OWN
+from paft.compat.modules import children_of, hooks_of, parameters_of
+from paft.compat.tensors import versions
 from paft.training.errors import JobError
 from paft.training.state import settings
 from paft.training.state.freezing import Freezing
@@ -118,20 +120,20 @@ class TrainState:
             )
 
     def versions(self) -> list[int]:
-        return [parameter._version for parameter in self.parameters]
+        return versions(self.parameters)
 
     def marks(self) -> list[int]:
         """Numbers that rise when a parameter or buffer is written."""
-        buffers = (*self.statistics.live(), *self.tracker.tensors)
-        return [self.accesses, *self.versions(), *(buffer._version for buffer in buffers)]
+        watched = (*self.parameters, *self.statistics.live(), *self.tracker.tensors)
+        return [self.accesses, *versions(watched)]
 
-    def require_unchanged(self, parameters: list[Tensor], versions: list[int]) -> None:
+    def require_unchanged(self, parameters: list[Tensor], before: list[int]) -> None:
         """From a step's start until its commit, parameters are read in the background."""
-        if versions == [parameter._version for parameter in parameters]:
+        if before == (after := versions(parameters)):
             return
         keys = self.inventory.keys
-        for parameter, version in zip(parameters, versions, strict=True):
-            if parameter._version != version and keys.get(parameter) not in self.rules:
+        for parameter, was, now in zip(parameters, before, after, strict=True):
+            if now != was and keys.get(parameter) not in self.rules:
                 name = spell(keys[parameter]) if parameter in keys else "a parameter"
                 raise JobError(
                     f"{name} was changed between the start of a step and its inner loop, when "
@@ -244,10 +246,9 @@ class TrainState:
     def _keep_modules_local(self) -> None:
         """A batch may make a module for itself, if that holds nothing."""
         for path, owner in self.tracker.owners.items():
-            module = owner.holder
-            for name, part in (
-                module._parameters | module._modules if owner.is_module else {}
-            ).items():
+            if not owner.is_module:
+                continue
+            for name, part in (parameters_of(owner.holder) | children_of(owner.holder)).items():
                 if part is None or part in self._classes or part in self.inventory.keys:
                     continue
                 if isinstance(part, nn.Module) and _is_bare(part):
@@ -298,6 +299,5 @@ def _is_bare(module: nn.Module) -> bool:
 
 
 def _can_be_built(owner: Owner) -> bool:
-    module = owner.holder
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return not hooks and not any(cell.parts.foreign for cell in owner.cells.values())
+    hooked = any(hooks_of(owner.holder))
+    return not hooked and not any(cell.parts.foreign for cell in owner.cells.values())

@@ -5,11 +5,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.checkpoint import checkpoint as recompute
 
 import paft
 from paft import checkpoint
-from paft.compat.backward import Scaling
 from paft.training.data.coordinates import Coordinates, of_model
 from tests.checkpoint.ranks import on_ranks
 from tests.end_to_end.sharded import train
@@ -82,25 +80,3 @@ def _meshes(rank):
 
 def test_the_models_mesh_places_the_ranks_and_exposes_a_missing_data_mesh():
     assert on_ranks(2, _meshes) == [Coordinates(0, 1)] * 2
-
-
-@pytest.mark.parametrize(
-    "backward",
-    [
-        lambda x: x.square().backward(),
-        lambda x: x.square().backward(torch.ones(())),
-        lambda x: torch.autograd.backward([x.square()], [None]),
-        lambda x: recompute(torch.square, x, use_reentrant=True).backward(),
-    ],
-    ids=["plain", "given gradient", "as a schedule calls it", "reentrant"],
-)
-def test_a_weight_scales_a_backward_pass_once(backward):
-    value, original = torch.tensor(1.0, requires_grad=True), torch.autograd.backward
-    scaling = Scaling()
-    scaling.weight = 3.0
-    try:
-        backward(value)
-    finally:
-        scaling.close()
-    assert value.grad == 6
-    assert torch.autograd.backward is original

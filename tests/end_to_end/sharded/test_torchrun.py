@@ -1,12 +1,9 @@
 """Bare torchrun, which restarts every process when one dies."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from torch.distributed import HashStore
 
-from paft.compat.attempts import from_first
 from paft.launch.host.machine import reserve_port
 from tests import jobs
 from tests.end_to_end.sharded.references import SCRIPT, hashes, one_replica
@@ -30,11 +27,3 @@ def test_a_restart_resumes_from_the_checkpoint(layout, tmp_path):
     for end in ends:
         taken = [record["step"] for record in run.records("step") if record["pid"] == end["pid"]]
         assert taken == list(range(5, 13))
-
-
-def test_ranks_never_take_the_word_of_an_earlier_attempt():
-    store = HashStore()
-    with ThreadPoolExecutor(3) as pool:
-        for attempt, order in enumerate([(0, 1, 2), (2, 1, 0), (1, 0, 2)]):
-            calls = [pool.submit(from_first, store, r, 3, f"{attempt} of {r}") for r in order]
-            assert [call.result() for call in calls] == [f"{attempt} of 0"] * 3

@@ -1,0 +1,69 @@
+"""What torch does not publish about modules and optimizers."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrizations import _SpectralNorm
+
+_Table = Callable[[nn.Module], dict[str, Any]]
+
+# A module's own live tables, which may be watched and written.
+parameters_of: _Table = attrgetter("_parameters")
+buffers_of: _Table = attrgetter("_buffers")
+children_of: _Table = attrgetter("_modules")
+non_persistent: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+hooks_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
+)
+
+EXTRA = "_extra_state"  # the key of ``get_extra_state()``
+_WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+_MODULES_OWN = frozenset(vars(nn.Module())) - {"training"} | {"_initialize_hook", "_load_hook"}
+_OPTIMIZERS_LATER = {"step", "_opt_called", "_warned_capturable_if_run_uncaptured"}
+OPTIMIZERS_OWN = frozenset(vars(torch.optim.SGD([torch.empty(0)]))) | _OPTIMIZERS_LATER
+# What these keep is about their own process.
+_WRAPPERS = ("torch.nn.parallel", "torch._dynamo", "torch.distributed.algorithms")
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def is_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def has_scheduler(optimizer: object) -> bool:
+    return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return type(module).__module__.startswith(_WRAPPERS)
+
+
+def wrapped_by(module: nn.Module) -> list[str]:
+    """The names under which a wrapper holds what it wraps."""
+    return [name for name in _WRAPPED if name in module._modules] if is_wrapper(module) else []
+
+
+def statistics_of(module: nn.Module) -> list[str]:
+    """The buffers that torch's own layers write in every pass."""
+    if isinstance(module, _NormBase):
+        return [name for name in _STATISTICS if name in module._buffers]
+    if isinstance(module, _SpectralNorm):
+        return list(module._buffers)
+    hooks = module._forward_pre_hooks.values()
+    spectral = [h.name for h in hooks if type(h).__name__ == "SpectralNorm"]  # type: ignore[attr-defined]
+    return [f"{name}_{vector}" for name in spectral for vector in "uv"]
+
+
+def kept_by_torch(module: nn.Module) -> set[str]:
+    """The names of its tables and statistics, and of what is made afresh from its parameters."""
+    names = {*_MODULES_OWN, *statistics_of(module)}
+    if isinstance(module, nn.RNNBase):
+        names |= {"_flat_weights", "_flat_weight_refs"}
+    for hook in module._forward_pre_hooks.values():
+        if type(hook).__module__.startswith("torch.nn.utils"):
+            names.add(getattr(hook, "name", None) or getattr(hook, "_tensor_name", ""))
+    return names

@@ -1,0 +1,65 @@
+import pytest
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from paft.compat import tensors
+
+
+def test_a_version_rises_with_a_write_in_place():
+    written, left = torch.zeros(2), torch.zeros(2)
+    written[0] = 1
+    assert tensors.versions([written, left]) == [1, 0]
+
+
+def test_many_tensors_are_added_to_in_one_call():
+    totals = [torch.ones(2), torch.ones(1)]
+    tensors.add_to_each(totals, [torch.ones(2), torch.zeros(1)], alpha=2.0)
+    assert [total.tolist() for total in totals] == [[3, 3], [1]]
+
+
+def test_a_storage_is_known_by_its_id_and_counts_its_users():
+    tensor, other = torch.zeros(4), torch.zeros(4)
+    assert tensors.has_storage_alone(tensor)
+    view = tensor[2:]
+    assert not tensors.has_storage_alone(tensor)
+    assert tensors.storage_id(tensor) == tensors.storage_id(view) != tensors.storage_id(other)
+
+
+def test_a_dtensor_is_taken_apart_and_put_together_without_a_copy(mesh):
+    whole, part = distribute_tensor(torch.ones(4), mesh["dp"], [Shard(0)]), torch.zeros(4)
+    assert tensors.is_dtensor(whole)
+    assert not tensors.is_dtensor(part)
+    made = tensors.dtensor_like(whole, part)
+    assert (made.device_mesh, made.placements) == (whole.device_mesh, whole.placements)
+    assert type(tensors.local(made)) is torch.Tensor
+    assert tensors.local(made).data_ptr() == tensors.local(part).data_ptr() == part.data_ptr()
+
+
+def test_a_collective_under_way_is_waited_for():
+    assert type(tensors.local(AsyncCollectiveTensor(torch.ones(2)))) is torch.Tensor
+
+
+def test_a_slice_of_a_mesh_knows_the_whole(mesh):
+    assert tensors.root_mesh(mesh["tp"]).mesh_dim_names == ("dp", "tp")
+
+
+@pytest.mark.parametrize(
+    ("use", "holds"),
+    [
+        (lambda grad: grad.sum(), True),
+        (lambda grad: grad.mul_(2), False),
+        (lambda grad: grad.data.mul_(2), False),
+        (lambda grad: grad.numpy().fill(0), False),
+        (lambda grad: setattr(grad, "data", grad + 1), False),
+        (lambda grad: setattr(grad, "data", grad.t()), False),
+    ],
+    ids=["read", "in place", "through data", "through numpy", "replaced", "transposed"],
+)
+def test_a_seal_breaks_with_any_write_and_copies_nothing(use, holds):
+    grad = torch.ones(2, 2)
+    address, values = grad.data_ptr(), grad.detach()
+    seal = tensors.Seal(grad, values)
+    use(grad)
+    assert seal.holds(grad, grad.detach()) == holds
+    assert values.data_ptr() == address
