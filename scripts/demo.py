@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from paft.goodput.accounting import account
-from paft.goodput.summary import Report
+from paft.goodput.summary import RunReport
 from paft.text import counted, duration
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
@@ -20,7 +20,7 @@ FAULTS = ["kill:replica=1,step=30", "kill:replica=all,step=70"]
 class Run:
     losses: dict[int, float]
     weight_hash: str
-    report: Report
+    report: RunReport
 
 
 def train(run_dir: Path, faults: list[str]) -> Run:
@@ -52,7 +52,7 @@ def show_losses(calm: Run, stormy: Run) -> None:
     print(f"{'weight hash':>14}{calm.weight_hash:>18}{stormy.weight_hash:>18}")
 
 
-def show_costs(report: Report) -> None:
+def show_costs(report: RunReport) -> None:
     print(f"\nWhat the faults cost, with a step of {duration(report.costs.step_seconds or 0)}:")
     for rolled_back, group in groupby(report.interruptions, lambda loss: loss.rolled_back):
         losses = list(group)

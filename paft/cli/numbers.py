@@ -1,7 +1,9 @@
-"""Numbers as people type them on a command line. Each function is a ``parser=`` for typer."""
+"""Numbers as people type them on a command line, and the options that take them."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
 import typer
 
@@ -14,6 +16,12 @@ _NUMBER = re.compile(
 )
 _SUFFIXES = {"": 1, "K": 1000, "M": 1000**2, "KI": 1024, "MI": 1024**2}
 _LARGEST = 10**15
+
+
+def number(parser: Callable[[str], object], metavar: str, help: str, default: object = "") -> Any:
+    """An option that one of the functions below parses. ``default`` is what its help shows."""
+    shown = f"{default:g}" if isinstance(default, float) else str(default)
+    return typer.Option(parser=parser, metavar=metavar, help=help, show_default=shown or True)
 
 
 def amount(typed: str | float) -> float:

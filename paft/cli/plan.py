@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.numbers import amount, positive_amount, positive_count
+from paft.cli.numbers import amount, number, positive_amount, positive_count
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse
 from paft.fleet.topology.platforms import SPARES
@@ -13,22 +13,19 @@ from paft.text import counted, duration
 
 
 def plan(
-    gpus: Annotated[
-        int, typer.Option(parser=positive_count, metavar="N", help="GPUs that the job trains on.")
-    ],
+    gpus: Annotated[int, number(positive_count, "N", "GPUs that the job trains on.")],
     platform: PlatformName = "clemente",
     replicas: Replicas = None,
     spares: Spares = SPARES,
     reserve_racks: ReserveRacks = None,
     mtbi_gpu_hours: Annotated[
-        float,
-        typer.Option(parser=positive_amount, metavar="H", help="GPU-hours between interruptions."),
+        float, number(positive_amount, "H", "GPU-hours between interruptions.")
     ] = planner.MTBI_GPU_HOURS,
     restart_seconds: Annotated[
-        float, typer.Option(parser=amount, metavar="R", help="How long the job takes to restart.")
+        float, number(amount, "R", "How long the job takes to restart.")
     ] = planner.RESTART_SECONDS,
     save_stall_seconds: Annotated[
-        float, typer.Option(parser=amount, metavar="C", help="How long a checkpoint stalls it.")
+        float, number(amount, "C", "How long a checkpoint stalls it.")
     ] = planner.SAVE_STALL_SECONDS,
     as_json: AsJson = False,
 ) -> None:

@@ -1,13 +1,12 @@
 """``paft report``."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from paft.cli.options import AsJson, RunDir
-from paft.cli.terminal import refuse
+from paft.cli.terminal import print_json, refuse
 
 
 def report(
@@ -19,13 +18,12 @@ def report(
     ] = None,
 ) -> None:
     """Account for a run's time: its goodput, and what each interruption cost."""
-    import msgspec
     from rich.console import Console, Group
 
     from paft.goodput.accounting import account
     from paft.goodput.log import NoRunError, find_run
-    from paft.goodput.views.console import draw_report
     from paft.goodput.views.page import draw_page
+    from paft.goodput.views.tables import draw_report
 
     try:
         run_dir = find_run(run_dir)
@@ -38,6 +36,6 @@ def report(
         except OSError as error:
             refuse(f"cannot write {html}: {error.strerror}; give another --html.")
     if as_json:
-        typer.echo(json.dumps(msgspec.to_builtins(accounts), indent=2))
+        print_json(accounts)
     else:
         Console().print(Group(*draw_report(accounts)))

@@ -1,18 +1,17 @@
 """``paft simulate``: projects a job's goodput on a fleet that fails."""
 
-from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
-from paft.cli.numbers import amount, count, positive_amount, positive_count
+from paft.cli.numbers import amount, count, number, positive_amount, positive_count
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse, tell
 from paft.fleet.topology.platforms import SPARES
 from paft.projection import planner, scenario
+from paft.projection.scenario import Strategy
 from paft.text import counted
 
 if TYPE_CHECKING:
@@ -20,61 +19,51 @@ if TYPE_CHECKING:
     from paft.projection.simulator import Projection
 
 
-class Strategy(StrEnum):
-    restart = "restart"
-    paft = "paft"
-
-
-def _option(parser: Callable[[str], object], metavar: str, help: str, default: object = "") -> Any:
-    shown = f"{default:g}" if isinstance(default, float) else str(default)
-    return typer.Option(parser=parser, metavar=metavar, help=help, show_default=shown or True)
-
-
 def simulate(
     gpus: Annotated[
         int | None,
-        _option(positive_count, "N", "GPUs that the job trains on.", "a trace's, else required"),
+        number(positive_count, "N", "GPUs that the job trains on.", "a trace's, else required"),
     ] = None,
     strategy: Annotated[
         Strategy,
         typer.Option(case_sensitive=False, help="Restart the whole job, or only the replica hit."),
     ] = Strategy.paft,
     days: Annotated[
-        float | None, _option(positive_amount, "D", "How long the job runs.", "30, or a trace's")
+        float | None, number(positive_amount, "D", "How long the job runs.", "30, or a trace's")
     ] = None,
-    seed: Annotated[int, _option(count, "S", "Seed of the random faults.")] = 0,
+    seed: Annotated[int, number(count, "S", "Seed of the random faults.")] = 0,
     runs: Annotated[
-        int | None, _option(positive_count, "N", "Simulations to average.", "until it is precise")
+        int | None, number(positive_count, "N", "Simulations to average.", "until it is precise")
     ] = None,
     mtbi_gpu_hours: Annotated[
         float | None,
-        _option(positive_amount, "H", "GPU-hours between interruptions.", planner.MTBI_GPU_HOURS),
+        number(positive_amount, "H", "GPU-hours between interruptions.", planner.MTBI_GPU_HOURS),
     ] = None,
     evenly_spaced: Annotated[
         bool, typer.Option("--evenly-spaced", help="Space faults evenly, not at random.")
     ] = False,
     repair_hours: Annotated[
-        float | None, _option(amount, "H", "Until a failed slot is a spare again.", 0)
+        float | None, number(amount, "H", "Until a failed slot is a spare again.", 0)
     ] = None,
     rack_mtbi_hours: Annotated[
-        float | None, _option(positive_amount, "H", "Rack-hours between racks' failures.", "never")
+        float | None, number(positive_amount, "H", "Rack-hours between racks' failures.", "never")
     ] = None,
-    rack_repair_hours: Annotated[float, _option(amount, "H", "Until a failed rack is back.")] = 24,
+    rack_repair_hours: Annotated[float, number(amount, "H", "Until a failed rack is back.")] = 24,
     restart_seconds: Annotated[
         float | None,
-        _option(amount, "R", "To restart the job, or a replica.", planner.RESTART_SECONDS),
+        number(amount, "R", "To restart the job, or a replica.", planner.RESTART_SECONDS),
     ] = None,
     stall_seconds: Annotated[
         float | None,
-        _option(amount, "S", "How long a fault stalls paft's survivors.", scenario.STALL_SECONDS),
+        number(amount, "S", "How long a fault stalls paft's survivors.", scenario.STALL_SECONDS),
     ] = None,
     checkpoint_seconds: Annotated[
         float | None,
-        _option(amount, "T", "Training between checkpoints.", "the best; an hour or more for paft"),
+        number(amount, "T", "Training between checkpoints.", "the best; an hour or more for paft"),
     ] = None,
     save_stall_seconds: Annotated[
         float | None,
-        _option(amount, "C", "How long a checkpoint stalls the job.", planner.SAVE_STALL_SECONDS),
+        number(amount, "C", "How long a checkpoint stalls the job.", planner.SAVE_STALL_SECONDS),
     ] = None,
     costs_from: Annotated[
         Path | None,
@@ -89,9 +78,9 @@ def simulate(
     ] = None,
     trace_servers: Annotated[
         int | None,
-        _option(positive_count, "N", "Servers that the trace watched, to scale it to the fleet."),
+        number(positive_count, "N", "Servers that the trace watched, to scale it to the fleet."),
     ] = None,
-    gpus_per_server: Annotated[int, _option(positive_count, "N", "In the trace.")] = 8,
+    gpus_per_server: Annotated[int, number(positive_count, "N", "In the trace.")] = 8,
     plot: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Plot both strategies by cluster size: PNG, SVG or PDF."),
@@ -121,13 +110,13 @@ def simulate(
             raise ValueError("--trace-servers needs --trace.")
         if not gpus:
             raise ValueError("give the size of the job, such as --gpus 32768.")
-        measured = _measured(costs_from, settings)
+        measured = _measured(costs_from, settings) if costs_from else {}
         job = scenario.Scenario(
             gpus,
             planner.layout_for(
                 gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
             ),
-            strategy.value,
+            strategy,
             evenly_spaced=evenly_spaced,
             rack_mtbi_hours=rack_mtbi_hours,
             rack_repair_hours=rack_repair_hours,
@@ -156,12 +145,26 @@ def _flags(values: dict[str, Any]) -> str:
     return ", ".join(f"--{name.replace('_', '-')}" for name in values)
 
 
-def _measured(run_dir: Path | None, given: dict[str, Any]) -> dict[str, Any]:
-    if run_dir is None:
-        return {}
-    from paft.projection.measured import measured_costs
+def _measured(run_dir: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The costs that a real run paid, where none is given."""
+    from paft.goodput.accounting import account
+    from paft.goodput.log import NoRunError
 
-    return {name: cost for name, cost in measured_costs(run_dir).items() if name not in given}
+    try:
+        costs = account(run_dir).costs
+    except NoRunError as error:
+        raise ValueError(f"--costs-from: {error}") from None
+    paid = _given(
+        stall_seconds=costs.stall_seconds,
+        restart_seconds=costs.rejoin_seconds or costs.rollback_seconds,
+        save_stall_seconds=costs.checkpoint_stall_seconds,
+    )
+    if not paid:
+        raise ValueError(
+            f"--costs-from: the run in {run_dir} had no fault and no checkpoint to measure; "
+            "make one with `paft run --inject kill:step=20 ...`."
+        )
+    return {name: cost for name, cost in paid.items() if name not in given}
 
 
 def _plot(job: scenario.Scenario, path: Path, seed: int, runs: int | None) -> "list[Point]":

@@ -1,19 +1,12 @@
 """``paft status``."""
 
 import json
-import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from paft.cli.options import RunDir
 from paft.cli.terminal import refuse
-
-if TYPE_CHECKING:
-    from paft.goodput.status import RunStatus, Watch
-
-_REFRESH_SECONDS = 1.0
 
 
 def status(
@@ -30,16 +23,16 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from paft.goodput.log import NoRunError
-    from paft.goodput.status import Watch
+    from paft.goodput.log import NoRunError, find_run
+    from paft.goodput.status import StatusReader
     from paft.goodput.views.rackmap import draw_status
 
     try:
-        run = Watch(run_dir)
+        run = StatusReader(find_run(run_dir))
     except NoRunError as error:
         refuse(error)
     console = Console()
-    looks = _follow(run) if watch else [run.look()]
+    looks = run.watch() if watch else [run.look()]
     if as_json:
         for look in looks:
             typer.echo(json.dumps(msgspec.to_builtins(look), indent=None if watch else 2))
@@ -50,12 +43,3 @@ def status(
     else:
         for look in looks:
             console.print(draw_status(look), soft_wrap=True, end="\n\n" if watch else "\n")
-
-
-def _follow(run: "Watch") -> Iterator["RunStatus"]:
-    while True:
-        look = run.look()
-        yield look
-        if look.state != "live":
-            return
-        time.sleep(_REFRESH_SECONDS)

@@ -6,16 +6,16 @@ from pathlib import Path
 from paft import events
 from paft.control.store.files import is_live
 from paft.goodput.blame import Blame, Mean
-from paft.goodput.history import History
+from paft.goodput.history import ProductiveTime
 from paft.goodput.log import find_run, precedes_launch, run_state
-from paft.goodput.pace import Pace
-from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, Report
+from paft.goodput.pace import StepPace
+from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, RunReport
 
 MOST_LISTED = 10_000  # interruptions; older ones are only counted
 _LONGEST_TEXT = 1000  # characters of a cause
 
 
-def account(run_dir: Path) -> Report:
+def account(run_dir: Path) -> RunReport:
     """Raises ``NoRunError`` if there is no log."""
     run_dir = find_run(run_dir)
     live = is_live(run_dir)  # asked first, or a run that ends meanwhile would seem to have crashed
@@ -29,25 +29,10 @@ class Accountant:
     """Takes a log's events in order. To look at a run that goes on, close a deep copy."""
 
     def __init__(self, listed: int = MOST_LISTED) -> None:
-        self._pace = Pace()
-        self._books = _Books(listed)
-
-    def add(self, event: events.Event) -> None:
-        for ready, expected in self._pace.push(event):
-            self._books.enter(ready, expected)
-
-    def close(self, now: float | None = None) -> Report:
-        """``now`` is the time, if the run is live."""
-        for ready, expected in self._pace.flush():
-            self._books.enter(ready, expected)
-        return self._books.close(now)
-
-
-class _Books:
-    def __init__(self, listed: int) -> None:
+        self._pace = StepPace()
         self._parts = dict.fromkeys(PART_NAMES, 0.0)
         self._blame = Blame(listed)
-        self._history = History()
+        self._history = ProductiveTime()
         self._launch = events.RunStarted(format=0, command=[], replicas=0, replica_size=0)
         self._outcome: events.Outcome | None = None
         self._exit_code: int | None = None
@@ -66,7 +51,11 @@ class _Books:
         self._held_by_saves = 0.0
         self._saved_at: float | None = None
 
-    def enter(self, event: events.Event, expected: float | None) -> None:
+    def add(self, event: events.Event) -> None:
+        for ready, expected in self._pace.push(event):
+            self._enter(ready, expected)
+
+    def _enter(self, event: events.Event, expected: float | None) -> None:
         if precedes_launch(event):
             return
         if not self._started:
@@ -110,7 +99,7 @@ class _Books:
             state = run_state(False, self._outcome, self._exit_code)
             if state == "done":
                 # Its work stands whatever comes next, and nobody waited for the next launch.
-                self._history, self._booked = History(), self._now
+                self._history, self._booked = ProductiveTime(), self._now
                 self._blame.forget_fresh()
             else:
                 if not self._blame.troubled:
@@ -234,7 +223,10 @@ class _Books:
             self._stall.add(detection + rest)
         return delay
 
-    def close(self, now: float | None) -> Report:
+    def close(self, now: float | None = None) -> RunReport:
+        """``now`` is the time, if the run is live."""
+        for ready, expected in self._pace.flush():
+            self._enter(ready, expected)
         state = run_state(now is not None, self._outcome, self._exit_code)
         if now is not None and state == "live" and self._started:
             self._now = max(self._now, now)
@@ -242,9 +234,9 @@ class _Books:
         self._blame.settle()
         parts = {part: max(seconds, 0.0) for part, seconds in self._parts.items()}
         wall = sum(parts.values())
-        count = sum(tally.count for tally in self._blame.causes.values())
+        count = sum(total.count for total in self._blame.causes.values())
         slot_hours = self._slot_seconds / 3600
-        return Report(
+        return RunReport(
             state=state,
             goodput=parts["productive"] / wall if wall else 0.0,
             wall_seconds=wall,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from paft.events import PLANNED_CAUSES
-from paft.goodput.summary import Interruption, Tally
+from paft.goodput.summary import CauseTotal, Interruption
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Absence:
 class Blame:
     def __init__(self, listed: int) -> None:
         self.interruptions: deque[Interruption] = deque(maxlen=listed)
-        self.causes: defaultdict[str, Tally] = defaultdict(Tally)
+        self.causes: defaultdict[str, CauseTotal] = defaultdict(CauseTotal)
         self.rejoin = Mean()
         self._fresh: list[Interruption] = []  # since the last commit
         self._absent: dict[int, _Absence] = {}

@@ -5,7 +5,7 @@ from bisect import bisect_right
 _EXACT = 2048  # the newest steps; about as many older ones are kept to interpolate between
 
 
-class History:
+class ProductiveTime:
     def __init__(self) -> None:
         self._steps = [0]
         self._totals = [0.0]  # seconds, up to and including each of those steps

@@ -18,7 +18,7 @@ _MOST_HELD = 2000  # events
 Paced = tuple[events.Event, float | None]
 
 
-class Pace:
+class StepPace:
     def __init__(self) -> None:
         # Each with the count of undisturbed steps before it, if it is a disturbed step.
         self._held: deque[tuple[events.Event, int | None]] = deque()

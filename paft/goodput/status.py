@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -9,12 +10,12 @@ import msgspec
 
 from paft import events
 from paft.control.store.files import is_live
-from paft.goodput.log import Tail, find_run, run_state
-from paft.goodput.replicas import ReplicaState, ReplicaStates
+from paft.goodput.log import ReplicaState, ReplicaStates, Tail, run_state
 from paft.goodput.summary import RunState
 from paft.goodput.views.lines import describe
 
 _RECENT = 8  # lines
+_REFRESH_SECONDS = 1.0
 
 
 class ReplicaStatus(msgspec.Struct, frozen=True):
@@ -55,11 +56,12 @@ class RunStatus(msgspec.Struct, frozen=True):
     recent: list[Line]
 
 
-class Standing:
-    """The state of the newest launch, kept up from its events."""
+class StatusReader:
+    """The state of the newest launch, kept up from its log. Each event is read once."""
 
-    def __init__(self) -> None:
-        self.roster = ReplicaStates()
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir, self._tail = run_dir, Tail(run_dir)
+        self.states = ReplicaStates()
         self.slots: dict[str, events.SlotChanged] = {}
         self._recent: deque[Line] = deque(maxlen=_RECENT)
         self._step = 0
@@ -73,11 +75,17 @@ class Standing:
         self._outcome: events.Outcome | None = None
         self._exit_code: int | None = None
 
-    def add(self, event: events.Event) -> None:
+    def read(self) -> Iterator[events.Event]:
+        """Take in the events that are new, and pass them on."""
+        for event in self._tail.read():
+            self._add(event)
+            yield event
+
+    def _add(self, event: events.Event) -> None:
         if isinstance(event, events.Committed):
             self._step, self._commit, self._waiting_for = event.step, event, None
             return
-        self.roster.add(event)
+        self.states.add(event)
         if line := describe(event):
             self._recent.append(Line(event.time, line))
         match event:
@@ -96,8 +104,18 @@ class Standing:
             case events.RunEnded():
                 self._exit_code = event.exit_code
 
-    def status(self, live: bool, now: float) -> RunStatus:
-        state = run_state(live, self._outcome, self._exit_code)
+    def watch(self) -> Iterator[RunStatus]:
+        """Look again and again, until the run ends."""
+        while (look := self.look()).state == "live":
+            yield look
+            time.sleep(_REFRESH_SECONDS)
+        yield look
+
+    def look(self) -> RunStatus:
+        live = is_live(self._run_dir)
+        for event in self._tail.read():
+            self._add(event)
+        state, now = run_state(live, self._outcome, self._exit_code), time.time()
         live = state == "live"
         return RunStatus(
             state=state,
@@ -108,7 +126,7 @@ class Standing:
             waiting_for=self._waiting_for if live else None,
             replicas=[
                 ReplicaStatus(number, each.state if live else "ended", each.restarts, each.slots)
-                for number, each in sorted(self.roster.replicas.items())
+                for number, each in sorted(self.states.replicas.items())
             ],
             racks=self._racks(),
             recent=list(self._recent),
@@ -125,18 +143,3 @@ class Standing:
             )
             for (rack, building), slots in groupby(ordered, lambda s: (s.rack, s.building))
         ]
-
-
-class Watch:
-    """Looks at a run again and again, reading each event once. Raises ``NoRunError``."""
-
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir = find_run(run_dir)
-        self._tail = Tail(self._run_dir)
-        self._standing = Standing()
-
-    def look(self) -> RunStatus:
-        live = is_live(self._run_dir)
-        for event in self._tail.read():
-            self._standing.add(event)
-        return self._standing.status(live, time.time())

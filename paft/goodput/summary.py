@@ -1,6 +1,6 @@
 """What the accounting of a run comes to. ``paft report --json`` prints these records."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -18,18 +18,11 @@ Part = Literal[
     "between_launches",
     "under_way",
 ]
-PART_NAMES: dict[Part, str] = {
+PART_NAMES: dict[Part, str] = {part: part.replace("_", " ") for part in get_args(Part)} | {
     "productive": "productive steps",
     "startup": "start-up",
-    "detection": "detection",
-    "retry": "retry",
     "short_handed": "running short-handed",
-    "healing": "healing",
-    "rollback": "rollback",
-    "lost_work": "lost work",
     "checkpoint": "checkpoint stalls",
-    "ending": "ending",
-    "between_launches": "between launches",
     "under_way": "step under way",
 }
 RunState = Literal["live", "done", "preempted", "stopped", "failed", "crashed"]
@@ -49,7 +42,7 @@ class Interruption(msgspec.Struct):
     rolled_back: bool = False
 
 
-class Tally(msgspec.Struct):
+class CauseTotal(msgspec.Struct):
     count: int = 0
     cost_seconds: float = 0.0
 
@@ -66,7 +59,7 @@ class Costs(msgspec.Struct, frozen=True):
     startup_seconds: float | None = None  # for each launch
 
 
-class Report(msgspec.Struct, frozen=True):
+class RunReport(msgspec.Struct, frozen=True):
     state: RunState
     goodput: float
     wall_seconds: float
@@ -87,7 +80,7 @@ class Report(msgspec.Struct, frozen=True):
     slot_hours: float
     mtbi_slot_hours: float | None
     costs: Costs
-    causes: dict[str, Tally]  # every interruption, by cause
+    causes: dict[str, CauseTotal]  # every interruption, by cause
     interruptions_omitted: int  # the oldest, when there are too many to list
     interruptions: list[Interruption]
 

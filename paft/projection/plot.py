@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 
@@ -35,7 +34,7 @@ def scaled(scenario: Scenario) -> Iterator[Scenario]:
             reserve = -(-layout.reserve_racks * replicas // layout.replicas)
             other = layout_for(gpus, replicas=replicas, spares=layout.spares, reserve_racks=reserve)
             sized = replace(scenario, gpus=gpus, layout=other)
-        for strategy in get_args(Strategy):
+        for strategy in Strategy:
             yield replace(sized, strategy=strategy)
 
 

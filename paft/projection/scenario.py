@@ -1,7 +1,7 @@
 """What a simulation assumes: the job, its failures and what each one costs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from enum import StrEnum
 
 from paft.fleet.topology.layout import Layout
 from paft.projection import planner
@@ -9,10 +9,14 @@ from paft.projection.planner import DAY, HOUR
 from paft.projection.trace import Trace
 from paft.text import counted
 
-Strategy = Literal["restart", "paft"]
 STALL_SECONDS = 10.0  # an assumption
 MAX_FAULTS = 1_000_000
 MAX_REPLICAS = 2**18
+
+
+class Strategy(StrEnum):
+    restart = "restart"
+    paft = "paft"
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Scenario:
 
     gpus: int
     layout: Layout
-    strategy: Strategy = "paft"
+    strategy: Strategy = Strategy.paft
     days: float = 30.0
     mtbi_gpu_hours: float = planner.MTBI_GPU_HOURS
     evenly_spaced: bool = False

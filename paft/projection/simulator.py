@@ -11,7 +11,6 @@ import simpy
 
 from paft.fleet.topology.placement import Fleet
 from paft.projection.planner import DAY, HOUR
-from paft.projection.progress import Progress, Seconds
 from paft.projection.scenario import Scenario
 from paft.projection.trace import Trace
 
@@ -42,18 +41,60 @@ class Projection(msgspec.Struct, frozen=True):
     assumptions: list[str]
 
 
+class Seconds(msgspec.Struct):
+    """The parts of the wall time. They add up to it."""
+
+    useful: float = 0.0
+    lost_work: float = 0.0
+    checkpoint_stalls: float = 0.0
+    fault_stalls: float = 0.0
+    short_handed: float = 0.0
+    restarting: float = 0.0
+    waiting_for_slots: float = 0.0
+
+
+class SimulatedTime:
+    """Checkpoints are arithmetic and not events, so that short intervals cost nothing."""
+
+    def __init__(self, interval: float, save_stall: float) -> None:
+        self.seconds = Seconds()
+        self._interval = interval
+        self._cycle = interval + save_stall
+        self._into_cycle = 0.0
+        self._unsaved = 0.0
+
+    def run(self, seconds: float, speed: float) -> None:
+        """Train for so long at that share of full speed, saving whenever a checkpoint is due."""
+        training = seconds
+        if self._interval:
+            before = min(self._into_cycle, self._interval)
+            saves, self._into_cycle = divmod(self._into_cycle + seconds, self._cycle)
+            since_save = min(self._into_cycle, self._interval)
+            training = saves * self._interval + since_save - before
+            self._unsaved = speed * since_save if saves else self._unsaved + speed * training
+        self.seconds.useful += speed * training
+        self.seconds.short_handed += (1 - speed) * training
+        if self._cycle > self._interval:
+            self.seconds.checkpoint_stalls += seconds - training
+
+    def roll_back(self) -> None:
+        self.seconds.useful -= self._unsaved
+        self.seconds.lost_work += self._unsaved
+        self._unsaved = self._into_cycle = 0.0
+
+
 class Simulation:
     """One run. The strategies differ in one rule: whether the job goes on without a replica."""
 
     def __init__(self, scenario: Scenario, rng: random.Random) -> None:
-        self.faults = self.interruptions = self.rollbacks = 0
+        self.counts: Counter[str] = Counter()  # of faults, interruptions and rollbacks
         self.work = scenario.layout.all_racks // 4
         self._scenario = scenario
         self._layout = scenario.layout
         self._rng = rng
         self._env = simpy.Environment()
         self._fleet: Fleet[int] = Fleet(scenario.layout)  # each replica is its own holder
-        self._progress = Progress(scenario.interval, scenario.save_stall_seconds)
+        self._time = SimulatedTime(scenario.interval, scenario.save_stall_seconds)
         self._outages: Counter[str] = Counter()  # a slot is repaired when its last one ends
         self._restarting: dict[int, simpy.Event] = {}
         self._waiting: dict[int, None] = {}  # for slots, in order of arrival
@@ -69,11 +110,11 @@ class Simulation:
         if scenario.warm_up:
             self._env.run(until=scenario.warm_up)
             self._account()
-            self._progress.seconds = Seconds()
-            self.faults = self.interruptions = self.rollbacks = 0
+            self._time.seconds = Seconds()
+            self.counts.clear()
         self._env.run(until=scenario.warm_up + scenario.days * DAY)
         self._account()
-        return self._progress.seconds
+        return self._time.seconds
 
     def _fail_slots(self) -> Process:
         scenario, rng, gap = self._scenario, self._rng, self._scenario.gap
@@ -100,20 +141,20 @@ class Simulation:
 
     def _fail(self, slots: list[str], seconds: float) -> None:
         self._account()
-        self.faults += 1
+        self.counts["faults"] += 1
         self.work += len(slots)
         self._outages.update(slots)
         # Faults here are independent, so a slot's past says nothing and none is retired.
         hit = self._fleet.fail(*slots, count=False)
-        self.interruptions += bool(hit)
+        self.counts["interruptions"] += bool(hit)
         before = self._speed()
         for replica in hit:
             self._restarting.pop(replica, None)
             if not self._start(replica):
                 self._waiting[replica] = None
         if before and not self._speed():
-            self.rollbacks += 1
-            self._progress.roll_back()
+            self.counts["rollbacks"] += 1
+            self._time.roll_back()
             self._stalled_until = 0.0
         elif self._speed() < before:
             self._stalled_until = self._env.now + self._scenario.stall_seconds
@@ -151,11 +192,11 @@ class Simulation:
 
     def _account(self) -> None:
         """Book the time since the last change, before the next is made."""
-        elapsed, seconds = self._env.now - self._accounted, self._progress.seconds
+        elapsed, seconds = self._env.now - self._accounted, self._time.seconds
         if speed := self._speed():
             stalled = min(elapsed, max(0.0, self._stalled_until - self._accounted))
             seconds.fault_stalls += stalled
-            self._progress.run(elapsed - stalled, speed)
+            self._time.run(elapsed - stalled, speed)
         elif self._waiting:
             seconds.waiting_for_slots += elapsed
         else:
@@ -173,23 +214,16 @@ def simulate(
     wall = scenario.days * DAY
     goodputs: list[float] = []
     shares: Counter[str] = Counter()
-    faults = interruptions = rollbacks = work = 0
-    while True:
-        simulation = Simulation(scenario, random.Random(f"{seed}/{len(goodputs)}"))
+    counts: Counter[str] = Counter()
+    work = 0
+    for done in range(1, (runs or MOST_RUNS) + 1):
+        simulation = Simulation(scenario, random.Random(f"{seed}/{done - 1}"))
         seconds = simulation.run()
         goodputs.append(seconds.useful / wall)
         shares.update(msgspec.structs.asdict(seconds))
-        faults += simulation.faults
-        interruptions += simulation.interruptions
-        rollbacks += simulation.rollbacks
+        counts.update(simulation.counts)
         work += simulation.work
-        done = len(goodputs)
-        if runs:
-            enough = done >= runs
-        else:
-            enough = done >= MOST_RUNS or work >= MOST_WORK
-            enough = enough or _precise(goodputs, faults, standard_error)
-        if enough:
+        if not runs and (work >= MOST_WORK or _precise(goodputs, counts["faults"], standard_error)):
             break
     return Projection(
         goodput=max(0.0, statistics.fmean(goodputs)),
@@ -200,9 +234,9 @@ def simulate(
         replicas=scenario.layout.replicas,
         days=scenario.days,
         runs=done,
-        faults=faults / done,
-        interruptions=interruptions / done,
-        rollbacks=rollbacks / done,
+        faults=counts["faults"] / done,
+        interruptions=counts["interruptions"] / done,
+        rollbacks=counts["rollbacks"] / done,
         shares={part: max(0.0, total / wall / done) for part, total in shares.items()},
         assumptions=scenario.assumptions(),
     )

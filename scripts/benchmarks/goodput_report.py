@@ -20,7 +20,7 @@ import msgspec
 
 from paft import events
 from paft.goodput.accounting import account
-from paft.goodput.summary import Report
+from paft.goodput.summary import RunReport
 
 PAFT = [sys.executable, "-m", "paft"]
 
@@ -41,7 +41,7 @@ def work(steps: int, checkpoint_dir: str) -> None:
             optimizer.step()
 
 
-def train(run_dir: Path, steps: int, faults: list[str]) -> tuple[float, Report]:
+def train(run_dir: Path, steps: int, faults: list[str]) -> tuple[float, RunReport]:
     options = ["--replicas", "3", "--run-dir", str(run_dir), *(f"--inject={f}" for f in faults)]
     script = [__file__, f"--steps={steps}", f"--work={run_dir / 'checkpoints'}"]
     start = time.monotonic()

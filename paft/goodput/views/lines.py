@@ -18,12 +18,12 @@ def describe(event: events.Event) -> str | None:
     return printable(line) if line else None
 
 
-def describe_cause(cause: events.Cause) -> str:
+def _cause(cause: events.Cause) -> str:
     """Such as ``rank 0 on slot 0/1: SIGKILL``."""
     where = [f"rank {cause.rank}"] if cause.rank is not None else []
     where += [f"slot {cause.slot}"] if cause.slot is not None else []
     text = shortened(cause.text.strip() or cause.kind, _LONGEST_CAUSE)
-    return printable(f"{' on '.join(where)}: {text}" if where else text)
+    return f"{' on '.join(where)}: {text}" if where else text
 
 
 def _line(event: events.Event) -> str | None:
@@ -42,9 +42,7 @@ def _line(event: events.Event) -> str | None:
             return _began(event)
         case events.ReplicaLost():
             verb = "left" if event.cause.kind in events.PLANNED_CAUSES else "lost"
-            return (
-                f"{_at(event.step)}replica {event.replica} {verb} ({describe_cause(event.cause)})"
-            )
+            return f"{_at(event.step)}replica {event.replica} {verb} ({_cause(event.cause)})"
         case events.Retried():
             replicas = counted(event.replicas, "replica")
             return f"{_at(event.step)}retried on {replicas} in {duration(event.seconds)}"

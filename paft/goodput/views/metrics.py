@@ -1,20 +1,18 @@
 """Serves a live run's accounts to Prometheus."""
 
-from __future__ import annotations
-
 import copy
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, get_args
+from typing import TYPE_CHECKING, get_args
 
 from paft.events import SlotState
 from paft.goodput.accounting import Accountant
-from paft.goodput.log import Tail
-from paft.goodput.replicas import ReplicaState
-from paft.goodput.status import Standing
+from paft.goodput.log import ReplicaState
+from paft.goodput.status import StatusReader
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -24,67 +22,52 @@ class MetricsError(Exception):
     """The metrics cannot be served."""
 
 
-def serve(run_dir: Path, port: int) -> MetricsServer:
-    """Serve on loopback from a thread, until ``close``. The log need not exist yet."""
-    return MetricsServer(run_dir, port)
-
-
-class MetricsServer:
-    def __init__(self, run_dir: Path, port: int) -> None:
-        try:
-            import prometheus_client
-        except ImportError:
-            raise MetricsError(
-                "--metrics-port needs prometheus-client; run `pip install prometheus-client`."
-            ) from None
-        if not 0 <= port <= 65535:
-            raise MetricsError(f"--metrics-port {port} is not a port; give one up to 65535.")
-        registry = prometheus_client.CollectorRegistry()
-        registry.register(_Collector(run_dir))
-        try:
-            self._server, self._thread = prometheus_client.start_http_server(
-                port, "127.0.0.1", registry
-            )
-        except OSError as error:
-            raise MetricsError(
-                f"cannot serve metrics on port {port}: {error.strerror}; "
-                "choose another --metrics-port."
-            ) from None
-        except RuntimeError as error:  # its thread
-            raise MetricsError(f"cannot serve metrics: {error}; raise `ulimit -u`.") from None
-        self.port = self._server.server_port
-
-    def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
-        self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+@contextmanager
+def serve(run_dir: Path, port: int) -> Iterator[int]:
+    """Serve on loopback from a thread, and give the port. The log need not exist yet."""
+    try:
+        import prometheus_client
+    except ImportError:
+        raise MetricsError(
+            "--metrics-port needs prometheus-client; run `pip install prometheus-client`."
+        ) from None
+    if not 0 <= port <= 65535:
+        raise MetricsError(f"--metrics-port {port} is not a port; give one up to 65535.")
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(_Collector(run_dir))
+    try:
+        server, thread = prometheus_client.start_http_server(port, "127.0.0.1", registry)
+    except OSError as error:
+        raise MetricsError(
+            f"cannot serve metrics on port {port}: {error.strerror}; choose another --metrics-port."
+        ) from None
+    except RuntimeError as error:  # its thread
+        raise MetricsError(f"cannot serve metrics: {error}; raise `ulimit -u`.") from None
+    try:
+        yield server.server_port
+    finally:
+        server.shutdown()
+        server.server_close()
+        thread.join()
 
 
 class _Collector:
     """Reads on in the log at each scrape, so that it costs nothing in between."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._tail = Tail(run_dir)
         self._accountant = Accountant(listed=0)
-        self._standing = Standing()
+        self._status = StatusReader(run_dir)
         self._lock = threading.Lock()  # each scrape has its own thread
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         with self._lock:
-            for event in self._tail.read():
+            for event in self._status.read():
                 self._accountant.add(event)
-                self._standing.add(event)
             report = copy.deepcopy(self._accountant).close(time.time())
-            replicas = Counter(each.state for each in self._standing.roster.replicas.values())
-            slots = Counter(each.state for each in self._standing.slots.values())
+            replicas = Counter(each.state for each in self._status.states.replicas.values())
+            slots = Counter(each.state for each in self._status.slots.values())
 
         yield GaugeMetricFamily("paft_goodput", "Productive over wall time", report.goodput)
         yield GaugeMetricFamily("paft_step", "The newest committed step", report.step)
@@ -103,8 +86,8 @@ class _Collector:
             yield CounterMetricFamily(f"paft_{name}", text, value)
 
         causes = CounterMetricFamily("paft_interruptions", "Interruptions", labels=["cause"])
-        for cause, tally in report.causes.items():
-            causes.add_metric([cause], tally.count)
+        for cause, total in report.causes.items():
+            causes.add_metric([cause], total.count)
         yield causes
 
         # The parts are gauges, as a rollback moves time from productive to lost_work.

@@ -1,5 +1,6 @@
 """A report as one page that needs no script and fetches nothing."""
 
+import shlex
 import time
 from collections.abc import Sequence
 from html import escape
@@ -7,16 +8,15 @@ from importlib.resources import files
 from pathlib import Path
 
 from paft import events
-from paft.goodput.summary import PART_NAMES, Report
-from paft.goodput.timeline import Timeline
+from paft.goodput.summary import PART_NAMES, RunReport
 from paft.goodput.views import tables
-from paft.goodput.views.chart import draw_timeline
+from paft.goodput.views.timeline import Timeline, draw_timeline
 from paft.text import duration, printable
 
 _MOST_ROWS = 200
 
 
-def draw_page(report: Report, run_dir: Path) -> str:
+def draw_page(report: RunReport, run_dir: Path) -> str:
     name = escape(printable(run_dir.resolve().name))
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(report.started))
     interruptions = "<p>None.</p>"
@@ -34,7 +34,7 @@ def draw_page(report: Report, run_dir: Path) -> str:
 <body>
 <header>
 <h1>{name}</h1>
-<p><code>{escape(tables.command(report))}</code></p>
+<p><code>{escape(printable(shlex.join(report.command)))}</code></p>
 <p>Started {started}; {escape(tables.headline(report))}</p>
 </header>
 {_figures(report)}
@@ -52,7 +52,7 @@ def draw_page(report: Report, run_dir: Path) -> str:
 """
 
 
-def _figures(report: Report) -> str:
+def _figures(report: RunReport) -> str:
     figures = {
         "goodput": f"{report.goodput:.1%}",
         "wall time": duration(report.wall_seconds),
@@ -66,7 +66,7 @@ def _figures(report: Report) -> str:
     return f'<dl class="figures">{tiles}</dl>'
 
 
-def _parts(report: Report) -> str:
+def _parts(report: RunReport) -> str:
     shown = tables.shown_parts(report)
     bar = "".join(
         f'<i class="{part}" style="flex: {report.parts[part] / report.wall_seconds:.5f}" '

@@ -54,8 +54,8 @@ def _replicas(replicas: list[ReplicaStatus]) -> list[Text]:
     if not replicas:
         return []
     states = Counter(replica.state for replica in replicas)
-    tally = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
-    lines = [Text(f"{counted(len(replicas), 'replica')}: {tally}")]
+    counts = ", ".join(f"{count:,} {state}" for state, count in states.most_common())
+    lines = [Text(f"{counted(len(replicas), 'replica')}: {counts}")]
     shown = sorted(replicas, key=lambda replica: replica.state == "training")[:_MOST_ROWS]
     for replica in sorted(shown, key=lambda replica: replica.replica):
         restarts = f"; {counted(replica.restarts, 'restart')}" if replica.restarts else ""

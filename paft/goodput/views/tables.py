@@ -1,12 +1,17 @@
-"""A report as rows of words, which the terminal and the page both show."""
+"""A report as tables of text, and those on the terminal. The page shows them too."""
 
-import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from paft.goodput.summary import PART_NAMES, Interruption, Part, Report
+import rich.table
+from rich.console import RenderableType
+from rich.text import Text
+
+from paft.goodput.summary import PART_NAMES, Interruption, Part, RunReport
 from paft.text import counted, duration, name_replicas, printable, shortened
 
 _FEW_STEPS = 5
+_MOST_ROWS = 30  # of interruptions, on the terminal
 _LONGEST_TEXT = 200  # characters
 _ONLY_IF_ANY: tuple[Part, ...] = ("between_launches", "under_way")
 
@@ -14,35 +19,31 @@ _ONLY_IF_ANY: tuple[Part, ...] = ("between_launches", "under_way")
 @dataclass(frozen=True)
 class Table:
     headings: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     prose: tuple[int, ...]  # the columns that are not numbers
     note: str = ""
 
 
-def headline(report: Report) -> str:
+def headline(report: RunReport) -> str:
     launches = f", in {report.launches} launches" if report.launches > 1 else ""
     replicas = name_replicas(report.replicas, report.replica_size)
     return f"{report.state}, at step {report.step:,}, with {replicas}{launches}"
 
 
-def command(report: Report) -> str:
-    return printable(shlex.join(report.command))
-
-
-def mtbi(report: Report) -> str | None:
+def mtbi(report: RunReport) -> str | None:
     hours = report.mtbi_slot_hours
     if hours is None:
         return None
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
 
-def shown_parts(report: Report) -> list[Part]:
+def shown_parts(report: RunReport) -> list[Part]:
     return [part for part, seconds in report.parts.items() if seconds or part not in _ONLY_IF_ANY]
 
 
-def parts_table(report: Report) -> Table:
+def parts_table(report: RunReport) -> Table:
     timed = [(PART_NAMES[part], report.parts[part]) for part in shown_parts(report)]
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (name, duration(seconds), f"{seconds / (report.wall_seconds or 1):.1%}")
         for name, seconds in [*timed, ("wall time", report.wall_seconds)]
     ]
@@ -53,7 +54,7 @@ def parts_table(report: Report) -> Table:
     return Table(("part", "time", "share"), rows, (0,), note)
 
 
-def costs_table(report: Report) -> Table:
+def costs_table(report: RunReport) -> Table:
     costs = report.costs
     means = {
         "an undisturbed step": costs.step_seconds,
@@ -62,21 +63,19 @@ def costs_table(report: Report) -> Table:
         "a rollback, without lost work": costs.rollback_seconds,
         "the stall of a checkpoint": costs.checkpoint_stall_seconds,
     }
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (name, "-" if seconds is None else duration(seconds)) for name, seconds in means.items()
     ]
     return Table(("of", "time"), rows, (0,))
 
 
-def causes_table(report: Report) -> Table:
-    tallies = sorted(report.causes.items(), key=lambda item: -item[1].cost_seconds)
-    rows: list[tuple[str, ...]] = [
-        (cause, f"{tally.count:,}", duration(tally.cost_seconds)) for cause, tally in tallies
-    ]
+def causes_table(report: RunReport) -> Table:
+    totals = sorted(report.causes.items(), key=lambda item: -item[1].cost_seconds)
+    rows = [(cause, f"{total.count:,}", duration(total.cost_seconds)) for cause, total in totals]
     return Table(("cause", "interruptions", "cost"), rows, (0,))
 
 
-def interruptions_table(report: Report, most: int) -> Table:
+def interruptions_table(report: RunReport, most: int) -> Table:
     rows = [_row(loss) for loss in report.interruptions[-most:]]
     note = ""
     if report.interruption_count > len(rows):
@@ -96,3 +95,35 @@ def _row(loss: Interruption) -> tuple[str, ...]:
         "-" if loss.rejoin_seconds is None else duration(loss.rejoin_seconds),
         printable(f"{loss.cause}: {text}") + (f" ({', '.join(notes)})" if notes else ""),
     )
+
+
+def draw_report(report: RunReport) -> Iterator[RenderableType]:
+    """Every cell is a ``Text``, so that rich reads no markup in what workers wrote."""
+    yield Text(f"goodput {report.goodput:.1%} over {duration(report.wall_seconds)}", "bold")
+    yield Text(headline(report))
+    yield from _draw(parts_table(report))
+    yield Text()
+    if not report.causes:
+        yield Text("no interruptions", "bold")
+        return
+    count = counted(report.interruption_count, "interruption")
+    yield Text(f"{count}; MTBI {mtbi(report)} slot-hours", "bold")
+    if len(report.causes) > 1:
+        yield from _draw(causes_table(report))
+    yield from _draw(interruptions_table(report, _MOST_ROWS))
+
+
+def _draw(table: Table) -> Iterator[RenderableType]:
+    drawn = rich.table.Table(box=None, pad_edge=False, header_style="dim")
+    for column, heading in enumerate(table.headings):
+        last = column == len(table.headings) - 1
+        prose = column in table.prose
+        drawn.add_column(
+            heading, justify="left" if prose else "right", no_wrap=not last, overflow="fold"
+        )
+    for row in table.rows:
+        drawn.add_row(*map(Text, row))
+    yield Text()
+    yield drawn
+    if table.note:
+        yield Text(table.note, "dim")

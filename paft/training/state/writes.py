@@ -27,7 +27,7 @@ class WriteReport(msgspec.Struct, array_like=True):
     writes: bytes
 
 
-class Written(NamedTuple):
+class RunWrite(NamedTuple):
     run: Run
     member: int
     value: Value
@@ -41,7 +41,7 @@ class Writes:
         self._state, self._exact = state, exact
         self._digest = state.tracker.digest
         self._own: dict[Key, list[tuple[Run, Value, bool]]] = {}
-        self._all: dict[Key, list[Written]] = {}
+        self._all: dict[Key, list[RunWrite]] = {}
         self._bases: dict[Key, Sequence[Value]] = {}  # by member, where theirs differed
         self._source = 0
         self._tried: set[tuple[Key, Pair]] = set()
@@ -76,7 +76,9 @@ class Writes:
         self._all, self._bases, self._tried, self.corrupt = {}, {}, set(), {}
         for member, note in enumerate(heard):
             for key, own in image.from_bytes(note.writes).items() if note.writes else ():
-                writes = (Written(run, member, Value(*value), undone) for run, value, undone in own)
+                writes = (
+                    RunWrite(run, member, Value(*value), undone) for run, value, undone in own
+                )
                 self._all.setdefault(key, []).extend(writes)
         for written in self._all.values():
             written.sort(key=lambda each: each.run)
@@ -124,7 +126,7 @@ class Writes:
             values[key] = self._merged(key, self._all[key])
         self._state.put(values)
 
-    def _merged(self, key: Key, written: Sequence[Written]) -> Value:
+    def _merged(self, key: Key, written: Sequence[RunWrite]) -> Value:
         chosen = written[-1 if key in self._only_last else 0]
         form = chosen.value.form
         if not all(each.undone for each in written):
@@ -148,7 +150,7 @@ class Writes:
     def _base(self, key: Key, member: int) -> Form:
         return (self._bases[key][member] if key in self._bases else self._state.value(key)).form
 
-    def _results(self, key: Key, written: Sequence[Written]) -> dict[Rule, Form]:
+    def _results(self, key: Key, written: Sequence[RunWrite]) -> dict[Rule, Form]:
         """What each rule that may hold would make of these."""
         base = self._base(key, self._source)
         writes = [Write(self._base(key, each.member), each.value.form) for each in written]

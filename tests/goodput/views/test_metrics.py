@@ -11,8 +11,8 @@ from paft.goodput.views.metrics import MetricsError, serve
 from tests.goodput.logs import Log
 
 
-def scrape(server):
-    connection = HTTPConnection("127.0.0.1", server.port, timeout=30)
+def scrape(port):
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
     connection.request("GET", "/metrics")
     text = connection.getresponse().read().decode()
     connection.close()
@@ -21,15 +21,15 @@ def scrape(server):
 
 
 def test_scrapes_follow_the_log_from_before_it_exists(tmp_path):
-    with serve(tmp_path, 0) as server:
-        assert scrape(server)["paft_step",] == 0
+    with serve(tmp_path, 0) as port:
+        assert scrape(port)["paft_step",] == 0
         log = Log(tmp_path)
         log.now = time.time() - 100
         log.launch().slot("0/3", "spare").commit(count=10)
         log.lose(1).commit(3, replicas=2, retries=1)
-        first = scrape(server)
+        first = scrape(port)
         log.lose(0).lose(2).begin(5, after=1)
-        second = scrape(server)
+        second = scrape(port)
     assert first["paft_interruptions_total", "killed"] == first["paft_retried_steps_total",] == 1
     assert first["paft_time_seconds", "retry"] == pytest.approx(2)
     assert first["paft_replicas", "training"] == 2
@@ -46,20 +46,20 @@ def test_it_listens_on_loopback_only_and_leaves_nothing_behind(tmp_path):
         return [s.laddr.ip for s in sockets if s.status == "LISTEN" and s.laddr.port == port]
 
     threads = set(threading.enumerate())
-    with serve(tmp_path, 0) as server:
-        assert addresses(server.port) == ["127.0.0.1"]
-    assert addresses(server.port) == []
+    with serve(tmp_path, 0) as port:
+        assert addresses(port) == ["127.0.0.1"]
+    assert addresses(port) == []
     assert set(threading.enumerate()) <= threads
 
 
 def test_a_port_that_is_taken_or_impossible_is_refused_by_number(tmp_path):
-    with serve(tmp_path, 0) as server, pytest.raises(MetricsError, match=f"{server.port}.*in use"):
-        serve(tmp_path, server.port)
+    with serve(tmp_path, 0) as port, pytest.raises(MetricsError, match=f"{port}.*in use"):
+        serve(tmp_path, port).__enter__()
     with pytest.raises(MetricsError, match="70000 is not a port"):
-        serve(tmp_path, 70_000)
+        serve(tmp_path, 70_000).__enter__()
 
 
 def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(MetricsError, match="pip install prometheus-client"):
-        serve(tmp_path, 0)
+        serve(tmp_path, 0).__enter__()

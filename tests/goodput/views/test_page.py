@@ -4,9 +4,8 @@ from xml.etree import ElementTree
 
 from paft import events
 from paft.goodput.accounting import account
-from paft.goodput.timeline import Shade, Timeline
-from paft.goodput.views.chart import draw_timeline
 from paft.goodput.views.page import draw_page
+from paft.goodput.views.timeline import Shade, Timeline, draw_timeline
 from tests.goodput.logs import Log, with_a_kill
 
 MARKUP = '</title></svg><script src="x.js">alert(1)</script> & "so on"'

@@ -1,19 +1,39 @@
-"""The timeline as an SVG picture, which stands alone or in the page."""
+"""A run as an SVG picture, over a fixed number of columns, so that its size is not the log's."""
 
 import math
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from html import escape
 
-from paft.goodput.summary import Report
-from paft.goodput.timeline import COLUMNS, Shade, Timeline
+from paft import events
+from paft.goodput.log import ReplicaStates, precedes_launch
+from paft.goodput.summary import RunReport
 from paft.text import duration, printable
 
+COLUMNS = 1024
+_MOST_LANES = 512  # beyond that, neighbours share a lane
 _LEFT, _RIGHT, _TOP = 96, 24, 44
 _CURVE = 130  # the height of the curve of steps
 _MOST_RUNS = 12_000  # of one shade in one lane; beyond that, columns are merged
 _MARK_COLUMNS = 4  # of the interruptions in so many columns, the costliest gets a mark
 _RUN = re.compile(rb"([^\0])\1*", re.DOTALL)
+
+
+class Shade(IntEnum):
+    """Where two meet in a column the later here is shown, so that no brief fault is hidden."""
+
+    BLANK = 0
+    TRAINING = 1
+    LOST = 2
+    STARTING = 3
+    HEALING = 4
+    DOWN = 5
+
+
+_RAISE_TO = [bytes(max(old, shade) for old in range(256)) for shade in Shade]
+_LOSE = bytes.maketrans(bytes([Shade.TRAINING]), bytes([Shade.LOST]))
 _SHADES = {
     Shade.TRAINING: ("training", "#4c9f8b"),
     Shade.STARTING: ("starting", "#f0b84a"),
@@ -35,7 +55,87 @@ _STYLE = """
 """
 
 
-def draw_timeline(report: Report, timeline: Timeline) -> str:
+class Timeline:
+    def __init__(self, report: RunReport, log: Iterable[events.Event]) -> None:
+        self.seconds = max(report.ended - report.started, 1e-3)
+        self.replicas_a_lane = max(math.ceil(report.replicas / _MOST_LANES), 1)
+        self.lanes: defaultdict[int, bytearray] = defaultdict(lambda: bytearray(COLUMNS))
+        self.steps: dict[int, int] = {}  # by column, the step at its end, where that changed
+        self.lowest_step: int | None = None
+        self.checkpoints: set[int] = set()  # columns
+        self._started = self._now = report.started
+        self._states = ReplicaStates()
+        self._since: dict[int, tuple[float, Shade]] = {}
+        self._kept = 0  # the work before this column belongs to a launch that was done
+        self._outcome: events.Outcome | None = None
+        for event in log:
+            if event.time > report.ended:
+                break  # a live run has gone on since the report
+            if not precedes_launch(event):
+                self._add(event)
+        self._paint_all(report.ended)
+
+    def column(self, time: float) -> int:
+        return min(max(int((time - self._started) / self.seconds * COLUMNS), 0), COLUMNS - 1)
+
+    def _add(self, event: events.Event) -> None:
+        before = self._now
+        self._now = now = max(before, event.time)
+        match event:
+            case events.Committed():
+                self.steps[self.column(now)] = event.step
+                return
+            case events.RunStarted():
+                self._paint_all(before)
+                self._since.clear()
+                if self._outcome == "done":
+                    self._kept = self.column(now)
+                self._outcome = None
+            case events.Began():
+                if self.lowest_step is None or event.step < self.lowest_step:
+                    self.lowest_step = event.step
+                self._undo(event.step)
+                self.steps[self.column(now)] = event.step
+            case events.Healed():
+                self._paint(event.replica, now - event.seconds, now, Shade.HEALING)
+            case events.ReplicaLost():
+                self._paint(event.replica, now - event.cause.unnoticed, now, Shade.DOWN)
+            case events.Saving(kind="durable"):
+                self.checkpoints.add(self.column(now))
+            case events.Finished():
+                self._outcome = event.outcome
+        for replica in self._states.add(event):
+            state = self._states.replicas[replica].state
+            shade = Shade.BLANK if state == "ended" else Shade[state.upper()]
+            if isinstance(event, events.RunStarted):
+                shade = Shade.STARTING  # not down: the launcher is still warming up
+            if replica in self._since:
+                since, old = self._since[replica]
+                self._paint(replica, since, now, old)
+            self._since[replica] = (now, shade)
+
+    def _undo(self, step: int) -> None:
+        """Shade the training since that step's commit as lost."""
+        if next(reversed(self.steps.values()), 0) <= step:
+            return
+        reached = (column for column in reversed(self.steps) if self.steps[column] <= step)
+        start = max(next(reached, -1) + 1, self._kept)
+        self._paint_all(self._now)
+        for lane in self.lanes.values():
+            lane[start:] = lane[start:].translate(_LOSE)
+
+    def _paint_all(self, until: float) -> None:
+        for replica, (since, shade) in self._since.items():
+            self._paint(replica, since, until, shade)
+            self._since[replica] = (until, shade)
+
+    def _paint(self, replica: int, since: float, until: float, shade: Shade) -> None:
+        lane = self.lanes[replica // self.replicas_a_lane]
+        span = slice(self.column(since), self.column(until) + 1)
+        lane[span] = lane[span].translate(_RAISE_TO[shade])
+
+
+def draw_timeline(report: RunReport, timeline: Timeline) -> str:
     lanes = max(timeline.lanes, default=0) + 1
     pitch = max(min(30, 640 // lanes), 1)
     lanes_top = _TOP + _CURVE + 34
@@ -124,7 +224,7 @@ def _lanes(timeline: Timeline, top: int, pitch: int) -> Iterator[str]:
         )
 
 
-def _marks(report: Report, timeline: Timeline, y: int) -> Iterator[str]:
+def _marks(report: RunReport, timeline: Timeline, y: int) -> Iterator[str]:
     by_cost = sorted(report.interruptions, key=lambda loss: loss.cost_seconds)
     placed = [(timeline.column(report.started + loss.at_seconds), loss) for loss in by_cost]
     for x, loss in {x // _MARK_COLUMNS: (x, loss) for x, loss in placed}.values():
