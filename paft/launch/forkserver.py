@@ -40,7 +40,6 @@ from paft.launch.workers.forking import (
     Request,
     Signal,
 )
-from paft.system import spawning
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources
@@ -208,7 +207,6 @@ def _warm_up(preload: list[str], argv: list[str], imports: Imports) -> Complaint
         finalizer.atexit = False
     sys.argv = argv
     imports.install()
-    spawning.hand_down(imports.sources)
     if complaint := _import(preload, "preload"):
         return complaint
     # A collection in a worker would write to, and so copy, every page that holds an object.

@@ -1,4 +1,7 @@
-"""Makes a worker import the user's modules from its launcher's ``Sources``, and not from disk."""
+"""Makes a worker import the user's modules from its launcher's ``Sources``, and not from disk.
+
+So does a process that multiprocessing starts for it without a fork, such as a loader's worker.
+"""
 
 # The import system's paths are strings whose links are not resolved, so pathlib does not fit.
 # ruff: noqa: PTH100, PTH110, PTH112, PTH120
@@ -7,14 +10,17 @@ import io
 import itertools
 import linecache
 import marshal
+import multiprocessing
 import os
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import machinery
 from importlib.util import decode_source, spec_from_file_location
+from multiprocessing import spawn
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -55,6 +61,7 @@ class Imports:
         for folder in filter(_is_users, list(sys.path_importer_cache)):
             del sys.path_importer_cache[folder]
         sys.path.insert(0, self._folder)
+        _hand_down(self.sources)
 
     def script(self) -> CodeType:
         path = self.sources.place("path")
@@ -149,6 +156,40 @@ class _Finder(machinery.FileFinder):
     ) -> machinery.ModuleSpec | None:
         assert active
         return active.find(self, fullname)
+
+
+def _hand_down(sources: Sources) -> None:
+    describe = spawn.get_preparation_data
+
+    def with_sources(name: str) -> dict[str, Any]:
+        same_python = os.fsdecode(spawn.get_executable()) == sys.executable
+        return describe(name) | ({"paft": _Handover(sources)} if same_python else {})
+
+    spawn.get_preparation_data = with_sources
+    multiprocessing.set_forkserver_preload([])  # its server would read the script from disk
+
+
+class _Handover:
+    """The child reads its description before it imports anything of the user's."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._path = f"/proc/{os.getpid()}/fd/{sources.descriptor}"
+
+    def __reduce__(self) -> tuple[Callable[[str], None], tuple[str]]:
+        return _take_over, (self._path,)
+
+
+def _take_over(path: str) -> None:
+    sources = Sources(os.open(path, os.O_RDWR | os.O_APPEND))
+    Imports(sources).install()
+    script, from_disk = sources.place("path"), io.open_code
+
+    def open_code(path: str) -> Any:  # with which runpy reads the script
+        if path == os.path.normpath(script):
+            return io.BytesIO(sources.get("text", script) or b"")
+        return from_disk(path)
+
+    io.open_code = open_code
 
 
 def _is_users(path: str) -> bool:

@@ -7,6 +7,7 @@ append, and the first entry under a key counts, so they agree without a lock.
 import errno
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -92,11 +93,8 @@ class Sources:
         offset = self._read
         if unread := os.fstat(self.descriptor).st_size - offset:
             for line in os.pread(self.descriptor, unread, offset).split(b"\n")[:-1]:
-                try:
+                with suppress(msgspec.DecodeError):
                     entry = _DECODER.decode(line)
-                except msgspec.DecodeError:
-                    pass
-                else:
                     lines = self._lines.setdefault(entry.kind, {})
                     lines.setdefault(entry.key, (len(line), offset))
                 offset += len(line) + 1

@@ -15,12 +15,10 @@ from tests import jobs
 WORKER = """
 import sys, traceback
 sys.stdout.reconfigure(errors="replace")
-from paft.system import spawning
 from paft.system.imports import Imports
 from paft.system.sources import Sources
 imports = Imports(Sources(int(sys.argv[1])))
 imports.install()
-spawning.hand_down(imports.sources)
 try:
     exec(sys.argv[2])
 except Exception:
@@ -47,9 +45,9 @@ class Project:
     def life(self, code):
         self.sources = self.sources or Sources.of(self.root / "train.py", "")
         descriptor = self.sources.descriptor
-        words = [sys.executable, "-Pc", WORKER, str(descriptor), textwrap.dedent(code)]
+        command = [sys.executable, "-Pc", WORKER, str(descriptor), textwrap.dedent(code)]
         options = {"env": jobs.environment(), "pass_fds": [descriptor], "errors": "replace"}
-        return subprocess.check_output(words, **options).strip()
+        return subprocess.check_output(command, **options).strip()
 
     def values(self):
         return self.life(f"import {', '.join(MODULES)}; print({'.VALUE, '.join(MODULES)}.VALUE)")

@@ -11,8 +11,10 @@ from tests import jobs
 
 def run(code):
     code = f"from paft.system import threads\n{textwrap.dedent(code)}"
-    words = [sys.executable, "-c", code]
-    return subprocess.run(words, env=jobs.environment(), capture_output=True, text=True, timeout=60)
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, env=jobs.environment(), capture_output=True, text=True, timeout=60
+    )
 
 
 @pytest.mark.parametrize("error", [MemoryError(), SystemExit(0), KeyboardInterrupt()], ids=repr)
