@@ -3,7 +3,7 @@
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,10 +38,10 @@ def of_samples(dataset: Any, *, in_worker: bool) -> str | None:
     """Three samples. None if they cannot be loaded, or do not follow from paft's seeds."""
     if _is_tables_alone(dataset):
         return None
-    probe = _Probe(dataset)
+    once: Any = [dataset]
     with _generators_kept(dataset):
         # A dataset may open files when it is first used, which workers must not inherit.
-        (text,) = DataLoader(probe, batch_size=None, num_workers=int(in_worker))  # type: ignore[arg-type]
+        (text,) = DataLoader(once, batch_size=None, collate_fn=_probe, num_workers=int(in_worker))
     return text or None
 
 
@@ -100,24 +100,17 @@ def _short(texts: list[str]) -> str:
     return text if len(text) <= 60 else f"{text[:40]}... ({of_value(text)[:8]})"
 
 
-class _Probe:
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return 1
-
-    def __getitem__(self, _: int) -> str:
-        last, found = len(self._dataset) - 1, set()
-        for _ in range(2):
-            state = xxh3_64()
-            seeding.seed_host(0)
-            try:
-                _add(state, [self._dataset[index] for index in (0, last // 2, last)])
-            except Exception:  # training will meet it too, and then name the sample
-                return ""
-            found.add(state.hexdigest()[:8])
-        return found.pop() if len(found) == 1 else ""
+def _probe(dataset: Any) -> str:
+    last, found = len(dataset) - 1, set()
+    for _ in range(2):
+        state = xxh3_64()
+        seeding.seed_host(0)
+        try:
+            _add(state, [dataset[index] for index in (0, last // 2, last)])
+        except Exception:  # training will meet it too, and then name the sample
+            return ""
+        found.add(state.hexdigest()[:8])
+    return found.pop() if len(found) == 1 else ""
 
 
 @contextmanager
@@ -176,9 +169,8 @@ def _tables(value: Any, length: int, depth: int) -> Iterator[object]:
 
 
 def _rows(table: Any, count: int) -> list[Any]:
-    assert isinstance(table, Sized)
     length = len(table)
-    return [table[at] for at in sorted({n * (length - 1) // count for n in range(count + 1)})]  # type: ignore[index]
+    return [table[at] for at in sorted({n * (length - 1) // count for n in range(count + 1)})]
 
 
 def _add(state: xxh3_64, value: Any, *, paths: bool = False, depth: int = 0) -> None:
@@ -193,10 +185,7 @@ def _add(state: xxh3_64, value: Any, *, paths: bool = False, depth: int = 0) -> 
     elif set(map(type, value if isinstance(value, list) else [value])) <= _PLAIN:
         state.update(repr(value).encode())
     elif depth < 2 * _DEEPEST and isinstance(value, Mapping | list | tuple | np.ndarray):
-        pairs = (
-            sorted(value.items(), key=lambda item: str(item[0]))
-            if isinstance(value, Mapping)
-            else ()
-        )
-        for part in [item for _, item in pairs] if isinstance(value, Mapping) else value:
+        if isinstance(value, Mapping):
+            value = [item for _, item in sorted(value.items(), key=lambda pair: str(pair[0]))]
+        for part in value:
             _add(state, part, paths=paths, depth=depth + 1)

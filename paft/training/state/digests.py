@@ -1,6 +1,6 @@
 """Compares the replicas' states, and finds the keys at which they differ."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 
 import msgspec
 from torch import Tensor
@@ -11,10 +11,10 @@ from paft.checkpoint.state import image, values
 from paft.checkpoint.state.capture import Changes, flatten
 from paft.checkpoint.state.layout import Node
 from paft.collectives.digest import digest
-from paft.collectives.reduce import notes
 from paft.collectives.transport.group import Group
 from paft.training.state.owners import spell
 from paft.training.state.train_state import TrainState
+from paft.training.state.writes import exchange
 
 
 class Digests:
@@ -49,11 +49,9 @@ class Digests:
     def compare(self, group: Group) -> tuple[int, str]:
         """The digest to vote with, and the keys for which any member's is another."""
         own = self.finish()
-        heard = _exchange(group, own)
+        heard = exchange(group, own)
         tensors, rest = (len({totals[part] for totals in heard}) > 1 for part in (0, 1))
-        odd: list[str] = []
-        if rest:
-            odd = _differing(group, _plain(self._entries) | self._buffers)
+        odd = _differing(group, _plain(self._entries) | self._buffers) if rest else []
         if odd and not self._exact:
             self._state.warn(
                 f"replicas hold different values of {listing(odd, most=3)}, so a fault may change "
@@ -81,28 +79,22 @@ def by_key(state: TrainState) -> tuple[dict[str, int], dict[str, int], dict[str,
     return weights, rest, attributes
 
 
-def _plain(entries: dict[str, Node]) -> dict[str, int]:
-    leaves = (leaf for name, entry in entries.items() for leaf in _leaves(entry, name))
-    return {path: _hash(node) for path, node in leaves}
+def _plain(entries: Mapping[str, Node], prefix: str = "") -> dict[str, int]:
+    """The digest of each leaf that is no tensor, by its path."""
+    found: dict[str, int] = {}
+    for key, node in entries.items():
+        if children := values.children(node):
+            found |= _plain(children, f"{prefix}{key}/")
+        elif values.untag(node)[0] != "tensor":
+            found[f"{prefix}{key}"] = _hash(node)
+    return found
 
 
 def _hash(value: object) -> int:
     return xxh3_64_intdigest(msgspec.json.encode(value)) >> 1
 
 
-def _exchange(group: Group, value: object) -> list[Node]:
-    return list(map(msgspec.msgpack.decode, notes.exchange(group, msgspec.msgpack.encode(value))))
-
-
 def _differing(group: Group, own: dict[str, int]) -> list[str]:
-    heard = _exchange(group, own)
+    heard = exchange(group, own)
     keys = dict.fromkeys(key for each in heard for key in each)
     return [key for key in keys if len({each.get(key) for each in heard}) > 1]
-
-
-def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
-    children = values.children(node)
-    if not children and values.untag(node)[0] != "tensor":
-        yield path, node
-    for key, child in (children or {}).items():
-        yield from _leaves(child, f"{path}/{key}")

@@ -16,6 +16,11 @@ from paft.compat.modules import buffers_of, children_of, parameters_of
 from paft.compat.tensors import is_dtensor
 from paft.training.state.owners import Key, spell
 
+_STRAY = (
+    "the optimizer trains a parameter of shape {} that is not in the model; make the optimizer "
+    "after sharding or wrapping the model, or pass every module: Job({{'a': a, 'b': b}}, ...)"
+)
+
 
 class Inventory:
     """Making one refuses what a job cannot train."""
@@ -65,7 +70,7 @@ class Inventory:
         own: list[Tensor] = [p for model in self.models for p in model.parameters()]
         self.parameters = list(dict.fromkeys(own + trained))
         stray = next((p for p in trained if p not in self.keys and p not in stored), None)
-        self.strays = "" if stray is None else _stray(stray)
+        self.strays = "" if stray is None else _STRAY.format(list(stray.shape))
 
     def reshard(self) -> None:
         """FSDP2 leaves gathered parameters in place after an evaluation."""
@@ -81,7 +86,8 @@ class Inventory:
 
     def _find_optimizers(self, found: list[tuple[str, Any]]) -> None:
         self.hidden: dict[str, Optimizer] = {}  # whose moments no entry of the state shows
-        given = {path: v for path, v in found if isinstance(v, Optimizer) or _is_wrapper(path)}
+        given = {path: value for path, value in found if path.split("/")[0] == "optimizer"}
+        given |= {path: value for path, value in found if isinstance(value, Optimizer)}
         inner = {path: objects.optimizers_in(value) for path, value in found}
         shown = {id(getattr(value, "state", None)) for value in given.values()}
         known: dict[int, Optimizer] = {}
@@ -130,10 +136,6 @@ class Inventory:
         return f"{count:,} parameters (layout {code})"
 
 
-def _is_wrapper(path: str) -> bool:
-    return path.split("/")[0] == "optimizer"
-
-
 def _check_kinds(model: object, optimizer: object, state: Mapping[str, object]) -> None:
     def is_optimizer(value: object) -> bool:
         return objects.is_stateful(value) and bool(objects.optimizers_in(value))
@@ -156,14 +158,6 @@ def _check_kinds(model: object, optimizer: object, state: Mapping[str, object]) 
                 f"state[{name!r}] is a {type(value).__name__}, which cannot be updated in "
                 "place; give an object with state_dict and load_state_dict, or a dict"
             )
-
-
-def _stray(parameter: Tensor) -> str:
-    return (
-        f"the optimizer trains a parameter of shape {list(parameter.shape)} that is not in the "
-        "model; make the optimizer after sharding or wrapping the model, or pass every module: "
-        "Job({'a': a, 'b': b}, ...)"
-    )
 
 
 def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:

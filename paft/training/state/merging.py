@@ -115,19 +115,15 @@ def _combine_sequences(rule: Rule, merged: Any, before: Any, after: Any) -> Form
 
 
 def _combine_numbers(rule: Rule, merged: Any, before: Any, after: Any) -> Form:
-    shapes = {tuple(getattr(each, "shape", ())) for each in (merged, after)}
+    shapes = {_shape(each) for each in (merged, after)}
     if len(shapes) > 1:  # a table that grows
         if rule != "max":
             raise _InapplicableError
-        return max(merged, after, key=lambda each: math.prod(getattr(each, "shape", ())))
+        return max(merged, after, key=lambda each: math.prod(_shape(each)))
     if rule in ("count", "sum"):
         before = 0 if before is None else before
         flag = isinstance(after, bool) or getattr(after, "dtype", None) is torch.bool
-        if (
-            flag
-            or not _is_number(before)
-            or tuple(getattr(before, "shape", ())) not in {(), *shapes}
-        ):
+        if flag or not _is_number(before) or _shape(before) not in {(), *shapes}:
             raise _InapplicableError
         return merged + (after - before)
     if not _alike(merged, after):
@@ -145,10 +141,12 @@ def _is_number(form: Form) -> bool:
     return isinstance(form, Real)
 
 
+def _shape(number: Any) -> tuple[int, ...]:
+    return tuple(getattr(number, "shape", ()))
+
+
 def _falls(before: Any, after: Any) -> bool:
-    if getattr(before, "shape", ()) not in ((), getattr(after, "shape", ())):
-        return False
-    return bool(torch.as_tensor(after < before).any())
+    return _shape(before) in ((), _shape(after)) and bool(torch.as_tensor(after < before).any())
 
 
 def _alike(one: Form, other: Form) -> bool:
@@ -165,9 +163,8 @@ def _error(one: Form, other: Form) -> float:
     errors = [0.0]
 
     def note(left: Any, right: Any) -> bool:
-        errors.append(
-            _distance(left, right) if _is_number(left) and _is_number(right) else math.inf
-        )
+        numbers = _is_number(left) and _is_number(right)
+        errors.append(_distance(left, right) if numbers else math.inf)
         return True
 
     return max(errors) if same(one, other, note) else math.inf

@@ -1,8 +1,10 @@
 """The attributes and buffers of one module, optimizer or dict: read, written, and watched."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -12,11 +14,12 @@ from paft.checkpoint.errors import listing
 from paft.checkpoint.state import image
 from paft.compat import modules
 from paft.compat.modules import EXTRA, buffers_of
+from paft.compat.tensors import versions
 from paft.training.state import forms
 from paft.training.state.forms import Form
-from paft.training.state.gates import Gate
 
 Kind = Literal["absent", "attribute", "buffer", "transient", "parameter", "extra"]
+Table = dict[Any, Any]
 Key = tuple[str, Any]  # an owner's path, and a name there
 
 MOST_ITEMS, MOST_ITEMS_IN_STATE = 2000, 200
@@ -28,6 +31,53 @@ class Value(NamedTuple):
     kind: Kind
     form: Form = None
     in_place: bool = True  # its tensors were written, and not replaced
+
+
+class Gate:
+    """Tells whether containers hold other objects, or tensors were written.
+
+    It is asked after every batch, so each check is one loop inside the interpreter.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table] = (),
+        slots: Sequence[tuple[Table, object]] = (),
+        *,
+        views: Sequence[Iterable[object]] = (),
+        tensors: Sequence[Tensor] = (),
+    ) -> None:
+        """Watches the sizes of ``tables``, what is in ``slots``, and all that ``views`` yield."""
+        self.tables, self.slots, self.views, self.tensors = tables, slots, views, tensors
+        self._holders, self._names = [table for table, _ in slots], [name for _, name in slots]
+        self._sizes, self._items = list(map(len, tables)), self._read()
+        self._versions = versions(tensors)
+
+    @classmethod
+    def of_all(cls, gates: Sequence["Gate"]) -> "Gate":
+        return cls(
+            [table for gate in gates for table in gate.tables],
+            [slot for gate in gates for slot in gate.slots],
+            views=[view for gate in gates for view in gate.views],
+            tensors=[tensor for gate in gates for tensor in gate.tensors],
+        )
+
+    def moved(self) -> bool:
+        if self._sizes != list(map(len, self.tables)):
+            return True
+        try:
+            items = self._read()
+        except KeyError:
+            return True
+        same = len(items) == len(self._items) and all(map(operator.is_, items, self._items))
+        return not same or self.written()
+
+    def written(self) -> bool:
+        return self._versions != versions(self.tensors)
+
+    def _read(self) -> list[object]:
+        slots = map(operator.getitem, self._holders, self._names)
+        return [*slots, *chain.from_iterable(self.views)]
 
 
 class Cell:
@@ -82,7 +132,7 @@ class Owner:
     def __init__(self, holder: Any, path: str, name_of: Callable[[str, object], Form]) -> None:
         self.holder, self.path, self._name_of = holder, path, name_of
         self.is_module, self.is_dict = isinstance(holder, nn.Module), isinstance(holder, dict)
-        self._table: dict[Any, Any] = holder if self.is_dict else vars(holder)
+        self._table: Table = holder if self.is_dict else vars(holder)
         self._has_extra = (
             self.is_module and type(holder).get_extra_state is not nn.Module.get_extra_state
         )
@@ -172,7 +222,7 @@ class Owner:
         if kind == "extra":
             self.holder.set_extra_state(live)
             return
-        buffers: dict[Any, Any] = buffers_of(self.holder) if self.is_module else {}
+        buffers: Table = buffers_of(self.holder) if self.is_module else {}
         tables = {"attribute": self._table, "buffer": buffers, "transient": buffers}
         for table in (self._table, buffers):
             if table is tables.get(kind):

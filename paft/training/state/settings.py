@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
+from torch import Tensor, nn, optim
 
 from paft.checkpoint.errors import listing
 from paft.checkpoint.read import moments
@@ -42,7 +42,7 @@ def of_state(inventory: Inventory) -> dict[str, str]:
 
 def spell(value: object) -> str:
     """A number or a few of them, as text. Empty for anything else, and for a clock's reading."""
-    if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_meta:
+    if isinstance(value, Tensor) and value.ndim == 0 and not value.is_meta:
         value = value.item()
     if isinstance(value, list | tuple) and 0 < len(value) <= _LONGEST:
         return str(value) if all(type(each) in (int, float) for each in value) else ""
@@ -59,7 +59,7 @@ def check_kinds(inventory: Inventory, stored: Mapping[str, str]) -> Iterator[str
         label, kind = f"optimizer {number}" if number else "the optimizer", type(optimizer).__name__
         if (was := stored.get(label, kind)) != kind:
             text = f"{label} is {kind} in the script, and the checkpoint holds the state of {was}"
-            if moments.is_stock(optimizer) and hasattr(torch.optim, was):
+            if moments.is_stock(optimizer) and hasattr(optim, was):
                 raise JobError(
                     f"{text}; change it back, or start a new run from just the weights, with "
                     "paft.checkpoint.load()"
@@ -87,9 +87,7 @@ def explain(script: Mapping[str, str], first: Mapping[str, str]) -> str:
 
 
 def _items(value: Any) -> Iterator[tuple[str, object]]:
-    if hasattr(value, "state_dict") and not isinstance(
-        value, torch.nn.Module | torch.optim.Optimizer
-    ):
+    if hasattr(value, "state_dict") and not isinstance(value, nn.Module | optim.Optimizer):
         value = objects.state_of(value)
     for key, item in value.items() if isinstance(value, Mapping) else ():
         if isinstance(key, str) and not key.startswith("_"):

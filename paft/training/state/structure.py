@@ -1,4 +1,4 @@
-"""A job's shape: which modules, parameters, buffers and parameter groups it has.
+"""A job's shape: which modules, parameters, buffers and parameter groups it has, and which train.
 
 A restarted script builds the shape that the run began with. What has changed since is described,
 so that it can be made again before a state is loaded into it.
@@ -16,7 +16,7 @@ from paft.checkpoint.errors import CheckpointError
 from paft.compat.modules import buffers_of, children_of, non_persistent, parameters_of
 from paft.compat.tensors import is_dtensor
 from paft.training.state.forms import class_name
-from paft.training.state.gates import Gate
+from paft.training.state.owners import Gate
 
 Shape = dict[str, dict[int, Any]]  # "modules", "parameters" and "groups", each by number
 
@@ -40,7 +40,7 @@ class Structure:
         modules = dict.fromkeys(part for root in self._roots for part in root.modules())
         tables: list[dict[str, Any]] = [children_of(module) for module in modules]
         # FSDP2 swaps a module's parameters for gathered ones while it computes.
-        tables += [parameters_of(module) for module in modules if not _is_sharded(module)]
+        tables += [t for t in map(parameters_of, modules) if not any(map(is_dtensor, t.values()))]
         slots = [(table, name) for table in tables for name in table]
         self.gate = Gate(tables, slots, views=[_Trained(self._optimizers)])
 
@@ -62,7 +62,8 @@ class Structure:
                 first = self._first[kind]
                 live = first[number]() if number < len(first) else None
                 if kind == "parameters":
-                    made[kind, number] = _parameter(live, shape[kind][number], device)
+                    tensor = _tensor(live, shape[kind][number], device)
+                    made[kind, number] = nn.Parameter(tensor, False) if live is None else tensor
                 else:
                     made[kind, number] = (
                         _new_module(shape[kind][number][0]) if live is None else live
@@ -132,6 +133,45 @@ class Structure:
         return shape, things
 
 
+class Freezing:
+    """Which parameters train. A script may change that as it goes, so it is part of the state."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._initial = {parameter: parameter.requires_grad for parameter in parameters}
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+
+    def follow(self, parameters: Sequence[Tensor]) -> None:
+        """One that is new counts as having been frozen until now."""
+        frozen, known = set(self._frozen), self._initial
+        self._initial = {parameter: known.get(parameter, False) for parameter in parameters}
+        self._frozen = [p for p in parameters if p in frozen or p not in known]
+
+    def frozen(self) -> list[Tensor]:
+        """Those whose gradients are not summed. The list is another only if they are.
+
+        Once trainable, a parameter stays in: loops freeze and thaw parts between their passes.
+        """
+        if any(parameter.requires_grad for parameter in self._frozen):
+            self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
+        return self._frozen
+
+    def changes(self) -> dict[str, list[int]]:
+        """What differs from the script's start, by position."""
+        frozen, pairs = set(self._frozen), list(enumerate(self._initial.items()))
+        changes = {
+            "flipped": [at for at, (p, trained) in pairs if p.requires_grad != trained],
+            "thawed": [at for at, (p, trained) in pairs if not trained and p not in frozen],
+        }
+        return changes if any(changes.values()) else {}
+
+    def adopt(self, changes: Mapping[str, Sequence[int]]) -> None:
+        flipped, thawed = set(changes.get("flipped", ())), set(changes.get("thawed", ()))
+        pairs = list(enumerate(self._initial.items()))
+        for at, (parameter, trained) in pairs:
+            parameter.requires_grad = trained != (at in flipped)
+        self._frozen = [p for at, (p, trained) in pairs if not trained and at not in thawed]
+
+
 class _Trained:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
@@ -139,10 +179,6 @@ class _Trained:
     def __iter__(self) -> Iterator[Tensor]:
         groups = (group for each in self._optimizers for group in each.param_groups)
         return iter([parameter for group in groups for parameter in group["params"]])
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return any(map(is_dtensor, parameters_of(module).values()))
 
 
 def _buffers(module: nn.Module) -> dict[str, Any]:
@@ -171,11 +207,6 @@ def _tensor(live: Any, described: Any, device: torch.device | None) -> Any:
         return fresh
     live.grad, live.data = None, fresh
     return live
-
-
-def _parameter(live: Any, described: Any, device: torch.device | None) -> Tensor:
-    tensor: Tensor = _tensor(live, described, device)
-    return nn.Parameter(tensor, requires_grad=False) if live is None else tensor
 
 
 def _new_module(name: str) -> nn.Module:

@@ -1,6 +1,6 @@
 """Knows what changes in modules, optimizers and dicts: between steps, and in a batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,7 @@ from paft.compat import tensors
 from paft.compat.modules import EXTRA, hooks_of
 from paft.training.state import forms
 from paft.training.state.forms import Form
-from paft.training.state.gates import Gate
-from paft.training.state.owners import Cell, Key, Owner, Value, spell
+from paft.training.state.owners import Cell, Gate, Key, Owner, Value, spell
 
 Stored = tuple[str, Form, bool, bool]  # a Value, and whether the run has changed it
 
@@ -46,12 +45,8 @@ class Tracker:
             if known and id(holder) not in known:
                 owner.changed = set(owner.held)
                 new.append(owner)
-        self._hooked = [
-            (path, hooks)
-            for path, module in holders.items()
-            if isinstance(module, nn.Module)
-            for hooks in hooks_of(module)
-        ]
+        modules = [(path, owner.holder) for path, owner in self.owners.items() if owner.is_module]
+        self._hooked = [(path, hooks) for path, module in modules for hooks in hooks_of(module)]
         self._hooks = [hooks for _, hooks in self._hooked]
         self._counts = list(map(len, self._hooks))
         self._watch()
@@ -93,10 +88,8 @@ class Tracker:
                 old, new = before[name], after[name]
                 lost = old.parts.aliased and old.gate.written()
                 if lost or not _equal(old, new):
-                    found[owner.path, name] = (
-                        Value(new.kind, new.form, _in_place(old, new)),
-                        not lost,
-                    )
+                    value = Value(new.kind, new.form, _in_place(old, new))
+                    found[owner.path, name] = value, not lost
                 if name == EXTRA:
                     owner.write(name, "extra", self._thawer().thaw(old.form, None))
                 else:
@@ -129,13 +122,8 @@ class Tracker:
     def stored(self) -> dict[Key, Stored]:
         """All that a restarted script would not make again, and no ``state_dict`` holds."""
         return {
-            (owner.path, name): (
-                cell.kind,
-                cell.form,
-                name not in owner.replaced,
-                name in owner.changed,
-            )
-            for owner, name, cell in self._carried()
+            (o.path, name): (cell.kind, cell.form, name not in o.replaced, name in o.changed)
+            for o, name, cell in self._carried()
             if cell.kind != "extra"
             and (cell.kind != "buffer" or objects.is_left_to_owner(cell.live))
         }
@@ -217,12 +205,11 @@ class Tracker:
         made = any(not isinstance(p, torch.device) for parts in foreign.values() for p in parts)
         owner.sets_up |= made and in_batch
         # A flag that says "this is set up" must not reach a process in which it is not.
-        flags = {
-            n for n in before if after[n].live is True and not before[n].form and n != "training"
-        }
+        names = [name for name in before if name != "training"]
+        flags = {name for name in names if after[name].live is True and not before[name].form}
         local |= flags if hooked or made else set()
         if owner.sets_up and in_batch:
-            local |= {n for n in before if after[n].kind == "attribute" and n != "training"}
+            local |= {name for name in names if after[name].kind == "attribute"}
         lost = [
             name
             for name in before
@@ -304,8 +291,7 @@ def _new_foreign(old: Cell, new: Cell) -> list[object]:
     return [part for part in new.parts.foreign if id(part) not in known]
 
 
-def _is_set_up(parts: Iterable[object]) -> bool:
+def _is_set_up(parts: Sequence[object]) -> bool:
     """Whether each process would make these for itself, in its first batch."""
-    parts = list(parts)
     handles = RemovableHandle | torch.device | torch.Stream | torch.Event
     return bool(parts) and all(callable(part) or isinstance(part, handles) for part in parts)

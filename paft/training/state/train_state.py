@@ -1,6 +1,8 @@
 """The one owner of what a job's state is. Heals, saves and digests all take it from here."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,13 +17,11 @@ from paft.compat.modules import children_of, hooks_of, parameters_of
 from paft.compat.tensors import versions
 from paft.training.errors import JobError
 from paft.training.state import settings
-from paft.training.state.freezing import Freezing
+from paft.training.state.forward_writes import ParameterWrites, Statistics
 from paft.training.state.inventory import Inventory
 from paft.training.state.merging import Rule
 from paft.training.state.owners import Key, Owner, Value, spell
-from paft.training.state.parameter_writes import ParameterWrites
-from paft.training.state.statistics import Statistics
-from paft.training.state.structure import Structure
+from paft.training.state.structure import Freezing, Structure
 from paft.training.state.tracker import Tracker
 
 
@@ -191,9 +191,8 @@ class TrainState:
         if self._is_ours(record):
             self.freezing.adopt(record.get("freezing", {}))
         self.replaced = self.tracker.load(record.get("values", {}))
-        self.rules = {
-            k: v for k, v in record.get("rules", {}).items() if k[0] in self.tracker.owners
-        }
+        rules = record.get("rules", {})
+        self.rules = {key: rules[key] for key in rules if key[0] in self.tracker.owners}
         self.overridden = dict(record.get("settings", {}))
 
     def _is_ours(self, record: Mapping[str, Any]) -> bool:
@@ -264,7 +263,8 @@ class TrainState:
 class _Entries(objects.Described):
     def __init__(self, state: TrainState, values: bool) -> None:
         super().__init__(state.inventory.entries)
-        self[OWN] = _Record(state, values)
+        record = partial(state.record, values=values)
+        self[OWN] = SimpleNamespace(state_dict=record, load_state_dict=state.load)
         self._state = state
 
     def written(self) -> Collection[int]:
@@ -276,17 +276,6 @@ class _Entries(objects.Described):
 
     def fit(self, own: Mapping[str, Any]) -> None:
         self._state.fit(own)
-
-
-class _Record:
-    def __init__(self, state: TrainState, values: bool) -> None:
-        self._state, self._values = state, values
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state.record(values=self._values)
-
-    def load_state_dict(self, record: Mapping[str, Any]) -> None:
-        self._state.load(record)
 
 
 def _is_lazy(module: nn.Module) -> bool:

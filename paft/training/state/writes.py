@@ -181,11 +181,11 @@ class Writes:
     def _compare(self, group: Group) -> None:
         state, tracker = self._state, self._state.tracker
         state.settle(thorough=True)
-        digests: list[Mapping[Key, Any]] = _exchange(group, tracker.digests())
+        digests: list[Mapping[Key, Any]] = exchange(group, tracker.digests())
         keys = {key for each in digests for key in each}
         held = {key: [each.get(key, 0) for each in digests] for key in sorted(keys, key=spell)}
         odd = [key for key, values in held.items() if None not in values and len(set(values)) > 1]
-        everyone = _exchange(group, ([tuple(state.value(key)) for key in odd], state.rules))
+        everyone = exchange(group, ([tuple(state.value(key)) for key in odd], state.rules))
         state.rules = everyone[self._source][1]
         for at, key in enumerate(odd):
             bases = self._bases[key] = [
@@ -201,7 +201,8 @@ class Writes:
                 )
 
 
-def _exchange(group: Group, value: object) -> list[Any]:
+def exchange(group: Group, value: object) -> list[Any]:
+    """Every member's value. All members call it."""
     return list(map(image.from_bytes, notes.exchange(group, image.to_bytes(value))))
 
 

@@ -74,7 +74,7 @@ def test_an_attribute_that_the_leader_alone_changes_is_named_and_spread(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "message"),
     [
         ("options.samples = 99", "the data's length is 99, not 100"),
         ("Augmented.__getitem__ = lambda *_: 0", "the data's samples"),
@@ -83,9 +83,9 @@ def test_an_attribute_that_the_leader_alone_changes_is_named_and_spread(tmp_path
         ("options.job['keep'] = 1", "keep is 1, not 3"),
     ],
 )
-def test_processes_that_differ_are_found_before_they_train(tmp_path, change, words):
+def test_processes_that_differ_are_found_before_they_train(tmp_path, change, message):
     run = jobs.run(tmp_path, replicas=2, code=1, hooks={"start": f"if replica: {change}"})
-    what, _, values = words.partition(" is ")
+    what, _, values = message.partition(" is ")
     assert what in run.output
     assert all(value in run.output for value in values.split(", not "))
     assert not run.records("step")

@@ -61,7 +61,7 @@ def scheduled(folder, steps, *, lr=0.03, decay=0.01, length=10, body=None):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "message"),
     [
         ({"lr": 0.007}, "initial_lr of the optimizer is 0.007 in the script, not 0.03"),
         ({"decay": 0.2}, "weight_decay of the optimizer is 0.2 in the script, not 0.01"),
@@ -69,14 +69,14 @@ def scheduled(folder, steps, *, lr=0.03, decay=0.01, length=10, body=None):
     ],
 )
 def test_a_setting_that_the_checkpoint_overrides_is_named_at_every_resume(
-    tmp_path, told, change, words
+    tmp_path, told, change, message
 ):
     scheduled(tmp_path, 2)
     scheduled(tmp_path, 3)
     assert not told()
     for steps in (4, 5):
         group = scheduled(tmp_path, steps, **change)
-        assert words in told()
+        assert message in told()
     assert group["lr"] == scheduled(None, 5)["lr"]
 
 

@@ -1,10 +1,11 @@
-"""Parameters that a forward pass writes: clamped, masked, rescaled, or set from the first data."""
+"""What a forward pass writes that the tracker leaves out: parameters, and running statistics."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from paft.compat.tensors import versions
+from paft.compat.modules import buffers_of, statistics_of
+from paft.compat.tensors import local, versions
 from paft.training.errors import JobError
 from paft.training.state import forms
 from paft.training.state.owners import Key, Value, spell
@@ -13,7 +14,10 @@ SURVEYED_BYTES = 256 << 20
 
 
 class ParameterWrites:
-    """A write can be undone only from a copy. Those that are known to be written get one."""
+    """Parameters that are clamped, masked, rescaled, or set from the first data.
+
+    A write can be undone only from a copy. Those that are known to be written get one.
+    """
 
     def __init__(self, parameters: Mapping[Key, Tensor]) -> None:
         self.by_key = parameters
@@ -72,3 +76,22 @@ class ParameterWrites:
     def put(self, key: Key, value: Value) -> None:
         self.by_key[key].detach().copy_(value.form)
         self._versions = versions(self.by_key.values())
+
+
+class Statistics:
+    """Those of norm layers. Every pass writes them, so each commit takes one pass's."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        # Held by name, because a module may replace its buffer rather than write into it.
+        self._places = [(module, name) for module in modules for name in statistics_of(module)]
+
+    def live(self) -> list[Tensor]:
+        tensors = (buffers_of(module).get(name) for module, name in self._places)
+        return [local(t) for t in tensors if t is not None and not nn.parameter.is_lazy(t)]
+
+    def copy(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self.live()]
+
+    def load(self, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.live(), values, strict=True):
+            tensor.copy_(value)
