@@ -1,6 +1,7 @@
 """A checksum of tensors' bits."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -8,9 +9,9 @@ import xxhash
 from torch import Tensor
 
 from paft.collectives import packing
-from paft.collectives.transport import cuda
 
 _BLOCK_BYTES = 32 << 20  # bounds the temporary memory
+_ROW_WORDS = 4096
 
 
 def digest(tensors: Sequence[Tensor]) -> int:
@@ -27,10 +28,26 @@ def digest(tensors: Sequence[Tensor]) -> int:
             if data.is_cpu:
                 state.update(_readable(data))
             else:
-                condensed.setdefault(data.device, []).append(cuda.row_sums(data))
+                condensed.setdefault(data.device, []).append(row_sums(data))
     for sums in condensed.values():
         state.update(_readable(packing.as_bytes(torch.cat(sums).cpu())))
     return state.intdigest() >> 1
+
+
+def row_sums(data: Tensor) -> Tensor:
+    """Condense bytes on their own device, 2048 to 1, such that any flipped bit shows.
+
+    Each 32-bit word is multiplied by an odd key, which is invertible modulo 2**64.
+    """
+    if data.numel() % (4 * _ROW_WORDS) or data.storage_offset() % 4:
+        data = torch.cat([data, data.new_zeros(-data.numel() % (4 * _ROW_WORDS))])
+    return (data.view(torch.int32).view(-1, _ROW_WORDS) * _keys(data.device)).sum(dim=1)
+
+
+@cache
+def _keys(device: torch.device) -> Tensor:
+    keys = [xxhash.xxh3_64_intdigest(b"", seed=word) >> 1 | 1 for word in range(_ROW_WORDS)]
+    return torch.tensor(keys, dtype=torch.int64, device=device)
 
 
 def _readable(data: Tensor) -> memoryview:

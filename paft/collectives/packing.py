@@ -24,13 +24,8 @@ def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
             yield from blocks(part, limit)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds just its values, in row-major order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Its values in row-major order: a view if it is plain, else a copy."""
+    """Its values in row-major order: a view if its memory holds just those, else a copy."""
     plain = tensor.resolve_conj().resolve_neg().contiguous()
     return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
 

@@ -134,9 +134,9 @@ def _pieces(tensors: Sequence[Tensor], device: torch.device) -> list[_Piece]:
 
 def _in_place(piece: _Piece, device: torch.device) -> Tensor | None:
     """The piece's own memory, if that is just what packing it would give."""
-    if len(piece) == 1 and piece[0].device == device and packing.is_plain(piece[0]):
-        return packing.as_bytes(piece[0])
-    return None
+    block = piece[0]
+    plain = block.is_contiguous() and not block.is_conj() and not block.is_neg()
+    return packing.as_bytes(block) if len(piece) == 1 and block.device == device and plain else None
 
 
 def _layout(tensors: Sequence[Tensor]) -> int:

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store as Store
 
 FOREVER = timedelta(days=3650)
 
 
 def gloo_group(
-    store: dist.Store, index: int, size: int, device: Any, timeout: timedelta
+    store: Store, index: int, size: int, device: Any, timeout: timedelta
 ) -> dist.ProcessGroupGloo:
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = [device], timeout, 1
@@ -35,7 +36,7 @@ def call_gloo(listener: tuple[str, int], member: int) -> None:
 
 
 def nccl_group(
-    store: dist.Store, index: int, size: int, device: torch.device
+    store: Store, index: int, size: int, device: torch.device
 ) -> tuple[Any, Callable[[], None]]:
     """The group, and the call that connects it, which aborting the group interrupts."""
     options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
@@ -82,7 +83,7 @@ def _variables(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-class NcclStore(dist.Store):
+class NcclStore(Store):
     """Carries NCCL's unique id, which member 0 sets and the others get."""
 
     def __init__(self, meet: Callable[[str, bytes], list[bytes]]) -> None:

@@ -16,9 +16,7 @@ parameters_of: _Table = attrgetter("_parameters")
 buffers_of: _Table = attrgetter("_buffers")
 children_of: _Table = attrgetter("_modules")
 non_persistent: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-hooks_of: Callable[[nn.Module], tuple[dict[int, Any], ...]] = attrgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
-)
+hooks_of = attrgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 
 EXTRA = "_extra_state"  # the key of ``get_extra_state()``
 _WRAPPED = ("module", "_orig_mod", "_checkpoint_wrapped_module")

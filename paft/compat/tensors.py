@@ -34,7 +34,7 @@ def dtensor_like(other: Any, part: Tensor) -> Any:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def has_storage_alone(tensor: Tensor) -> bool:

@@ -1,7 +1,6 @@
 import torch
 
-from paft.collectives.digest import digest
-from paft.collectives.transport import cuda
+from paft.collectives.digest import digest, row_sums
 from tests.collectives.members import run
 
 
@@ -37,8 +36,8 @@ def test_a_digest_leaves_the_storage_resizable():
 def test_the_arithmetic_for_gpus_sees_every_flipped_bit_at_any_alignment():
     def body(_):
         data = torch.randint(256, (20_003,), dtype=torch.uint8)[1:]
-        seen = [cuda.row_sums(data)]
-        seen += [cuda.row_sums(data) for _ in flips(data, [0, 3, 4, 7, 16_383, 16_384, 20_001])]
+        seen = [row_sums(data)]
+        seen += [row_sums(data) for _ in flips(data, [0, 3, 4, 7, 16_383, 16_384, 20_001])]
         return len({tuple(sums.tolist()) for sums in seen})
 
     assert run(1, body) == [1 + 8 * 7]

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from paft.collectives.transport import traffic
+from paft.collectives.transport import gloo
 from paft.compat import backends
 
 
@@ -16,7 +16,7 @@ def test_gloo_publishes_the_address_on_which_it_listens():
     (key,) = store.list_keys()
     assert key.rpartition("/")[2] == str(group.rank())
     listening = [s.laddr for s in psutil.Process().net_connections() if s.status == "LISTEN"]
-    assert traffic.endpoint(backends.gloo_sockaddr(store.get(key))) in listening
+    assert gloo.endpoint(backends.gloo_sockaddr(store.get(key))) in listening
 
 
 def test_a_call_to_gloo_names_its_member():

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.buckets import Bucket
-from paft.collectives.reduce.gradients import Gradient
-from paft.collectives.reduce.local_sum import Chain, Term, evaluate
+from paft.collectives.reduce.local_sum import Chain, LocalSum, Term, evaluate
 from paft.collectives.sums.interface import BucketSum
 from paft.collectives.transport import cuda
 from paft.collectives.transport.group import Group
@@ -23,16 +22,13 @@ class Attempt:
     def __init__(
         self,
         group: Group,
-        gradients: Sequence[Gradient],
+        local: LocalSum,
         buckets: Sequence[Bucket],
         order: Sequence[int],
         sum_bucket: BucketSum,
-        *,
-        exact: bool,
     ) -> None:
         self.group, self.order = group, list(order)
-        self._gradients, self._buckets = gradients, buckets
-        self._sum, self._exact = sum_bucket, exact
+        self._local, self._buckets, self._sum = local, buckets, sum_bucket
         self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
         self._chains: list[Chain] = []
         self._running: Term | None = None
@@ -48,52 +44,54 @@ class Attempt:
         self._watched = False
 
     @property
-    def watching(self) -> bool:
-        return self._running is not None
-
-    @property
     def under_way(self) -> bool:
         return bool(self._sent)
 
-    def watch(self, running: Term, chains: list[Chain]) -> None:
-        """Send buckets as the running microbatch completes them. `chains` include `running`."""
+    def watch(self, position: int, running: Term) -> None:
+        """Send buckets as the running microbatch completes them."""
         self._running, self._watched = running, True
-        self._use(chains)
+        self._use(self._local.chains((position, running)))
 
     def on_gradient(self, at: int) -> None:
         # Whatever goes wrong here happens again in take() or reduce(), where it can be raised.
         with self._lock, suppress(Exception):
-            if self._running is not None and self._gradients[at].final_in_hook:
+            if self._running is not None and self._local.gradients[at].final_in_hook:
                 self._accept(at, self._running)
 
     def reweigh(self, weight: float) -> None:
         if self._running is not None and weight != self._running.weight:
             self._running.weight = weight
-            self.spoil_all()
+            self._spoil_all()
 
-    def stop_watching(self, values: Sequence[Tensor | None]) -> None:
-        """The microbatch has ended with these values: find out what was staged too early."""
+    def end_microbatch(self, values: Sequence[Tensor | None]) -> bool:
+        """It has ended with these values: find what was staged too early. False if not watched."""
+        if self._running is None:
+            self._spoil_all()
+            return False
         with self._lock:
             for at, seal in self._seals.items():
-                if not seal.holds(self._gradients[at].parameter.grad, values[at]):
+                if not seal.holds(self._local.gradients[at].parameter.grad, values[at]):
                     self._spoil(at)
             self._running, self._chains = None, []
             self._seals.clear()
         for number in self._turns:
             self._buckets[number].observe(changed=number in self._changed)
+        return True
 
-    def spoil_all(self) -> None:
+    def _spoil_all(self) -> None:
         for at in list(self._staged):
             self._spoil(at)
 
     def finish(
-        self, chains: list[Chain], used: bytearray, note: bytes, extras: Tensor, extras_from: int
+        self, note: bytes, extras: Tensor, extras_from: int
     ) -> tuple[notes.Gathered, list[int]]:
         """Complete the sum; return what was gathered, and which parameters any member used."""
-        self._use(chains)
+        if self._running is not None:  # the microbatch that was announced never ended
+            self.end_microbatch([None] * len(self._local.gradients))
+        self._use(self._local.chains())
         for number in self.order[len(self._sent) :]:
             self._stage_and_send(number)
-        count = len(self._buckets)
+        count, used = len(self._buckets), self._local.used
         flags = [*(n in self._dirty for n in range(count)), *map(self._turn, range(count)), *used]
         gather = partial(notes.gather, self.group, note, flags, extras, extras_from)
         gathered = self.group.submit(gather).wait()
@@ -115,7 +113,7 @@ class Attempt:
             bucket.provide(max(len(chains), 1))
 
     def _accept(self, at: int, running: Term) -> None:
-        gradient, number = self._gradients[at], self._bucket_of[at]
+        gradient, number = self._local.gradients[at], self._bucket_of[at]
         grad, first = gradient.parameter.grad, at not in self._seals
         if not first:
             self._spoil(at)
@@ -126,7 +124,7 @@ class Attempt:
         if self._buckets[number].trusted:
             self._stage(at, self._buckets[number])
             if values.is_cuda:  # FSDP2 runs hooks on a stream of its own
-                self._streams[number].add(cuda.stream_of(values))
+                self._streams[number].add(cuda.current_stream(values.device))
         self._missing[number] -= first
         if not self._missing[number]:
             self._turns.setdefault(number, len(self._turns))
@@ -148,7 +146,7 @@ class Attempt:
 
     def _stage(self, at: int, bucket: Bucket) -> None:
         for chain, views in zip(self._chains, bucket.views, strict=False):
-            evaluate(chain, at, views[at], exact=self._exact)
+            evaluate(chain, at, views[at], exact=self._local.exact)
         self._staged.add(at)
 
     def _stage_and_send(self, number: int) -> None:

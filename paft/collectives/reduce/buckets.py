@@ -1,11 +1,15 @@
-"""The flat buffers in which gradients travel, and from which `.grad` is served afterwards."""
+"""Gradients, and the flat buffers in which they travel and from which `.grad` is then served.
+
+The rest of the reduction sees only *values*: this rank's part, with complex numbers as real pairs.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from paft.collectives.reduce.gradients import Gradient
+from paft.compat.tensors import dtensor_like, has_storage_alone, is_dtensor, local
 
 # A quarter of the model, within these bounds: enough buckets to overlap, and few enough that
 # their latency does not count.
@@ -16,11 +20,72 @@ _ALIGNMENT = 64  # vectorised optimizer kernels want aligned gradients
 _DOUBT_PER_CHANGE, _MAX_DOUBT = 8, 64
 
 
+class Gradient:
+    """Reads, takes and sets one parameter's `.grad`, be it a plain tensor or a DTensor."""
+
+    def __init__(self, parameter: Tensor, *, sharded: bool) -> None:
+        self.parameter: Any = parameter
+        self._distributed = is_dtensor(parameter)
+        # Inner DDP rewrites a plain parameter's gradient after the hooks have fired.
+        self.final_in_hook = self._distributed or not sharded
+        part = local(parameter)
+        dtype = self.parameter.grad_dtype or part.dtype
+        self._complex = dtype.is_complex
+        layout = self._real(torch.empty_like(part, dtype=dtype, device="meta"))
+        self.shape, self.strides, self.dtype = layout.shape, layout.stride(), layout.dtype
+        self.numel, self.nbytes, self.device = layout.numel(), layout.nbytes, part.device
+
+    def is_ready(self, grad: Tensor) -> bool:
+        """Whether its values can be read as they are, with no collective inside the replica."""
+        if self._distributed:
+            return bool(grad.placements == self.parameter.placements)  # type: ignore[attr-defined]
+        return grad.layout is torch.strided
+
+    def values(self, grad: Tensor) -> Tensor:
+        if not self._distributed:
+            return self._real(grad.detach())
+        if not self.is_ready(grad):
+            grad = grad.detach().redistribute(placements=self.parameter.placements)  # type: ignore[attr-defined]
+        part = self._real(local(grad))
+        return part if self.numel else part.reshape(self.shape)  # empty shards vary in shape
+
+    def read(self) -> Tensor | None:
+        grad = self.parameter.grad
+        if grad is None:
+            return None
+        if grad.layout is not torch.strided:
+            raise ValueError(
+                f"a parameter of shape {tuple(grad.shape)} has a sparse gradient, which paft "
+                "cannot reduce; build its Embedding or EmbeddingBag with sparse=False."
+            )
+        return self.values(grad)
+
+    def keep(self, values: Tensor) -> Tensor:
+        """Values that are ours to change: these if nothing else can reach them, else a copy."""
+        if values.stride() == self.strides and (self._distributed or self._is_unshared(values)):
+            return values
+        return self.empty().copy_(values)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def assign(self, values: Tensor) -> None:
+        # A new tensor object, so that `grad.data = ...` cannot redirect one that is reused.
+        grad = torch.view_as_complex(values) if self._complex else values.detach()
+        self.parameter.grad = dtensor_like(self.parameter, grad) if self._distributed else grad
+
+    def _real(self, tensor: Tensor) -> Tensor:
+        return torch.view_as_real(tensor.resolve_conj()) if self._complex else tensor
+
+    def _is_unshared(self, values: Tensor) -> bool:
+        whole = values.untyped_storage().nbytes() == self.nbytes
+        return self.final_in_hook and whole and has_storage_alone(values)
+
+
 class Bucket:
-    def __init__(self, gradients: dict[int, Gradient]) -> None:
-        self._gradients = gradients
-        self.members = list(gradients)
-        self.final_in_hook = gradients[self.members[0]].final_in_hook
+    def __init__(self, members: dict[int, Gradient]) -> None:
+        self.members = members  # by their place among the parameters
+        self.final_in_hook = next(iter(members.values())).final_in_hook
         # One buffer for each tensor that this member contributes. The first receives the sum.
         self.buffers: list[Tensor] = []
         self.views: list[dict[int, Tensor]] = []
@@ -30,18 +95,14 @@ class Bucket:
         """Have `count` buffers, reusing those of the step before."""
         del self.buffers[count:], self.views[count:]
         while len(self.buffers) < count:
-            offsets, size = {}, 0
-            for at, gradient in self._gradients.items():
-                offsets[at] = size
+            starts, size = {}, 0
+            for at, gradient in self.members.items():
+                starts[at] = size
                 size += gradient.numel + -gradient.numel % (_ALIGNMENT // gradient.dtype.itemsize)
             buffer = torch.zeros(size, dtype=gradient.dtype, device=gradient.device)
             self.buffers.append(buffer)
-            self.views.append(
-                {
-                    at: buffer.as_strided(gradient.shape, gradient.strides, offsets[at])
-                    for at, gradient in self._gradients.items()
-                }
-            )
+            view, members = buffer.as_strided, self.members.items()
+            self.views.append({at: view(g.shape, g.strides, starts[at]) for at, g in members})
 
     @property
     def trusted(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from paft.collectives.reduce.gradients import Gradient
+from paft.collectives.reduce.buckets import Gradient
 from paft.collectives.sums import tree
 from paft.collectives.sums.interface import Summation
 from paft.compat.tensors import add_to_each
@@ -28,13 +28,13 @@ class LocalSum:
     """One running total or, if exact, the totals of the subtrees that the summation allows."""
 
     def __init__(self, gradients: Sequence[Gradient], summation: Summation, *, exact: bool) -> None:
-        self._gradients, self._summation, self._exact = gradients, summation, exact
+        self.gradients, self._summation, self.exact = gradients, summation, exact
         self.reset()
 
     def reset(self, microbatches: int = 0) -> None:
         self.root = (0, microbatches)
         self.positions: set[int] = set()
-        self.used = bytearray(len(self._gradients))
+        self.used = bytearray(len(self.gradients))
         self._totals: dict[tree.Node, Term] = {}
         self._deferred: tuple[int, Term] | None = None
 
@@ -49,7 +49,7 @@ class LocalSum:
             if not term.weight:  # a batch of nothing but padding often has NaN gradients
                 term.values[at] = None
             elif defer:
-                term.values[at] = self._gradients[at].keep(values)
+                term.values[at] = self.gradients[at].keep(values)
         self._deferred = position, term
         if not defer:
             self.settle()
@@ -61,7 +61,7 @@ class LocalSum:
         (position, term), self._deferred = self._deferred, None
         siblings, node = self._merges(position)
         # Scaling and adding in one instruction rounds once, and that would show in the bits.
-        if not siblings or (self._exact and term.weight != 1):
+        if not siblings or (self.exact and term.weight != 1):
             term = self._fold(Term([None] * len(term.values)), term)
         for sibling in siblings:
             term = self._fold(self._totals.pop(sibling), term)
@@ -73,7 +73,7 @@ class LocalSum:
         if last := running or self._deferred:
             siblings, node = self._merges(last[0])
             chains[node] = [last[1], *(chains.pop(sibling)[0] for sibling in siblings)]
-        if not chains and not self._exact:
+        if not chains and not self.exact:
             return [[]]
         return [chains[node] for node in sorted(chains)]
 
@@ -81,11 +81,11 @@ class LocalSum:
         """The total of a member that computed the whole step."""
         self.settle()
         total = self._totals.get(self.root)
-        return total.values if total else [None] * len(self._gradients)
+        return total.values if total else [None] * len(self.gradients)
 
     def _merges(self, position: int) -> tuple[list[tree.Node], tree.Node]:
         """The totals that a new position joins, in order, and the node that results."""
-        if not self._exact:
+        if not self.exact:
             return list(self._totals), self.root
         siblings, node, cover = [], (position, position + 1), self._summation.cover
         for sibling, parent in tree.climb(self.root, position):
@@ -104,7 +104,7 @@ class LocalSum:
                 targets.append(target)
                 sources.append(values)
             else:
-                kept = self._gradients[at].keep(values)
+                kept = self.gradients[at].keep(values)
                 total.values[at] = kept if term.weight == 1 else kept.mul_(term.weight)
         if targets:
             add_to_each(targets, sources, alpha=term.weight)

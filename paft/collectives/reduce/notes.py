@@ -19,10 +19,8 @@ INLINE_BYTES = 1024  # the rest of a longer note costs one more exchange
 @dataclass(frozen=True)
 class Gathered:
     notes: list[bytes]
-    flags: NDArray[np.int32]
-    """The greatest value that any member gave for each flag."""
-    extras: Tensor
-    """Packed."""
+    flags: NDArray[np.int32]  # for each, the greatest value that any member gave
+    extras: Tensor  # packed
 
 
 def gather(

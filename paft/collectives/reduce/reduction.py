@@ -9,8 +9,7 @@ from torch import Tensor
 from paft.collectives import packing
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.attempt import Attempt
-from paft.collectives.reduce.buckets import make_buckets
-from paft.collectives.reduce.gradients import Gradient
+from paft.collectives.reduce.buckets import Gradient, make_buckets
 from paft.collectives.reduce.local_sum import LocalSum, Term
 from paft.collectives.sums.interface import Summation
 from paft.collectives.sums.stripes import StripedSum
@@ -23,16 +22,13 @@ class ReduceGroup:
     """One generation's try at one step. They are told apart by identity."""
 
     group: Group
-    shares: tuple[tuple[int, ...], ...]
-    """If exact, every member's positions, by group index."""
+    shares: tuple[tuple[int, ...], ...]  # if exact, every member's positions, by group index
 
 
 @dataclass(frozen=True)
 class Reduced:
-    notes: list[bytes]
-    """Every member's note, by group index."""
-    extras: list[Tensor]
-    """Copies of the chosen member's extras."""
+    notes: list[bytes]  # every member's, by group index
+    extras: list[Tensor]  # copies of the chosen member's
     apply: Callable[[float], None]
     """After the commit, once: set each `.grad` to the sum over a divisor, or None if unused."""
 
@@ -83,8 +79,7 @@ class Reducer:
             if len(remaining) != 1:
                 return
             position = remaining.pop()
-        running = Term([None] * len(self._gradients), self._weight)
-        attempt.watch(running, self._local.chains((position, running)))
+        attempt.watch(position, Term([None] * len(self._gradients), self._weight))
 
     def set_weight(self, weight: float) -> None:
         """Weigh the running microbatch."""
@@ -99,12 +94,7 @@ class Reducer:
             raise ValueError(f"position {position} is outside the step, or was taken before")
         term = Term([gradient.read() for gradient in self._gradients], self._weight)
         found = any(values is not None for values in term.values)
-        attempt = self._attempt
-        overlapped = attempt is not None and attempt.watching
-        if attempt is not None and overlapped:
-            attempt.stop_watching(term.values)
-        elif attempt is not None:
-            attempt.spoil_all()
+        overlapped = self._attempt is not None and self._attempt.end_microbatch(term.values)
         self._end_microbatch()
         self._local.add(position, term, defer=overlapped)
         return found
@@ -122,13 +112,11 @@ class Reducer:
         if attempt is None:
             return Reduced([note], [extra.clone() for extra in extras], self._apply_own)
 
-        if attempt.watching:  # the microbatch that was announced never ended
-            attempt.stop_watching([None] * len(self._gradients))
         if group.index == extras_from:
             packed = packing.pack(extras, group.device)
         else:
             packed = packing.empty(packing.packed_size(extras), group.device)
-        gathered, used = attempt.finish(local.chains(), local.used, note, packed, extras_from)
+        gathered, used = attempt.finish(note, packed, extras_from)
         self._order, self._reduce_group, self._attempt = attempt.order, None, None
         views = packing.unpack(gathered.extras, extras)
         copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
@@ -168,9 +156,7 @@ class Reducer:
             self._group, self._order = group, list(range(len(self._buckets)))
             layout = packing.checksum([(g.dtype, g.shape, g.strides) for g in self._gradients])
             group.submit(partial(notes.compare_layouts, group, layout))
-        self._attempt = Attempt(
-            group, self._gradients, self._buckets, self._order, sum_bucket, exact=self._exact
-        )
+        self._attempt = Attempt(group, self._local, self._buckets, self._order, sum_bucket)
         self._reduce_group = reduce_group
         return self._attempt
 

@@ -1,4 +1,4 @@
-"""All that is particular to GPUs: the side stream, the NCCL transport and the on-device digest."""
+"""All that is particular to GPUs in a group: the side stream and the NCCL transport."""
 
 import ipaddress
 import os
@@ -9,16 +9,15 @@ from functools import cache
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
 from paft.compat import backends
 
 Stream = torch.cuda.Stream
+current_stream = torch.cuda.current_stream
 
 _POLL_SECONDS = 50e-6
-_ROW_WORDS = 4096
 
 
 class SideStream:
@@ -37,7 +36,7 @@ class SideStream:
         """Mark the work queued so far on `streams` and on the caller's own."""
         if self._stream is None:
             return []
-        own = torch.cuda.current_stream(self._stream.device)
+        own = current_stream(self._stream.device)
         return [stream.record_event() for stream in {own, *streams}]
 
     def follow(self, marks: Iterable[torch.cuda.Event]) -> None:
@@ -48,7 +47,7 @@ class SideStream:
     def join(self) -> None:
         """Order the caller's stream after it, without blocking the host."""
         if self._stream is not None:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+            current_stream(self._stream.device).wait_stream(self._stream)
 
 
 @cache
@@ -62,10 +61,6 @@ def indexed(device: torch.device) -> torch.device:
     if device.type == "cuda" and device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     return device
-
-
-def stream_of(tensor: Tensor) -> Stream:
-    return torch.cuda.current_stream(tensor.device)
 
 
 class NcclTransport:
@@ -151,7 +146,7 @@ class NcclTransport:
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
     def _mark(self) -> None:
-        self._under_way.append(torch.cuda.current_stream().record_event())
+        self._under_way.append(current_stream().record_event())
 
     def _drain(self) -> None:
         self._mark()
@@ -167,19 +162,3 @@ class NcclTransport:
     def _check(self) -> None:
         if self._interrupted.is_set():
             raise GroupError("the group was aborted")
-
-
-def row_sums(data: Tensor) -> Tensor:
-    """Condense bytes on their own device, 2048 to 1, such that any flipped bit shows.
-
-    Each 32-bit word is multiplied by an odd key, which is invertible modulo 2**64.
-    """
-    if data.numel() % (4 * _ROW_WORDS) or data.storage_offset() % 4:
-        data = torch.cat([data, data.new_zeros(-data.numel() % (4 * _ROW_WORDS))])
-    return (data.view(torch.int32).view(-1, _ROW_WORDS) * _keys(data.device)).sum(dim=1)
-
-
-@cache
-def _keys(device: torch.device) -> Tensor:
-    keys = [xxhash.xxh3_64_intdigest(b"", seed=word) >> 1 | 1 for word in range(_ROW_WORDS)]
-    return torch.tensor(keys, dtype=torch.int64, device=device)

@@ -6,9 +6,11 @@ in just that way. So this transport uses only send and recv, ends each batch wit
 which cannot be half received, and waits for nothing else.
 """
 
+import ctypes
 import os
+import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -16,7 +18,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paft.collectives.transport import traffic
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
 from paft.compat import backends
 
@@ -25,6 +26,11 @@ from paft.compat import backends
 CONNECT_TIMEOUT = timedelta(seconds=20)
 
 _DATA_TAG, _UNUSED_TAG = 0, 1
+# Through libc, since a Python socket around another's descriptor may change its mode or close it.
+_LIBC = ctypes.PyDLL(None)  # it keeps the GIL, which a busy thread would be slow to give back
+_BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info
+
+Endpoint = tuple[str, int]
 
 
 class GlooTransport:
@@ -83,8 +89,9 @@ class GlooTransport:
 
     def received(self) -> int:
         # gloo tells nothing of a message until it is whole, but the kernel counts its bytes.
-        self._connections = self._connections or traffic.connections(self._store.listeners())
-        return sum(map(traffic.bytes_received, self._connections))
+        if not self._connections:
+            self._connections = connections(set(filter(None, self._store.listeners())))
+        return sum(map(bytes_received, self._connections))
 
     def interrupt(self) -> None:
         if self._gloo is None:
@@ -106,7 +113,7 @@ class GlooTransport:
         self._gloo = None
 
 
-class _Addresses(dist.Store):
+class _Addresses(backends.Store):
     """Serves gloo's rendezvous, in which each member sets one key that ends in its index."""
 
     def __init__(self, meet: Meet, index: int) -> None:
@@ -127,17 +134,48 @@ class _Addresses(dist.Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """Every key is there once `set` has returned."""
 
-    def listeners(self) -> frozenset[traffic.Endpoint]:
-        return frozenset(filter(None, map(_listener, self._addresses)))
+    def listeners(self) -> list[Endpoint | None]:
+        return [endpoint(backends.gloo_sockaddr(published)) for published in self._addresses]
 
     def interrupt(self) -> None:
         """Free a constructor that waits for its peers' calls, by making those calls ourselves."""
         self._interrupted = True
         with suppress(OSError, struct.error):  # if this fails, CONNECT_TIMEOUT frees it
-            for member in range(len(self._addresses)):
-                if member != self._index and (own := _listener(self._addresses[self._index])):
+            listeners = self.listeners()
+            for member in range(len(listeners)):
+                if member != self._index and (own := listeners[self._index]):
                     backends.call_gloo(own, member)
 
 
-def _listener(published: bytes) -> traffic.Endpoint | None:
-    return traffic.endpoint(backends.gloo_sockaddr(published))
+def connections(listeners: Collection[Endpoint]) -> list[int]:
+    """This process's descriptors that are connected to one of the listeners, or through it."""
+    found = []
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+            near, far = (_end(name, descriptor) for name in ("getsockname", "getpeername"))
+            if far and (near in listeners or far in listeners):
+                found.append(descriptor)
+    return found
+
+
+def bytes_received(descriptor: int) -> int:
+    info = ctypes.create_string_buffer(_BYTES_RECEIVED.size)
+    size = ctypes.c_uint32(len(info))
+    _LIBC.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return int(_BYTES_RECEIVED.unpack(info.raw)[0])
+
+
+def endpoint(sockaddr: bytes) -> Endpoint | None:
+    (family,), (port,) = struct.unpack_from("H", sockaddr), struct.unpack_from("!2xH", sockaddr)
+    if family == socket.AF_INET6:
+        return socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]), port
+    if family == socket.AF_INET:
+        return socket.inet_ntop(socket.AF_INET, sockaddr[4:8]), port
+    return None
+
+
+def _end(call: str, descriptor: int) -> Endpoint | None:
+    sockaddr = ctypes.create_string_buffer(128)
+    size = ctypes.c_uint32(len(sockaddr))
+    failed = getattr(_LIBC, call)(descriptor, sockaddr, ctypes.byref(size))
+    return None if failed else endpoint(sockaddr.raw)

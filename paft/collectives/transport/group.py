@@ -9,19 +9,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 
 from paft.collectives.transport import cuda
 from paft.collectives.transport.gloo import GlooTransport
 from paft.collectives.transport.interface import GroupError, Meet, RendezvousStore, Transport
-from paft.collectives.transport.traffic import Gauge, Traffic
 from paft.system import threads
 
 __all__ = ["Group", "GroupError", "RendezvousStore", "Task"]
 
 T = TypeVar("T")
+Traffic = Literal["still", "moving", "crawling"]  # the last: one exchange is taking long
 
 # How long the end of the process waits for a group to close: one that is connected always does.
 _EXIT_SECONDS_CONNECTED = 10.0
@@ -45,6 +45,26 @@ class Task(Generic[T]):
         group.check()
         group._stream.join()
         return self._result[0]
+
+
+class Gauge:
+    """Whether data moves, even while one message takes minutes. It costs nothing while exchanges
+    keep ending. Each look compares with the one before."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._exchanges = self._streak = 0
+        self._received: int | None = None
+
+    def look(self, *, busy: bool) -> Traffic:
+        before, self._exchanges = self._exchanges, self._transport.exchanges
+        if self._exchanges != before or not busy:
+            self._received, self._streak = None, 0
+            return "still" if self._exchanges == before else "moving"
+        last, self._received = self._received, self._transport.received()
+        self._streak = self._streak + 1 if last not in (None, self._received) else 0
+        # Bytes at a single look may be those of a peer that was late.
+        return "crawling" if self._streak > 1 else "moving" if self._streak else "still"
 
 
 class Group:
