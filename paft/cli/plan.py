@@ -43,37 +43,34 @@ def plan(
         print_json(cluster)
         return
     typer.echo(f"{counted(gpus, 'active GPU')} on {cluster.platform} ({cluster.gpu})\n")
-    for name, value in _rows(cluster):
+    for name, value in _rows(cluster).items():
         typer.echo(f"  {name:<26}{value}")
     print_assumptions(cluster.assumptions)
 
 
-def _rows(cluster: planner.ClusterPlan) -> list[tuple[str, str]]:
+def _rows(cluster: planner.ClusterPlan) -> dict[str, str]:
     racks = (
         f"{cluster.racks:,} ({cluster.racks_in_service:,} in service, "
         f"{cluster.reserve_racks:,} in reserve)"
     )
     if cluster.cabinets != cluster.racks:
         racks += f", which fill {cluster.cabinets:,} cabinets"
+    in_service = _power(cluster.power_in_service_megawatts)
     gap = duration(planner.DAY / cluster.interruptions_per_day)
-    return [
-        ("Racks", racks),
-        ("GPUs provisioned", f"{cluster.gpus_provisioned:,} ({cluster.idle_share:.1%} idle)"),
-        ("Spare GPUs", f"{cluster.spare_gpus:,}, and {cluster.reserve_gpus:,} in reserve racks"),
-        ("Buildings", f"{cluster.buildings:,}"),
-        ("Replicas", f"{cluster.replicas:,} of {counted(cluster.replica_size, 'GPU')}"),
-        ("Memory of active GPUs", f"{cluster.hbm_terabytes:,.1f} TB"),
-        (
-            "Power",
-            f"{_power(cluster.power_megawatts)} "
-            f"({_power(cluster.power_in_service_megawatts)} in service)",
-        ),
-        ("Swing, whole job pauses", " to ".join(map(_power, cluster.job_swing_megawatts))),
-        ("Swing, a replica pauses", " to ".join(map(_power, cluster.replica_swing_megawatts))),
-        ("Interruptions a day", f"{cluster.interruptions_per_day:,.2f} (one every {gap})"),
-        ("Best checkpoint interval", duration(cluster.best_checkpoint_seconds)),
-        ("Goodput with restarts", f"{cluster.restart_goodput:.1%} (paft simulate projects paft's)"),
-    ]
+    return {
+        "Racks": racks,
+        "GPUs provisioned": f"{cluster.gpus_provisioned:,} ({cluster.idle_share:.1%} idle)",
+        "Spare GPUs": f"{cluster.spare_gpus:,}, and {cluster.reserve_gpus:,} in reserve racks",
+        "Buildings": f"{cluster.buildings:,}",
+        "Replicas": f"{cluster.replicas:,} of {counted(cluster.replica_size, 'GPU')}",
+        "Memory of active GPUs": f"{cluster.hbm_terabytes:,.1f} TB",
+        "Power": f"{_power(cluster.power_megawatts)} ({in_service} in service)",
+        "Swing, whole job pauses": " to ".join(map(_power, cluster.job_swing_megawatts)),
+        "Swing, a replica pauses": " to ".join(map(_power, cluster.replica_swing_megawatts)),
+        "Interruptions a day": f"{cluster.interruptions_per_day:,.2f} (one every {gap})",
+        "Best checkpoint interval": duration(cluster.best_checkpoint_seconds),
+        "Goodput with restarts": f"{cluster.restart_goodput:.1%} (paft simulate projects paft's)",
+    }
 
 
 def _power(megawatts: float) -> str:

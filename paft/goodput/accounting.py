@@ -3,12 +3,13 @@
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from paft import events
 from paft.control.store.files import is_live
 from paft.goodput.blame import Blame, Mean
-from paft.goodput.history import ProductiveTime
 from paft.goodput.log import find_run, precedes_launch, run_state
-from paft.goodput.pace import StepPace
+from paft.goodput.steps import ProductiveTime, StepPace
 from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, RunReport
 
 MOST_LISTED = 10_000  # interruptions; older ones are only counted
@@ -33,10 +34,10 @@ class Accountant:
         self._parts = dict.fromkeys(PART_NAMES, 0.0)
         self._blame = Blame(listed)
         self._history = ProductiveTime()
-        self._launch = events.RunStarted(format=0, command=[], replicas=0, replica_size=0)
+        self._report = RunReport()  # its counts are kept up, and the rest is filled in at the close
         self._outcome: events.Outcome | None = None
         self._exit_code: int | None = None
-        self._started = self._now = 0.0
+        self._now = 0.0
         self._booked = 0.0  # all time before this is in the parts
         self._phase: Part = "startup"  # where the time since then goes; "under_way" in the loop
         self._first: Part | None = None  # where a branch's first step puts its warm-up
@@ -45,8 +46,6 @@ class Accountant:
         self._refundable = 0.0  # what this short-handed stretch has been charged
         self._slots: dict[int, list[str]] = {}  # by life
         self._slot_seconds = 0.0
-        self._launches = self._commits = self._retried = self._lost_steps = 0
-        self._rollbacks = self._checkpoints = 0
         self._step, self._stall, self._interval = Mean(), Mean(), Mean()
         self._held_by_saves = 0.0
         self._saved_at: float | None = None
@@ -58,8 +57,8 @@ class Accountant:
     def _enter(self, event: events.Event, expected: float | None) -> None:
         if precedes_launch(event):
             return
-        if not self._started:
-            self._started = self._booked = event.time
+        if not self._report.started:
+            self._report.started = self._booked = event.time
         before = self._now
         self._now = max(before, event.time)  # writers race, and clocks get set back
         match event:
@@ -80,7 +79,7 @@ class Accountant:
             case events.CoordinatorStarted(restarted=True):
                 self._interrupt("coordinator", "the coordinator restarted", self._now)
             case events.Saving(kind="durable"):
-                self._checkpoints += 1
+                self._report.checkpoints += 1
                 if self._saved_at is not None:
                     self._interval.add(self._now - self._saved_at)
                 self._saved_at = self._now
@@ -93,7 +92,7 @@ class Accountant:
                 self._phase, self._exit_code = "ending", event.exit_code
 
     def _start(self, event: events.RunStarted, last_seen: float) -> None:
-        if self._launches:
+        if self._report.launches:
             self._pass(last_seen, "lost_work")
             self._blame.settle()
             state = run_state(False, self._outcome, self._exit_code)
@@ -107,15 +106,16 @@ class Accountant:
                     self._interrupt("relaunch", f"the launch {verb}", last_seen)
                 self._phase = "between_launches"
                 self._pass(self._now, self._phase)
-        self._launch, self._phase = event, "startup"
+        self._phase, self._report.command = "startup", event.command
+        self._report.replicas, self._report.replica_size = event.replicas, event.replica_size
         self._outcome = self._exit_code = self._saved_at = None
         self._slots.clear()
-        self._launches += 1
+        self._report.launches += 1
 
     def _begin(self, event: events.Began) -> None:
         self._first = "rollback" if event.rollback else "startup"
         if event.rollback:
-            self._rollbacks += 1
+            self._report.rollbacks += 1
             if not self._blame.troubled:
                 self._interrupt("rollback", f"rolled back to step {event.step}", self._now)
             self._blame.roll_back()
@@ -126,7 +126,7 @@ class Accountant:
 
     def _move_to(self, step: int) -> None:
         steps, seconds = self._history.move_to(step)
-        self._lost_steps += steps
+        self._report.lost_steps += steps
         self._parts["productive"] -= seconds
         self._parts["lost_work"] += seconds
         self._blame.charge_fresh(seconds)
@@ -143,7 +143,7 @@ class Accountant:
                 self._noticed_at = self._now
         slots = self._slots.pop(event.life, [])
         loss = Interruption(
-            self._now - self._started,
+            self._now - self._report.started,
             event.step,
             cause.kind,
             cause.text[:_LONGEST_TEXT],
@@ -156,12 +156,12 @@ class Accountant:
 
     def _interrupt(self, cause: str, text: str, when: float) -> None:
         step = self._history.step + 1
-        self._blame.interrupt(Interruption(when - self._started, step, cause, text))
+        self._blame.interrupt(Interruption(when - self._report.started, step, cause, text))
 
     def _advance(self, until: float) -> float:
         seconds, self._booked = until - self._booked, until
         if self._phase != "between_launches":
-            self._slot_seconds += seconds * self._launch.replicas * self._launch.replica_size
+            self._slot_seconds += seconds * self._report.replicas * self._report.replica_size
         return seconds
 
     def _pass(self, until: float, in_loop: Part) -> None:
@@ -189,11 +189,11 @@ class Accountant:
             seconds -= self._book_delay(step, seconds - expected)
         self._parts["productive"] += seconds
         self._history.extend(step.step, seconds)
-        self._commits += 1
-        self._retried += step.retries > 0
+        self._report.commits += 1
+        self._report.retried_steps += step.retries > 0
         self._first, self._unnoticed, self._waiting_since = None, 0.0, None
-        full_strength = step.replicas >= self._launch.replicas
-        self._blame.commit(self._now - self._started, full_strength=full_strength)
+        full_strength = step.replicas >= self._report.replicas
+        self._blame.commit(self._now - self._report.started, full_strength=full_strength)
 
     def _book_delay(self, step: events.Committed, delay: float) -> float:
         """Share out what a disturbed step took over its undisturbed time; returns the sum."""
@@ -228,42 +228,33 @@ class Accountant:
         for ready, expected in self._pace.flush():
             self._enter(ready, expected)
         state = run_state(now is not None, self._outcome, self._exit_code)
-        if now is not None and state == "live" and self._started:
+        if now is not None and state == "live" and self._report.started:
             self._now = max(self._now, now)
         self._pass(self._now, "under_way" if state == "live" else "lost_work")
         self._blame.settle()
         parts = {part: max(seconds, 0.0) for part, seconds in self._parts.items()}
         wall = sum(parts.values())
         count = sum(total.count for total in self._blame.causes.values())
-        slot_hours = self._slot_seconds / 3600
-        return RunReport(
+        report, slot_hours = self._report, self._slot_seconds / 3600
+        return replace(
+            report,
             state=state,
             goodput=parts["productive"] / wall if wall else 0.0,
             wall_seconds=wall,
             parts=parts,
-            started=self._started,
             ended=self._now,
-            command=self._launch.command,
-            replicas=self._launch.replicas,
-            replica_size=self._launch.replica_size,
-            launches=self._launches,
             step=self._history.step,
-            commits=self._commits,
             undisturbed_steps=self._step.count,
-            retried_steps=self._retried,
-            lost_steps=self._lost_steps,
-            rollbacks=self._rollbacks,
-            checkpoints=self._checkpoints,
             slot_hours=slot_hours,
             mtbi_slot_hours=slot_hours / count if count else None,
             costs=Costs(
                 step_seconds=self._step.value,
                 stall_seconds=self._stall.value,
                 rejoin_seconds=self._blame.rejoin.value,
-                rollback_seconds=Mean(parts["rollback"], self._rollbacks).value,
-                checkpoint_stall_seconds=Mean(self._held_by_saves, self._checkpoints).value,
+                rollback_seconds=Mean(parts["rollback"], report.rollbacks).value,
+                checkpoint_stall_seconds=Mean(self._held_by_saves, report.checkpoints).value,
                 checkpoint_interval_seconds=self._interval.value,
-                startup_seconds=Mean(parts["startup"], self._launches).value,
+                startup_seconds=Mean(parts["startup"], report.launches).value,
             ),
             causes=dict(self._blame.causes),
             interruptions_omitted=count - len(self._blame.interruptions),

@@ -113,8 +113,8 @@ class StatusReader:
 
     def look(self) -> RunStatus:
         live = is_live(self._run_dir)
-        for event in self._tail.read():
-            self._add(event)
+        for _ in self.read():
+            pass
         state, now = run_state(live, self._outcome, self._exit_code), time.time()
         live = state == "live"
         return RunStatus(

@@ -59,30 +59,30 @@ class Costs(msgspec.Struct, frozen=True):
     startup_seconds: float | None = None  # for each launch
 
 
-class RunReport(msgspec.Struct, frozen=True):
-    state: RunState
-    goodput: float
-    wall_seconds: float
-    parts: dict[Part, float]  # seconds, which add up to wall_seconds
-    started: float  # seconds since 1970
-    ended: float  # for a live run, now
-    command: list[str]
-    replicas: int
-    replica_size: int
-    launches: int
-    step: int  # the newest in the committed history
-    commits: int  # including those of steps that were lost later
-    undisturbed_steps: int  # those that the undisturbed step time is measured from
-    retried_steps: int
-    lost_steps: int
-    rollbacks: int
-    checkpoints: int
-    slot_hours: float
-    mtbi_slot_hours: float | None
-    costs: Costs
-    causes: dict[str, CauseTotal]  # every interruption, by cause
-    interruptions_omitted: int  # the oldest, when there are too many to list
-    interruptions: list[Interruption]
+class RunReport(msgspec.Struct):
+    state: RunState = "live"
+    goodput: float = 0.0
+    wall_seconds: float = 0.0
+    parts: dict[Part, float] = {}  # seconds, which add up to wall_seconds
+    started: float = 0.0  # seconds since 1970
+    ended: float = 0.0  # for a live run, now
+    command: list[str] = []
+    replicas: int = 0
+    replica_size: int = 0
+    launches: int = 0
+    step: int = 0  # the newest in the committed history
+    commits: int = 0  # including those of steps that were lost later
+    undisturbed_steps: int = 0  # those that the undisturbed step time is measured from
+    retried_steps: int = 0
+    lost_steps: int = 0
+    rollbacks: int = 0
+    checkpoints: int = 0
+    slot_hours: float = 0.0
+    mtbi_slot_hours: float | None = None
+    costs: Costs = Costs()
+    causes: dict[str, CauseTotal] = {}  # every interruption, by cause
+    interruptions_omitted: int = 0  # the oldest, when there are too many to list
+    interruptions: list[Interruption] = []
 
     @property
     def interruption_count(self) -> int:

@@ -49,13 +49,11 @@ class Trace:
     servers: int | None = None  # how many were watched, if that is known
     gpus_per_server: int = 8
 
-    def copies(self, layout: Layout) -> float:
-        """How many times the fleet holds the servers that were watched."""
-        places = layout.size // self.gpus_per_server
-        return places / self.servers if self.servers else min(1, places / self.seen)
-
     def mean_gap(self, layout: Layout) -> float:
-        return self.seconds / (len(self.outages) * self.copies(layout))
+        places = layout.size // self.gpus_per_server
+        # How many times the fleet holds the servers that were watched.
+        copies = places / self.servers if self.servers else min(1, places / self.seen)
+        return self.seconds / (len(self.outages) * copies)
 
     def replay(
         self, layout: Layout, seconds: float, rng: random.Random

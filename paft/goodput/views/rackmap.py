@@ -25,15 +25,11 @@ _MOST_ROWS = 16  # of replicas, and of racks; beyond that, those in trouble go f
 
 def draw_status(status: RunStatus) -> Text:
     """As ``Text``, so that rich reads no markup in what workers wrote."""
-    blocks = [[_headline(status)], _replicas(status.replicas), _racks(status.racks)]
-    blocks.append(
-        [
-            Text.assemble(
-                (time.strftime("%H:%M:%S  ", time.localtime(line.time)), "dim"), line.text
-            )
-            for line in status.recent
-        ]
-    )
+    recent = [
+        Text.assemble((time.strftime("%H:%M:%S  ", time.localtime(line.time)), "dim"), line.text)
+        for line in status.recent
+    ]
+    blocks = [[_headline(status)], _replicas(status.replicas), _racks(status.racks), recent]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 

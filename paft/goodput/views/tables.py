@@ -31,8 +31,7 @@ def headline(report: RunReport) -> str:
 
 
 def mtbi(report: RunReport) -> str | None:
-    hours = report.mtbi_slot_hours
-    if hours is None:
+    if (hours := report.mtbi_slot_hours) is None:
         return None
     return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
 
