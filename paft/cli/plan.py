@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.numbers import amount, positive_amount, positive_count
+from paft.cli.numbers import amount, number, positive_amount, positive_count
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse
 from paft.fleet.topology.platforms import SPARES
@@ -13,22 +13,19 @@ from paft.text import counted, duration
 
 
 def plan(
-    gpus: Annotated[
-        int, typer.Option(parser=positive_count, metavar="N", help="GPUs that the job trains on.")
-    ],
+    gpus: Annotated[int, number(positive_count, "N", "GPUs that the job trains on.")],
     platform: PlatformName = "clemente",
     replicas: Replicas = None,
     spares: Spares = SPARES,
     reserve_racks: ReserveRacks = None,
     mtbi_gpu_hours: Annotated[
-        float,
-        typer.Option(parser=positive_amount, metavar="H", help="GPU-hours between interruptions."),
+        float, number(positive_amount, "H", "GPU-hours between interruptions.")
     ] = planner.MTBI_GPU_HOURS,
     restart_seconds: Annotated[
-        float, typer.Option(parser=amount, metavar="R", help="How long the job takes to restart.")
+        float, number(amount, "R", "How long the job takes to restart.")
     ] = planner.RESTART_SECONDS,
     save_stall_seconds: Annotated[
-        float, typer.Option(parser=amount, metavar="C", help="How long a checkpoint stalls it.")
+        float, number(amount, "C", "How long a checkpoint stalls it.")
     ] = planner.SAVE_STALL_SECONDS,
     as_json: AsJson = False,
 ) -> None:
@@ -46,37 +43,34 @@ def plan(
         print_json(cluster)
         return
     typer.echo(f"{counted(gpus, 'active GPU')} on {cluster.platform} ({cluster.gpu})\n")
-    for name, value in _rows(cluster):
+    for name, value in _rows(cluster).items():
         typer.echo(f"  {name:<26}{value}")
     print_assumptions(cluster.assumptions)
 
 
-def _rows(cluster: planner.ClusterPlan) -> list[tuple[str, str]]:
+def _rows(cluster: planner.ClusterPlan) -> dict[str, str]:
     racks = (
         f"{cluster.racks:,} ({cluster.racks_in_service:,} in service, "
         f"{cluster.reserve_racks:,} in reserve)"
     )
     if cluster.cabinets != cluster.racks:
         racks += f", which fill {cluster.cabinets:,} cabinets"
+    in_service = _power(cluster.power_in_service_megawatts)
     gap = duration(planner.DAY / cluster.interruptions_per_day)
-    return [
-        ("Racks", racks),
-        ("GPUs provisioned", f"{cluster.gpus_provisioned:,} ({cluster.idle_share:.1%} idle)"),
-        ("Spare GPUs", f"{cluster.spare_gpus:,}, and {cluster.reserve_gpus:,} in reserve racks"),
-        ("Buildings", f"{cluster.buildings:,}"),
-        ("Replicas", f"{cluster.replicas:,} of {counted(cluster.replica_size, 'GPU')}"),
-        ("Memory of active GPUs", f"{cluster.hbm_terabytes:,.1f} TB"),
-        (
-            "Power",
-            f"{_power(cluster.power_megawatts)} "
-            f"({_power(cluster.power_in_service_megawatts)} in service)",
-        ),
-        ("Swing, whole job pauses", " to ".join(map(_power, cluster.job_swing_megawatts))),
-        ("Swing, a replica pauses", " to ".join(map(_power, cluster.replica_swing_megawatts))),
-        ("Interruptions a day", f"{cluster.interruptions_per_day:,.2f} (one every {gap})"),
-        ("Best checkpoint interval", duration(cluster.best_checkpoint_seconds)),
-        ("Goodput with restarts", f"{cluster.restart_goodput:.1%} (paft simulate projects paft's)"),
-    ]
+    return {
+        "Racks": racks,
+        "GPUs provisioned": f"{cluster.gpus_provisioned:,} ({cluster.idle_share:.1%} idle)",
+        "Spare GPUs": f"{cluster.spare_gpus:,}, and {cluster.reserve_gpus:,} in reserve racks",
+        "Buildings": f"{cluster.buildings:,}",
+        "Replicas": f"{cluster.replicas:,} of {counted(cluster.replica_size, 'GPU')}",
+        "Memory of active GPUs": f"{cluster.hbm_terabytes:,.1f} TB",
+        "Power": f"{_power(cluster.power_megawatts)} ({in_service} in service)",
+        "Swing, whole job pauses": " to ".join(map(_power, cluster.job_swing_megawatts)),
+        "Swing, a replica pauses": " to ".join(map(_power, cluster.replica_swing_megawatts)),
+        "Interruptions a day": f"{cluster.interruptions_per_day:,.2f} (one every {gap})",
+        "Best checkpoint interval": duration(cluster.best_checkpoint_seconds),
+        "Goodput with restarts": f"{cluster.restart_goodput:.1%} (paft simulate projects paft's)",
+    }
 
 
 def _power(megawatts: float) -> str:

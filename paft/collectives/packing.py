@@ -4,17 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
+import xxhash
 from torch import Tensor
 
+from paft.compat.tensors import local as local
+
 _ALIGNMENT = 16  # the widest element
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or a plain tensor itself, outside autograd."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(part).__name__ == "AsyncCollectiveTensor":
-        part = part.wait()  # type: ignore[attr-defined]
-    return part.detach()
 
 
 def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
@@ -29,13 +24,8 @@ def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
             yield from blocks(part, limit)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds just its values, in row-major order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Its values in row-major order: a view if it is plain, else a copy."""
+    """Its values in row-major order: a view if its memory holds just those, else a copy."""
     plain = tensor.resolve_conj().resolve_neg().contiguous()
     return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
 
@@ -67,6 +57,11 @@ def unpack(buffer: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
         buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         for offset, tensor in zip(_offsets(like), like, strict=False)
     ]
+
+
+def checksum(layout: object) -> int:
+    """gloo ends the process if a message is longer than expected, so sizes are compared first."""
+    return xxhash.xxh3_64_intdigest(repr(layout).encode()) >> 1
 
 
 def _offsets(tensors: Sequence[Tensor]) -> list[int]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-import xxhash
 from torch import Tensor
 
 from paft.collectives import packing
@@ -38,9 +37,9 @@ def donate(
     tensors, joiners = [packing.local(tensor) for tensor in tensors], list(joiners)
     turn, count = donors.index(group.index), len(donors)
 
-    def stream(link: Transport) -> None:
+    def stream(transport: Transport) -> None:
         def send(*messages: Tensor) -> None:
-            link.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
+            transport.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
 
         send(_numbers(len(header), _layout(tensors)))
         if turn == 0 and header:
@@ -76,23 +75,23 @@ def receive(
         group.submit(partial(fill, pieces[: len(donors)])).wait()
         midway()
         group.submit(partial(fill, pieces[len(donors) :]))
-        group.submit(lambda link: link.exchange(donors)).wait()
+        group.submit(lambda transport: transport.exchange(donors)).wait()
     except BaseException:
         group.abandon()
         raise
 
 
-def _receive_header(donors: Sequence[int], link: Transport) -> tuple[bytes, set[int]]:
+def _receive_header(donors: Sequence[int], transport: Transport) -> tuple[bytes, set[int]]:
     openings = [(donor, _numbers(0, 0)) for donor in donors]
-    link.exchange(donors, receives=openings)
+    transport.exchange(donors, receives=openings)
     header = packing.empty(int(openings[0][1][0]))
     if len(header):
-        link.exchange(donors[:1], receives=[(donors[0], header)])
+        transport.exchange(donors[:1], receives=[(donors[0], header)])
     return header.numpy().tobytes(), {int(opening[1]) for _, opening in openings}
 
 
 def _receive_pieces(
-    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], link: Transport
+    device: torch.device, donors: Sequence[int], pieces: Sequence[_Piece], transport: Transport
 ) -> None:
     for start in range(0, len(pieces), len(donors)):
         due = []
@@ -103,7 +102,7 @@ def _receive_pieces(
             else:
                 due.append((donor, data, []))
         checksums = {donor: _numbers(0) for donor, _, _ in due}
-        link.exchange(
+        transport.exchange(
             list(checksums),
             receives=[*((donor, data) for donor, data, _ in due), *checksums.items()],
         )
@@ -135,15 +134,13 @@ def _pieces(tensors: Sequence[Tensor], device: torch.device) -> list[_Piece]:
 
 def _in_place(piece: _Piece, device: torch.device) -> Tensor | None:
     """The piece's own memory, if that is just what packing it would give."""
-    if len(piece) == 1 and piece[0].device == device and packing.is_plain(piece[0]):
-        return packing.as_bytes(piece[0])
-    return None
+    block = piece[0]
+    plain = block.is_contiguous() and not block.is_conj() and not block.is_neg()
+    return packing.as_bytes(block) if len(piece) == 1 and block.device == device and plain else None
 
 
 def _layout(tensors: Sequence[Tensor]) -> int:
-    # gloo ends the process if a message is longer than expected, so sizes are compared first.
-    described = repr([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
-    return xxhash.xxh3_64_intdigest(described.encode()) >> 1
+    return packing.checksum([(tensor.dtype, tuple(tensor.shape)) for tensor in tensors])
 
 
 def _numbers(*values: int) -> Tensor:

@@ -1,35 +1,39 @@
-"""A gloo link that has no timeout and yet can always be interrupted.
+"""A gloo transport that has no timeout and yet can always be interrupted.
 
 When a connection breaks, gloo fails the operations that have not started, but never one that is
 half sent or half received: whoever waits for that one waits out the timeout. Its collectives wait
-in just that way. So this link uses only send and recv, ends each batch with an empty message,
+in just that way. So this transport uses only send and recv, ends each batch with an empty message,
 which cannot be half received, and waits for nothing else.
 """
 
+import ctypes
 import os
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
-from paft.collectives.transport import traffic
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
+from paft.compat import backends
 
 # Runs only once every member has published its address, so it does not limit how late a peer may
 # be. It frees the thread of a member whose call to a peer is dropped in silence.
 CONNECT_TIMEOUT = timedelta(seconds=20)
 
-_FOREVER = timedelta(days=3650)
 _DATA_TAG, _UNUSED_TAG = 0, 1
+# Through libc, since a Python socket around another's descriptor may change its mode or close it.
+_LIBC = ctypes.PyDLL(None)  # it keeps the GIL, which a busy thread would be slow to give back
+_BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received, in Linux's struct tcp_info
+
+Endpoint = tuple[str, int]
 
 
-class GlooLink:
+class GlooTransport:
     def __init__(self, meet: Meet, index: int, size: int, address: str) -> None:
         self._store = _Addresses(meet, index)
         self._index, self._size, self._address = index, size, address
@@ -48,12 +52,10 @@ class GlooLink:
         # must not preempt the sender. It inherits this thread's policy, which forgoes preemption.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         self._device = dist.ProcessGroupGloo.create_device(self._address, lazy_init=False)
-        options._devices = [self._device]
-        options._timeout = CONNECT_TIMEOUT
-        options._threads = 1
-        self._gloo = dist.ProcessGroupGloo(self._store, self._index, self._size, options)
+        self._gloo = backends.gloo_group(
+            self._store, self._index, self._size, self._device, CONNECT_TIMEOUT
+        )
 
     @blames_peers
     def exchange(
@@ -77,7 +79,7 @@ class GlooLink:
             self._sending[peer].append(gloo.send([self._end], peer, _DATA_TAG))
 
         for at, peer in enumerate(peers, start=len(receives)):
-            receiving[at].wait(_FOREVER)
+            receiving[at].wait(backends.FOREVER)
             # The peer has begun this exchange, so it holds all that was sent in earlier ones.
             del self._sending[peer][: earlier[peer]]
         receiving.clear()
@@ -87,8 +89,9 @@ class GlooLink:
 
     def received(self) -> int:
         # gloo tells nothing of a message until it is whole, but the kernel counts its bytes.
-        self._connections = self._connections or traffic.connections(self._store.listeners())
-        return sum(map(traffic.bytes_received, self._connections))
+        if not self._connections:
+            self._connections = connections(set(filter(None, self._store.listeners())))
+        return sum(map(bytes_received, self._connections))
 
     def interrupt(self) -> None:
         if self._gloo is None:
@@ -110,7 +113,7 @@ class GlooLink:
         self._gloo = None
 
 
-class _Addresses(Store):
+class _Addresses(backends.Store):
     """Serves gloo's rendezvous, in which each member sets one key that ends in its index."""
 
     def __init__(self, meet: Meet, index: int) -> None:
@@ -131,20 +134,48 @@ class _Addresses(Store):
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         """Every key is there once `set` has returned."""
 
-    def listeners(self) -> frozenset[traffic.Endpoint]:
-        return frozenset(filter(None, map(_listener, self._addresses)))
+    def listeners(self) -> list[Endpoint | None]:
+        return [endpoint(backends.gloo_sockaddr(published)) for published in self._addresses]
 
     def interrupt(self) -> None:
         """Free a constructor that waits for its peers' calls, by making those calls ourselves."""
         self._interrupted = True
         with suppress(OSError, struct.error):  # if this fails, CONNECT_TIMEOUT frees it
-            for member in range(len(self._addresses)):
-                if member != self._index and (own := _listener(self._addresses[self._index])):
-                    with socket.create_connection(own, timeout=1) as call:
-                        call.sendall(struct.pack("n", member))
+            listeners = self.listeners()
+            for member in range(len(listeners)):
+                if member != self._index and (own := listeners[self._index]):
+                    backends.call_gloo(own, member)
 
 
-def _listener(published: bytes) -> traffic.Endpoint | None:
-    """gloo publishes a host name and then a sockaddr, each after its length."""
-    (name_length,) = struct.unpack_from("N", published)
-    return traffic.endpoint(published[name_length + struct.calcsize("NN") :])
+def connections(listeners: Collection[Endpoint]) -> list[int]:
+    """This process's descriptors that are connected to one of the listeners, or through it."""
+    found = []
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+            near, far = (_end(name, descriptor) for name in ("getsockname", "getpeername"))
+            if far and (near in listeners or far in listeners):
+                found.append(descriptor)
+    return found
+
+
+def bytes_received(descriptor: int) -> int:
+    info = ctypes.create_string_buffer(_BYTES_RECEIVED.size)
+    size = ctypes.c_uint32(len(info))
+    _LIBC.getsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size))
+    return int(_BYTES_RECEIVED.unpack(info.raw)[0])
+
+
+def endpoint(sockaddr: bytes) -> Endpoint | None:
+    (family,), (port,) = struct.unpack_from("H", sockaddr), struct.unpack_from("!2xH", sockaddr)
+    if family == socket.AF_INET6:
+        return socket.inet_ntop(socket.AF_INET6, sockaddr[8:24]), port
+    if family == socket.AF_INET:
+        return socket.inet_ntop(socket.AF_INET, sockaddr[4:8]), port
+    return None
+
+
+def _end(call: str, descriptor: int) -> Endpoint | None:
+    sockaddr = ctypes.create_string_buffer(128)
+    size = ctypes.c_uint32(len(sockaddr))
+    failed = getattr(_LIBC, call)(descriptor, sockaddr, ctypes.byref(size))
+    return None if failed else endpoint(sockaddr.raw)

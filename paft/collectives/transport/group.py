@@ -9,19 +9,19 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import torch
 
 from paft.collectives.transport import cuda
-from paft.collectives.transport.gloo import GlooLink
+from paft.collectives.transport.gloo import GlooTransport
 from paft.collectives.transport.interface import GroupError, Meet, RendezvousStore, Transport
-from paft.collectives.transport.traffic import Gauge, Traffic
 from paft.system import threads
 
 __all__ = ["Group", "GroupError", "RendezvousStore", "Task"]
 
 T = TypeVar("T")
+Traffic = Literal["still", "moving", "crawling"]  # the last: one exchange is taking long
 
 # How long the end of the process waits for a group to close: one that is connected always does.
 _EXIT_SECONDS_CONNECTED = 10.0
@@ -47,11 +47,31 @@ class Task(Generic[T]):
         return self._result[0]
 
 
+class Gauge:
+    """Whether data moves, even while one message takes minutes. It costs nothing while exchanges
+    keep ending. Each look compares with the one before."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._exchanges = self._streak = 0
+        self._received: int | None = None
+
+    def look(self, *, busy: bool) -> Traffic:
+        before, self._exchanges = self._exchanges, self._transport.exchanges
+        if self._exchanges != before or not busy:
+            self._received, self._streak = None, 0
+            return "still" if self._exchanges == before else "moving"
+        last, self._received = self._received, self._transport.received()
+        self._streak = self._streak + 1 if last not in (None, self._received) else 0
+        # Bytes at a single look may be those of a peer that was late.
+        return "crawling" if self._streak > 1 else "moving" if self._streak else "still"
+
+
 class Group:
     """Runs communication in order on its own thread, so that callers wait only on what aborts."""
 
     def __init__(
-        self, board: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
+        self, store: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
     ) -> None:
         self.index, self.size, self.device = index, size, cuda.indexed(device)
         self.peers = [member for member in range(size) if member != index]
@@ -63,16 +83,17 @@ class Group:
         self._running = threading.Lock()
         self._connected = self._closed = False
         self._stream = cuda.SideStream(self.device)
-        self._gauge: Gauge | None = None
+        meet = partial(self._meet, store)
         if size == 1:
+            self._unconnected = GlooTransport(meet, index, size, address)  # it has nobody to call
             return
-        link = _link_for(partial(self._meet, board), index, size, address, self.device)
-        self._gauge = Gauge(link)
+        transport = _transport(meet, index, size, address, self.device)
+        self._gauge = Gauge(transport)
         # Daemons, because a backend's constructor cannot be interrupted and must not delay exit.
-        self._worker = threads.start("paft-group", partial(self._work, link), self._fail)
+        self._worker = threads.start("paft-group", partial(self._work, transport), self._fail)
         try:
             # Should it fail, nothing can stop the backend writing to tensors but the process's end.
-            self._closer = threads.start("paft-group-closer", partial(self._close, link))
+            self._closer = threads.start("paft-group-closer", partial(self._close, transport))
         except threads.ThreadError as error:
             self._fail(error)
             raise
@@ -93,7 +114,7 @@ class Group:
 
     def traffic(self) -> Traffic:
         """How data has moved since the last call."""
-        if not self._gauge or self._failure:
+        if self.size == 1 or self._failure:
             return "still"
         return self._gauge.look(busy=self._running.locked())
 
@@ -102,13 +123,17 @@ class Group:
 
         Members that communicate must submit their matching jobs in the same order. A job that
         raises ends the group. Unless that is a GroupError, another group would not mend it.
+        A lone member has no thread, and runs the job at once.
         """
         task: Task[T] = Task(self)
+        if self.size == 1:
+            task._result.append(job(self._unconnected))
+            return task
         marks = self._stream.mark(streams)
 
-        def run(link: Transport) -> None:
+        def run(transport: Transport) -> None:
             self._stream.follow(marks)
-            task._result.append(job(link))
+            task._result.append(job(transport))
 
         if self._failure is None:
             self._queue.append(run)
@@ -128,13 +153,13 @@ class Group:
         self._queued.release()
         self._ended.set()
 
-    def _meet(self, board: RendezvousStore, name: str, value: bytes) -> list[bytes]:
+    def _meet(self, store: RendezvousStore, name: str, value: bytes) -> list[bytes]:
         task: Task[list[bytes]] = Task(self)
 
         def visit() -> None:
             try:
-                board.put(f"{name}/{self.index}", value)
-                values = [board.get(f"{name}/{peer}") for peer in self.peers]
+                store.put(f"{name}/{self.index}", value)
+                values = [store.get(f"{name}/{peer}") for peer in self.peers]
             except GroupError as error:
                 self._fail(f"member {self.index} of {self.size} could not meet its peers: {error}")
             else:
@@ -143,23 +168,23 @@ class Group:
                     task._result.append(values)
                     self._finished.notify_all()
 
-        # The caller is inside a backend's constructor, which an abort must free whatever the board
-        # does. An abandoned visit ends with the board's generation.
+        # The caller is inside a backend's constructor, which an abort must free whatever the store
+        # does. An abandoned visit ends with the store's generation.
         visitor = threads.start("paft-group-visitor", visit, self._fail)
         values = task.wait()
         visitor.join()
         return values
 
-    def _work(self, link: Transport) -> None:
+    def _work(self, transport: Transport) -> None:
         self._stream.adopt()
-        self._connected = self._attempt(link.connect)
+        self._connected = self._attempt(transport.connect)
         while self._failure is None:
             self._queued.acquire()
             with self._running:
                 if self._failure is None:
-                    self._attempt(partial(self._queue.popleft(), link))
+                    self._attempt(partial(self._queue.popleft(), transport))
                 if self._failure is not None:
-                    link.release()
+                    transport.release()
             with self._finished:
                 self._finished.notify_all()
         self._queue.clear()
@@ -175,26 +200,26 @@ class Group:
             self._fail(threads.ThreadError("paft-group", error))
         return False
 
-    def _close(self, link: Transport) -> None:
+    def _close(self, transport: Transport) -> None:
         self._ended.wait()
         with suppress(RuntimeError):  # a backend that has already failed may say so again
-            link.interrupt()
+            transport.interrupt()
         self._worker.join()
         with suppress(RuntimeError):  # it may have finished connecting in between
-            link.interrupt()
-        link.release()
-        link.close()
+            transport.interrupt()
+        transport.release()
+        transport.close()
         self._closed = True
         _unclosed.discard(self)
 
 
-def _link_for(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
+def _transport(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
     backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
     if backend not in ("", "gloo", "nccl"):
         raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
     if device.type == "cuda" and backend != "gloo":
-        return cuda.NcclLink(meet, index, size, address, device)
-    return GlooLink(meet, index, size, address)
+        return cuda.NcclTransport(meet, index, size, address, device)
+    return GlooTransport(meet, index, size, address)
 
 
 @atexit.register

@@ -1,4 +1,4 @@
-"""A job's shape: which modules, parameters, buffers and parameter groups it has.
+"""A job's shape: which modules, parameters, buffers and parameter groups it has, and which train.
 
 A restarted script builds the shape that the run began with. What has changed since is described,
 so that it can be made again before a state is loaded into it.
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from paft.checkpoint.errors import CheckpointError
+from paft.compat.modules import buffers_of, children_of, non_persistent, parameters_of
+from paft.compat.tensors import is_dtensor
 from paft.training.state.forms import class_name
-from paft.training.state.gates import Gate
+from paft.training.state.owners import Gate
 
 Shape = dict[str, dict[int, Any]]  # "modules", "parameters" and "groups", each by number
 
@@ -36,9 +38,9 @@ class Structure:
 
     def watch(self) -> None:
         modules = dict.fromkeys(part for root in self._roots for part in root.modules())
-        tables: list[dict[str, Any]] = [module._modules for module in modules]
+        tables: list[dict[str, Any]] = [children_of(module) for module in modules]
         # FSDP2 swaps a module's parameters for gathered ones while it computes.
-        tables += [module._parameters for module in modules if not _is_sharded(module)]
+        tables += [t for t in map(parameters_of, modules) if not any(map(is_dtensor, t.values()))]
         slots = [(table, name) for table in tables for name in table]
         self.gate = Gate(tables, slots, views=[_Trained(self._optimizers)])
 
@@ -60,7 +62,8 @@ class Structure:
                 first = self._first[kind]
                 live = first[number]() if number < len(first) else None
                 if kind == "parameters":
-                    made[kind, number] = _parameter(live, shape[kind][number], device)
+                    tensor = _tensor(live, shape[kind][number], device)
+                    made[kind, number] = nn.Parameter(tensor, False) if live is None else tensor
                 else:
                     made[kind, number] = (
                         _new_module(shape[kind][number][0]) if live is None else live
@@ -69,14 +72,14 @@ class Structure:
             return None if number is None else made[kind, number]
 
         def fill(module: nn.Module, parameters: Any, buffers: Any, children: Any) -> None:
-            _arrange(module._parameters, {name: find("parameters", n) for name, n in parameters})
-            _arrange(module._modules, {name: find("modules", n) for name, n in children})
+            _arrange(parameters_of(module), {name: find("parameters", n) for name, n in parameters})
+            _arrange(children_of(module), {name: find("modules", n) for name, n in children})
             for name in _buffers(module).keys() - dict(buffers).keys():
-                del module._buffers[name]
+                del buffers_of(module)[name]
             for name, described in buffers:
-                module._buffers[name] = _tensor(module._buffers.get(name), described, device)
-                module._non_persistent_buffers_set.discard(name)
-            for name in (*module._parameters, *module._modules, *module._buffers):
+                buffers_of(module)[name] = _tensor(buffers_of(module).get(name), described, device)
+                non_persistent(module).discard(name)
+            for name in (*parameters_of(module), *children_of(module), *buffers_of(module)):
                 vars(module).pop(name, None)
 
         for number in range(len(self._roots)):
@@ -115,11 +118,11 @@ class Structure:
             first = dict(children)
             shape["modules"][own] = (
                 kind or class_name(type(module)),
-                [(name, number("parameters", p)) for name, p in module._parameters.items()],
+                [(name, number("parameters", p)) for name, p in parameters_of(module).items()],
                 sorted(_buffers(module).items()),
                 [
                     (name, first[name] if child in self.local else number("modules", child))
-                    for name, child in module._modules.items()
+                    for name, child in children_of(module).items()
                     if child not in self.local or name in first
                 ],
             )
@@ -128,6 +131,45 @@ class Structure:
             for at, each in enumerate(self._optimizers)
         }
         return shape, things
+
+
+class Freezing:
+    """Which parameters train. A script may change that as it goes, so it is part of the state."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._initial = {parameter: parameter.requires_grad for parameter in parameters}
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+
+    def follow(self, parameters: Sequence[Tensor]) -> None:
+        """One that is new counts as having been frozen until now."""
+        frozen, known = set(self._frozen), self._initial
+        self._initial = {parameter: known.get(parameter, False) for parameter in parameters}
+        self._frozen = [p for p in parameters if p in frozen or p not in known]
+
+    def frozen(self) -> list[Tensor]:
+        """Those whose gradients are not summed. The list is another only if they are.
+
+        Once trainable, a parameter stays in: loops freeze and thaw parts between their passes.
+        """
+        if any(parameter.requires_grad for parameter in self._frozen):
+            self._frozen = [parameter for parameter in self._frozen if not parameter.requires_grad]
+        return self._frozen
+
+    def changes(self) -> dict[str, list[int]]:
+        """What differs from the script's start, by position."""
+        frozen, pairs = set(self._frozen), list(enumerate(self._initial.items()))
+        changes = {
+            "flipped": [at for at, (p, trained) in pairs if p.requires_grad != trained],
+            "thawed": [at for at, (p, trained) in pairs if not trained and p not in frozen],
+        }
+        return changes if any(changes.values()) else {}
+
+    def adopt(self, changes: Mapping[str, Sequence[int]]) -> None:
+        flipped, thawed = set(changes.get("flipped", ())), set(changes.get("thawed", ()))
+        pairs = list(enumerate(self._initial.items()))
+        for at, (parameter, trained) in pairs:
+            parameter.requires_grad = trained != (at in flipped)
+        self._frozen = [p for at, (p, trained) in pairs if not trained and at not in thawed]
 
 
 class _Trained:
@@ -139,17 +181,13 @@ class _Trained:
         return iter([parameter for group in groups for parameter in group["params"]])
 
 
-def _is_sharded(module: nn.Module) -> bool:
-    return any(hasattr(parameter, "_local_tensor") for parameter in module._parameters.values())
-
-
 def _buffers(module: nn.Module) -> dict[str, Any]:
     """Those that its ``state_dict`` holds, and a checkpoint has a place for."""
     return {
         name: _described(buffer)
-        for name, buffer in module._buffers.items()
+        for name, buffer in buffers_of(module).items()
         if buffer is not None and buffer.layout is torch.strided
-        if name not in module._non_persistent_buffers_set
+        if name not in non_persistent(module)
     }
 
 
@@ -169,11 +207,6 @@ def _tensor(live: Any, described: Any, device: torch.device | None) -> Any:
         return fresh
     live.grad, live.data = None, fresh
     return live
-
-
-def _parameter(live: Any, described: Any, device: torch.device | None) -> Tensor:
-    tensor: Tensor = _tensor(live, described, device)
-    return nn.Parameter(tensor, requires_grad=False) if live is None else tensor
 
 
 def _new_module(name: str) -> nn.Module:

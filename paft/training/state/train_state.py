@@ -1,6 +1,8 @@
 """The one owner of what a job's state is. Heals, saves and digests all take it from here."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,15 +13,15 @@ from paft.checkpoint.errors import CheckpointError, listing
 from paft.checkpoint.read import moments
 from paft.checkpoint.state import objects
 from paft.checkpoint.state.layout import OWN
+from paft.compat.modules import children_of, hooks_of, parameters_of
+from paft.compat.tensors import versions
 from paft.training.errors import JobError
 from paft.training.state import settings
-from paft.training.state.freezing import Freezing
+from paft.training.state.forward_writes import ParameterWrites, Statistics
 from paft.training.state.inventory import Inventory
 from paft.training.state.merging import Rule
 from paft.training.state.owners import Key, Owner, Value, spell
-from paft.training.state.parameter_writes import ParameterWrites
-from paft.training.state.statistics import Statistics
-from paft.training.state.structure import Structure
+from paft.training.state.structure import Freezing, Structure
 from paft.training.state.tracker import Tracker
 
 
@@ -118,20 +120,20 @@ class TrainState:
             )
 
     def versions(self) -> list[int]:
-        return [parameter._version for parameter in self.parameters]
+        return versions(self.parameters)
 
     def marks(self) -> list[int]:
         """Numbers that rise when a parameter or buffer is written."""
-        buffers = (*self.statistics.live(), *self.tracker.tensors)
-        return [self.accesses, *self.versions(), *(buffer._version for buffer in buffers)]
+        watched = (*self.parameters, *self.statistics.live(), *self.tracker.tensors)
+        return [self.accesses, *versions(watched)]
 
-    def require_unchanged(self, parameters: list[Tensor], versions: list[int]) -> None:
+    def require_unchanged(self, parameters: list[Tensor], before: list[int]) -> None:
         """From a step's start until its commit, parameters are read in the background."""
-        if versions == [parameter._version for parameter in parameters]:
+        if before == (after := versions(parameters)):
             return
         keys = self.inventory.keys
-        for parameter, version in zip(parameters, versions, strict=True):
-            if parameter._version != version and keys.get(parameter) not in self.rules:
+        for parameter, was, now in zip(parameters, before, after, strict=True):
+            if now != was and keys.get(parameter) not in self.rules:
                 name = spell(keys[parameter]) if parameter in keys else "a parameter"
                 raise JobError(
                     f"{name} was changed between the start of a step and its inner loop, when "
@@ -189,9 +191,8 @@ class TrainState:
         if self._is_ours(record):
             self.freezing.adopt(record.get("freezing", {}))
         self.replaced = self.tracker.load(record.get("values", {}))
-        self.rules = {
-            k: v for k, v in record.get("rules", {}).items() if k[0] in self.tracker.owners
-        }
+        rules = record.get("rules", {})
+        self.rules = {key: rules[key] for key in rules if key[0] in self.tracker.owners}
         self.overridden = dict(record.get("settings", {}))
 
     def _is_ours(self, record: Mapping[str, Any]) -> bool:
@@ -244,10 +245,9 @@ class TrainState:
     def _keep_modules_local(self) -> None:
         """A batch may make a module for itself, if that holds nothing."""
         for path, owner in self.tracker.owners.items():
-            module = owner.holder
-            for name, part in (
-                module._parameters | module._modules if owner.is_module else {}
-            ).items():
+            if not owner.is_module:
+                continue
+            for name, part in (parameters_of(owner.holder) | children_of(owner.holder)).items():
                 if part is None or part in self._classes or part in self.inventory.keys:
                     continue
                 if isinstance(part, nn.Module) and _is_bare(part):
@@ -263,7 +263,8 @@ class TrainState:
 class _Entries(objects.Described):
     def __init__(self, state: TrainState, values: bool) -> None:
         super().__init__(state.inventory.entries)
-        self[OWN] = _Record(state, values)
+        record = partial(state.record, values=values)
+        self[OWN] = SimpleNamespace(state_dict=record, load_state_dict=state.load)
         self._state = state
 
     def written(self) -> Collection[int]:
@@ -277,17 +278,6 @@ class _Entries(objects.Described):
         self._state.fit(own)
 
 
-class _Record:
-    def __init__(self, state: TrainState, values: bool) -> None:
-        self._state, self._values = state, values
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._state.record(values=self._values)
-
-    def load_state_dict(self, record: Mapping[str, Any]) -> None:
-        self._state.load(record)
-
-
 def _is_lazy(module: nn.Module) -> bool:
     tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
     return any(nn.parameter.is_lazy(tensor) for tensor in tensors)
@@ -298,6 +288,5 @@ def _is_bare(module: nn.Module) -> bool:
 
 
 def _can_be_built(owner: Owner) -> bool:
-    module = owner.holder
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return not hooks and not any(cell.parts.foreign for cell in owner.cells.values())
+    hooked = any(hooks_of(owner.holder))
+    return not hooked and not any(cell.parts.foreign for cell in owner.cells.values())
