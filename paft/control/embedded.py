@@ -26,10 +26,10 @@ class Embedded:
     def __init__(self, host: str, replicas: int) -> None:
         self._context = zmq.Context()
         self._router, self.address = sockets.listen(self._context, f"{host}:0")
-        self._switchboard, self._replicas = Server(self._router, 1, ProtocolRecord()), replicas
+        self._server, self._replicas = Server(self._router, 1, ProtocolRecord()), replicas
         # One replica has nobody to hold up, and may well sit in a debugger.
         timeout = math.inf if replicas == 1 else None
-        self._switchboard.protocol.observe(signals.Configure(replicas, replicas, 1, timeout), 0.0)
+        self._server.protocol.observe(signals.Configure(replicas, replicas, 1, timeout), 0.0)
         self._stop, self._settled = threading.Event(), threading.Event()
         self._thread = threads.start("paft-coordinator", self._run, self._dismiss_all)
 
@@ -41,20 +41,20 @@ class Embedded:
         self._context.destroy(500)
 
     def _run(self) -> None:
-        switchboard, protocol = self._switchboard, self._switchboard.protocol
+        server, protocol = self._server, self._server.protocol
         while not self._stop.is_set():
-            switchboard.poll()
-            for effect in protocol.advance(switchboard.now):
+            server.poll()
+            for effect in protocol.advance(server.now):
                 if isinstance(effect, roster.Send):
-                    switchboard.order(effect)
+                    server.order(effect)
                 elif isinstance(effect, events.ReplicaLost):
                     protocol.fail(f"replica {effect.replica} is lost: {effect.cause.text}")
                 elif isinstance(effect, events.Began) and effect.step:
                     log.info("resumed after step %d, from %s", effect.step, effect.source)
-            for event in switchboard.told:
+            for event in server.told:
                 routine = isinstance(event, events.Saving) and event.kind == "durable"
                 log.log(logging.INFO if routine else logging.WARNING, "%s", event.text)
-            switchboard.told.clear()
+            server.told.clear()
             if protocol.settled:
                 self._settled.set()
 

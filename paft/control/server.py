@@ -21,13 +21,17 @@ BATCH = 4096  # messages between two advances, so that a flood cannot starve the
 
 
 class Server:
-    def __init__(self, router: sockets.Socket, epoch: int, ledger: ProtocolRecord) -> None:
-        self._router, self._boards, self._news = router, RendezvousServer(), CheckpointEvents()
+    def __init__(self, router: sockets.Socket, epoch: int, record: ProtocolRecord) -> None:
+        self._router, self._rendezvous, self._checkpoints = (
+            router,
+            RendezvousServer(),
+            CheckpointEvents(),
+        )
         self._looked = time.monotonic()
         self.now = 0.0
         self.crawling = False  # a member has said so since the last poll
         self.told: list[events.Saving | events.Note] = []
-        self.protocol = Coordinator(epoch, ledger, self.now, lambda: secrets.token_hex(4))
+        self.protocol = Coordinator(epoch, record, self.now, lambda: secrets.token_hex(4))
 
     def poll(self) -> list[tuple[str, bytes]]:
         """Wait up to a tick, take in what members sent, and return what others sent."""
@@ -56,7 +60,7 @@ class Server:
         self.send(f"{wire.MEMBER_PREFIX}{send.life}", send.order)
 
     def tell(self, message: wire.Tell) -> None:
-        self.told += self._news.hear(message.event, message.ranks, once=message.once)
+        self.told += self._checkpoints.hear(message.event, message.ranks, once=message.once)
 
     def _take(self, sender: bytes, data: bytes) -> None:
         try:
@@ -70,5 +74,5 @@ class Server:
         elif isinstance(message, wire.Crawling):
             self.crawling = True
         else:
-            for asker, entries in self._boards.handle(sender, message):
+            for asker, entries in self._rendezvous.handle(sender, message):
                 self._router.send_multipart([asker, wire.encode(entries)])

@@ -55,7 +55,7 @@ class _Service:
         self, router: sockets.Socket, epoch: int, files: RunFiles, stand_in: StandIn
     ) -> None:
         self._files, self._stand_in = files, stand_in
-        self._switchboard = Server(router, epoch, files.stored.protocol)
+        self._server = Server(router, epoch, files.stored.protocol)
         self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
         self._pending: deque[roster.Effect | supervisor.Effect] = deque()
         restarted = files.stored != Record()
@@ -64,31 +64,31 @@ class _Service:
 
     def run(self) -> bool:
         """Whether the launch has given way to another, which then starts with a clean record."""
-        switchboard = self._switchboard
+        server = self._server
         while not self._supervisor.done and not self._supervisor.relaunched:
             while self._stand_in.kept:
-                switchboard.tell(self._stand_in.kept.pop(0))
-            for sender, data in switchboard.poll():
+                server.tell(self._stand_in.kept.pop(0))
+            for sender, data in server.poll():
                 try:
                     message = _DECODER.decode(data)
                 except msgspec.DecodeError:
                     continue
-                self._pending += self._supervisor.receive(sender, message, switchboard.now)
-            if switchboard.crawling:
-                self._supervisor.congested(switchboard.now)
-            for told in switchboard.told, self._files.notes:
+                self._pending += self._supervisor.receive(sender, message, server.now)
+            if server.crawling:
+                self._supervisor.congested(server.now)
+            for told in server.told, self._files.notes:
                 self._pending += told
                 told.clear()
-            self._pending += self._supervisor.tick(switchboard.now)
+            self._pending += self._supervisor.tick(server.now)
             self._act()
         self._files.end()
         return self._supervisor.relaunched
 
     def _act(self) -> None:
         """Let the two machines settle; then store, check the epoch, and only then be heard."""
-        protocol, now, pending = self._switchboard.protocol, self._switchboard.now, self._pending
+        protocol, now, pending = self._server.protocol, self._server.now, self._pending
         logged: list[events.Event] = []
-        sends: list[roster.Send | fleet.Send] = []
+        sends: list[roster.Send | fleet.Envelope] = []
         decided = False
         while True:
             if not pending:
@@ -96,7 +96,7 @@ class _Service:
             if not pending:
                 break
             effect = pending.popleft()
-            if isinstance(effect, roster.Send | fleet.Send):
+            if isinstance(effect, roster.Send | fleet.Envelope):
                 sends.append(effect)
                 decided |= isinstance(effect, roster.Send) and isinstance(effect.order, Plan)
                 continue
@@ -114,10 +114,10 @@ class _Service:
             else:
                 pending += self._supervisor.observe(effect, now)
         files = self._files
-        record = Record(protocol.ledger(), self._supervisor.memo()) if decided else files.stored
+        record = Record(protocol.ledger(), self._supervisor.record()) if decided else files.stored
         files.keep(record, logged)
         for send in sends:
             if isinstance(send, roster.Send):
-                self._switchboard.order(send)
+                self._server.order(send)
             else:
-                self._switchboard.send(send.to, send.message)
+                self._server.send(send.to, send.message)

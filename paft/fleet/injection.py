@@ -12,7 +12,7 @@ from paft.fleet.fault import Fault
 from paft.fleet.messages import HostReport, Trip
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.restarts import Restarts
-from paft.fleet.state import ClusterState, Life, Progress
+from paft.fleet.state import ClusterState, FaultCount, Life
 from paft.fleet.worker import Release, Tripwire
 from paft.protocol import signals
 
@@ -32,48 +32,48 @@ def tripwire_of(fault: Fault) -> Tripwire | None:
 
 
 class Injector:
-    def __init__(self, roster: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
-        self._roster = roster
+    def __init__(self, state: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
+        self._state = state
         self._lives = lives
         self._quarantine = quarantine
-        self._faults = roster.settings.faults
-        self._progress = roster.memo.progress
+        self._faults = state.settings.faults
+        self._progress = state.record.progress
         for index in range(len(self._faults)):
-            self._progress.setdefault(index, Progress())
+            self._progress.setdefault(index, FaultCount())
         self._answered: dict[tuple[int, int], int] = {}  # the last trip, by life and rank
         self._survived: dict[int, float] = {}  # a life that is there by then has not been ended
         self._step = 0
         self._zero: float | None = None
-        if roster.memo.began:
-            self._zero = roster.now - max((p.last for p in self._progress.values()), default=0)
+        if state.record.began:
+            self._zero = state.now - max((p.last for p in self._progress.values()), default=0)
 
     def notice(self, event: events.AnyEvent) -> None:
         if isinstance(event, events.Began | events.Committed):
             self._step = max(self._step, event.step + 1)
             if self._zero is None:
-                self._zero = self._roster.now
+                self._zero = self._state.now
 
     def tripwires(self, life: Life, rank: int) -> tuple[Tripwire, ...]:
         return tuple(dict.fromkeys(wire for _, wire in self._armed(life, rank)))
 
     def hear(self, report: HostReport) -> None:
-        roster = self._roster
+        state = self._state
         for worker in report.running if self._faults else ():
-            life, trip, key = roster.lives.get(worker.life), worker.trip, (worker.life, worker.rank)
+            life, trip, key = state.lives.get(worker.life), worker.trip, (worker.life, worker.rank)
             if life and trip and self._answered.get(key) != trip.serial:
                 self._answered[key] = trip.serial
                 release = self._spring(life, worker.rank, trip)
                 where = {"life": life.number, "rank": worker.rank, "serial": trip.serial}
-                roster.act(report.host, kind="release", release=release, **where)
+                state.act(report.host, kind="release", release=release, **where)
 
     def advance(self) -> None:
         for number, time in list(self._survived.items()):
-            if self._roster.now > time:
+            if self._state.now > time:
                 del self._survived[number]
-                if life := self._roster.lives.get(number):
+                if life := self._state.lives.get(number):
                     life.injected = False
         for index, fault in enumerate(self._faults):
-            if tripwire_of(fault) is None and self._due(index) and not self._roster.memo.over:
+            if tripwire_of(fault) is None and self._due(index) and not self._state.record.over:
                 victims = self._victims(index)
                 if victims or not self._needs_victim(fault):
                     self._fire(index, victims, "")
@@ -103,7 +103,7 @@ class Injector:
                 action = "raise" if fault.kind == "poison" else fault.kind
                 return Release(action, fault.duration or fault.by or 0.0)  # type: ignore[arg-type]
             self._fire(index, victims, f" at step {trip.step}")
-            if life.injected or life.number not in self._roster.lives:
+            if life.injected or life.number not in self._state.lives:
                 break  # a second fault is for its next life
         return Release(disarm=not here())
 
@@ -113,7 +113,7 @@ class Injector:
             return False
         most = fault.times if fault.every or fault.rate else 1
         if fault.replica == "all" and fault.kind in _RELEASES and most:
-            most *= self._roster.settings.layout.replicas
+            most *= self._state.settings.layout.replicas
         return most is not None and self._progress[index].fired >= most
 
     def _due(self, index: int) -> bool:
@@ -128,7 +128,7 @@ class Injector:
             time = fault.at
         else:
             return True
-        return self._zero is not None and self._roster.now - self._zero >= time
+        return self._zero is not None and self._state.now - self._zero >= time
 
     def _dice(self, index: int, purpose: str = "") -> Random:
         return Random(f"{self._faults[index].seed} {index} {self._progress[index].fired} {purpose}")
@@ -144,14 +144,14 @@ class Injector:
         return fault.target == "worker" and fault.kind not in _NO_VICTIM and not _place(fault)
 
     def _victims(self, index: int) -> list[Life]:
-        roster, fault = self._roster, self._faults[index]
-        lives = list(roster.lives.values())
+        state, fault = self._state, self._faults[index]
+        lives = list(state.lives.values())
         if _place(fault):
-            return [roster.lives[n] for n in roster.fleet.holders(*self._slots(fault))]
+            return [state.lives[n] for n in state.fleet.holders(*self._slots(fault))]
         if fault.replica == "all" or fault.kind == "poison":
             return lives
         if fault.replica == "leader":
-            return [life for life in lives if roster.watches[life.number].leads]
+            return [life for life in lives if state.watches[life.number].leads]
         if fault.replica is not None:
             return [life for life in lives if life.replica == fault.replica]
         lives = [life for life in lives if life.arrived and not life.injected]
@@ -160,45 +160,45 @@ class Injector:
         return []
 
     def _slots(self, fault: Fault) -> list[str]:
-        layout = self._roster.settings.layout
+        layout = self._state.settings.layout
         return layout.tray(fault.host) if fault.host else layout.slots(_place(fault))
 
     def _fire(self, index: int, victims: list[Life], when: str) -> None:
-        roster, fault, progress = self._roster, self._faults[index], self._progress[index]
+        state, fault, progress = self._state, self._faults[index], self._progress[index]
         if fault.kind == "cut" and not self._cut(index, victims[0]):
             return
         progress.fired += 1
-        progress.last = 0.0 if self._zero is None else roster.now - self._zero
+        progress.last = 0.0 if self._zero is None else state.now - self._zero
         whom = f" on replica {victims[0].replica}" if len(victims) == 1 else ""
         event = events.Injected(f"{fault.text}{whom}{when}")
-        roster.emit(event)
-        roster.effects += roster.announce(event)  # ahead of the orders, which may end this process
+        state.emit(event)
+        state.effects += state.announce(event)  # ahead of the orders, which may end this process
         for life in victims:
             if fault.kind in _FATAL and fault.target == "worker":
                 life.injected = True
                 if fault.kind == "kill" or fault.duration:
-                    self._survived[life.number] = roster.now + (fault.duration or 0) + _AFTERMATH
+                    self._survived[life.number] = state.now + (fault.duration or 0) + _AFTERMATH
         if fault.kind == "fail":
             self._fail(index, victims)
         elif fault.target == "coordinator" or fault.kind in ("preempt", "damage", "away"):
-            roster.act(roster.memo.coordinating or 0, kind="break", fault=fault)
+            state.act(state.record.coordinating or 0, kind="break", fault=fault)
         elif fault.kind == "wipe" or (fault.target == "writer" and not victims):
-            for host in roster.hosts:
-                roster.act(host, kind="break", fault=fault, rank=fault.rank)
+            for host in state.hosts:
+                state.act(host, kind="break", fault=fault, rank=fault.rank)
         elif fault.kind in ("kill", "freeze"):
             for life in victims:
                 rank = self._rank(index, life)
-                host = roster.settings.locate(life.slots[rank])[0]
-                roster.act(host, kind="break", fault=fault, life=life.number, rank=rank)
+                host = state.settings.locate(life.slots[rank])[0]
+                state.act(host, kind="break", fault=fault, life=life.number, rank=rank)
 
     def _fail(self, index: int, victims: list[Life]) -> None:
-        roster, fault = self._roster, self._faults[index]
+        state, fault = self._state, self._faults[index]
         if _place(fault):
             slots = self._slots(fault)
         else:
             slots = [life.slots[self._rank(index, life)] for life in victims]
         for number in self._quarantine.break_down(slots, fault.duration):
-            life = roster.lives[number]
+            life = state.lives[number]
             rank = next(rank for rank, slot in enumerate(life.slots) if slot in slots)
             what = "host" if fault.host else "slot" if fault.rack is None else "rack"
             self._lives.lose(life, events.Cause("slot", f"its {what} failed", rank, injected=True))
@@ -207,12 +207,12 @@ class Injector:
         peer = self._faults[index].peer
         peers = [
             other.number
-            for other in self._roster.lives.values()
+            for other in self._state.lives.values()
             if other.contributed and other is not life and peer in (None, other.replica)
         ]
         if peers:
             pair = (life.number, self._dice(index, "peer").choice(peers))
-            self._roster.emit(signals.Severed((pair,)))
+            self._state.emit(signals.Severed((pair,)))
         return bool(peers)
 
 

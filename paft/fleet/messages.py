@@ -97,7 +97,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     sources: dict[str, str] = {}  # a digest of each file that has run, until all are vouched for
     running: tuple[Running, ...] = ()
     exited: tuple[Exited, ...] = ()  # in the order of their deaths
-    meetings: dict[int, RendezvousAddress] = {}  # by life
+    rendezvous: dict[int, RendezvousAddress] = {}  # by life
     checked: dict[int, str] = {}  # by check: the flaw, or nothing
     probed: dict[int, tuple[int, ...]] = {}  # by probe: the hosts that did not answer
     acted: tuple[int, ...] = ()
@@ -129,11 +129,11 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
 
     life: int
     replica: int
-    seats: tuple[RankAssignment, ...]
+    ranks: tuple[RankAssignment, ...]
     group: int = 0  # this host's place among the life's hosts
     groups: int = 1
     first_leader: bool = False
-    meeting: RendezvousAddress | None = None
+    rendezvous: RendezvousAddress | None = None
 
 
 class Check(Struct, frozen=True):
@@ -166,7 +166,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     checks: tuple[Check, ...] = ()
     probes: tuple[Probe, ...] = ()
     actions: tuple[Action, ...] = ()
-    verdict: ExitStatus | None = None
+    exit_status: ExitStatus | None = None
     vouched: int = 0  # how many of the host's sources, in their order, are the job's
 
 
@@ -193,6 +193,6 @@ FromSupervisor = Orders | LoggedEvent | Stalled | Draining
 
 
 @dataclass(frozen=True)
-class Send:
+class Envelope:
     to: str
     message: FromSupervisor

@@ -14,36 +14,40 @@ from paft.fleet.state import ClusterState, Life
 
 
 def orders_for(
-    roster: ClusterState,
+    state: ClusterState,
     injector: Injector,
     epoch: int,
     host: int,
     checks: list[Check],
     probe: Probe | None,
 ) -> Orders:
-    memo = roster.memo
-    actions = tuple(memo.actions.get(host, ()))
-    if memo.verdict:
-        return Orders(epoch, memo.run_dir, actions=actions, verdict=memo.verdict)
-    lives = roster.lives_on(host)
-    if roster.hosts[host].leaving and not lives and not memo.preempting:
-        return Orders(epoch, verdict=ExitStatus(PREEMPTED, "this host has left; the job goes on"))
-    assignments = tuple(_assignment(roster, injector, life, host) for life in lives)
+    record = state.record
+    actions = tuple(record.actions.get(host, ()))
+    if record.exit_status:
+        return Orders(epoch, record.run_dir, actions=actions, exit_status=record.exit_status)
+    lives = state.lives_on(host)
+    if state.hosts[host].leaving and not lives and not record.preempting:
+        return Orders(
+            epoch, exit_status=ExitStatus(PREEMPTED, "this host has left; the job goes on")
+        )
+    assignments = tuple(_assignment(state, injector, life, host) for life in lives)
     probes = (probe,) if probe else ()
-    vouched = roster.hosts[host].vouched
-    return Orders(epoch, memo.run_dir, assignments, tuple(checks), probes, actions, vouched=vouched)
+    vouched = state.hosts[host].vouched
+    return Orders(
+        epoch, record.run_dir, assignments, tuple(checks), probes, actions, vouched=vouched
+    )
 
 
-def _assignment(roster: ClusterState, injector: Injector, life: Life, host: int) -> Assignment:
-    watch = roster.watches[life.number]
+def _assignment(state: ClusterState, injector: Injector, life: Life, host: int) -> Assignment:
+    watch = state.watches[life.number]
     if host in watch.assignments:
         return watch.assignments[host]
-    seats = tuple(
+    ranks = tuple(
         RankAssignment(rank, life.slots[rank], device, injector.tripwires(life, rank))
         for rank, device in watch.hosts[host]
     )
     group, groups = list(watch.hosts).index(host), len(watch.hosts)
     watch.assignments[host] = Assignment(
-        life.number, life.replica, seats, group, groups, life.first_leader, watch.meeting
+        life.number, life.replica, ranks, group, groups, life.first_leader, watch.rendezvous
     )
     return watch.assignments[host]

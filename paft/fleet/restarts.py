@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from paft.events import Cause
 from paft.fleet.messages import Exited, HostReport
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.state import ClusterState, Life, Watch
+from paft.fleet.state import ClusterState, Life, LifeReports
 from paft.protocol import signals
 from paft.system.shortage import is_shortage
 
@@ -23,8 +23,8 @@ _STRIKING = ("killed", "error", "frozen", "hang", "corrupt", "fenced")
 
 
 class Restarts:
-    def __init__(self, roster: ClusterState, quarantine: Quarantine) -> None:
-        self._roster = roster
+    def __init__(self, state: ClusterState, quarantine: Quarantine) -> None:
+        self._state = state
         self._quarantine = quarantine
         self._not_before: dict[int, float] = {}  # by replica
         self._down_since: dict[int, float] = {}
@@ -34,20 +34,20 @@ class Restarts:
 
     @property
     def expected(self) -> int:
-        roster = self._roster
-        soon = {r for r, since in self._down_since.items() if roster.now - since < EXPECTED_FOR}
-        return len({life.replica for life in roster.lives.values()} | soon - roster.memo.closed)
+        state = self._state
+        soon = {r for r, since in self._down_since.items() if state.now - since < EXPECTED_FOR}
+        return len({life.replica for life in state.lives.values()} | soon - state.record.closed)
 
     def hear(self, report: HostReport) -> None:
-        roster = self._roster
-        for number in roster.hosts[report.host].lives:
-            watch = roster.watches[number]
-            if not watch.meeting and number in report.meetings and len(watch.hosts) > 1:
-                watch.meeting = report.meetings[number]
+        state = self._state
+        for number in state.hosts[report.host].lives:
+            watch = state.watches[number]
+            if not watch.rendezvous and number in report.rendezvous and len(watch.hosts) > 1:
+                watch.rendezvous = report.rendezvous[number]
                 watch.assignments.clear()
-                roster.changed = True
+                state.changed = True
         for worker in report.running:
-            if watch_ := roster.watches.get(worker.life):
+            if watch_ := state.watches.get(worker.life):
                 if worker.arrived:
                     watch_.arrived.add(worker.rank)
                 if worker.rank == 0:
@@ -57,47 +57,47 @@ class Restarts:
                 else:
                     watch_.frozen.pop(worker.rank, None)
         for exited in report.exited:
-            if (watch_ := roster.watches.get(exited.life)) and exited.cause.rank is not None:
+            if (watch_ := state.watches.get(exited.life)) and exited.cause.rank is not None:
                 watch_.exits.setdefault(exited.cause.rank, exited)
-                watch_.exited.setdefault(exited.cause.rank, roster.now)
+                watch_.exited.setdefault(exited.cause.rank, state.now)
                 if exited.arrived:
                     watch_.arrived.add(exited.cause.rank)
-        for life in roster.lives_on(report.host):
+        for life in state.lives_on(report.host):
             self.judge(life)
 
     def judge(self, life: Life) -> None:
         """See whether the life has ended, fallen silent or run out of time."""
-        roster, watch = self._roster, self._roster.watches[life.number]
+        state, watch = self._state, self._state.watches[life.number]
         if not life.arrived and len(watch.arrived) == len(life.slots):
-            life.arrived = roster.changed = True
+            life.arrived = state.changed = True
         if watch.exits and self._judge_exits(life, watch):
             return
-        limit = roster.settings.start_timeout
-        if not life.arrived and roster.now - watch.since > limit:
+        limit = state.settings.start_timeout
+        if not life.arrived and state.now - watch.since > limit:
             rank = min(set(range(len(life.slots))) - watch.arrived)
             text = f"it did not reach the step loop in {limit:g} s (--start-timeout)"
             self.lose(life, Cause("hang", text, rank))
         elif cause := self._silence(watch):
-            if not life.contributed or roster.memo.over:
+            if not life.contributed or state.record.over:
                 self.lose(life, cause)
-            elif watch.silenced is None or roster.now - watch.silenced > 1:
-                watch.silenced = roster.now
-                roster.emit(signals.Silent(life.number, life.replica, self._fill(life, cause)))
+            elif watch.silenced is None or state.now - watch.silenced > 1:
+                watch.silenced = state.now
+                state.emit(signals.Silent(life.number, life.replica, self._fill(life, cause)))
         elif watch.silenced is not None:
             watch.silenced = None
-            roster.emit(signals.Audible(life.number))
+            state.emit(signals.Audible(life.number))
 
     def lose(self, life: Life, cause: Cause) -> None:
-        self._roster.emit(signals.Lost(life.number, life.replica, self._fill(life, cause)))
+        self._state.emit(signals.Lost(life.number, life.replica, self._fill(life, cause)))
         self.bury(life, cause)
 
     def bury(self, life: Life, cause: Cause) -> None:
-        roster, memo = self._roster, self._roster.memo
+        state, record = self._state, self._state.record
         cause = self._fill(life, cause)
         if cause.kind == "hang":
-            for host in roster.watches[life.number].hosts:
-                roster.act(host, kind="stacks", life=life.number)
-        roster.remove(life)
+            for host in state.watches[life.number].hosts:
+                state.act(host, kind="stacks", life=life.number)
+        state.remove(life)
         if cause.slot and (cause.kind in _SLOTS_FAULT or "CUDA error" in cause.text):
             self._quarantine.suspect(cause.slot, cause.text, count=not cause.injected)
             self._suspects[life.replica] = cause.slot
@@ -106,11 +106,13 @@ class Restarts:
                 self._quarantine.suspect(slot, "its replica was slow", count=len(life.slots) == 1)
         if cause.injected or cause.kind not in _STRIKING:
             return
-        if memo.over and (memo.over.leader == life.number or life.number not in memo.over.members):
-            memo.failure = cause
-            memo.ending_tries += 1
+        if record.over and (
+            record.over.leader == life.number or life.number not in record.over.members
+        ):
+            record.failure = cause
+            record.ending_tries += 1
         elif not life.contributed:
-            memo.failure = cause
+            record.failure = cause
             self._strike(life.replica, cause)
 
     def retire(self, life: Life, reason: str) -> None:
@@ -118,85 +120,85 @@ class Restarts:
             return
         if life.contributed or life.arrived:
             life.retiring = reason
-            self._roster.emit(signals.Retire(life.number, reason))
+            self._state.emit(signals.Retire(life.number, reason))
         else:
             self.lose(life, Cause("drain", reason))
 
     def replenish(self) -> None:
         """Start the replicas that have no life, and end the run if none can ever run."""
-        roster, memo = self._roster, self._roster.memo
-        if memo.began:
+        state, record = self._state, self._state.record
+        if record.began:
             self._raised.clear()
         # The same failure may await the others, and then the run ends with no second try.
-        held = self._raised if not all(life.arrived for life in roster.lives.values()) else ()
-        staying = {life.replica for life in roster.staying()}
-        alive = {life.replica for life in roster.lives.values()}
+        held = self._raised if not all(life.arrived for life in state.lives.values()) else ()
+        staying = {life.replica for life in state.staying()}
+        alive = {life.replica for life in state.lives.values()}
         # One that is to leave is first replaced if the job cannot do without it.
-        short = roster.settings.min_replicas - len(staying)
-        for replica in range(roster.settings.layout.replicas):
-            if replica in staying or replica in memo.closed or replica in held:
+        short = state.settings.min_replicas - len(staying)
+        for replica in range(state.settings.layout.replicas):
+            if replica in staying or replica in record.closed or replica in held:
                 continue
             if replica not in alive:
-                self._down_since.setdefault(replica, roster.now)
+                self._down_since.setdefault(replica, state.now)
             elif short <= 0:
                 continue
-            if self._may_start(replica) and roster.start(replica):
+            if self._may_start(replica) and state.start(replica):
                 self._down_since.pop(replica, None)
                 short -= 1
         self._give_up()
 
     def conclude(self, over: signals.Over) -> None:
         """The loop is over: wait for the scripts to end, and see that a leader's has run."""
-        roster, memo = self._roster, self._roster.memo
-        if over.outcome != "done" or memo.leader_done:
+        state, record = self._state, self._state.record
+        if over.outcome != "done" or record.leader_done:
             return
-        if memo.ending_tries >= ENDING_TRIES:
+        if record.ending_tries >= ENDING_TRIES:
             self._fail(f"the script failed {ENDING_TRIES} times after its step loop")
-        elif over.leader not in roster.lives and all(n in over.members for n in roster.lives):
-            alive = {life.replica for life in roster.lives.values()}
-            replicas = range(roster.settings.layout.replicas)
-            if not any(r not in alive and roster.start(r) for r in replicas):
+        elif over.leader not in state.lives and all(n in over.members for n in state.lives):
+            alive = {life.replica for life in state.lives.values()}
+            replicas = range(state.settings.layout.replicas)
+            if not any(r not in alive and state.start(r) for r in replicas):
                 self._give_up()
 
     def _may_start(self, replica: int) -> bool:
-        roster, layout = self._roster, self._roster.settings.layout
+        state, layout = self._state, self._state.settings.layout
         slot = self._suspects.get(replica)
         # With no spares, any free slot is the home of another replica that is down.
         homebound = not layout.spares and not layout.reserve_racks
         if slot and homebound and self._quarantine.awaits_first_check(slot):
             return False
-        return roster.now >= self._not_before.get(replica, 0)
+        return state.now >= self._not_before.get(replica, 0)
 
-    def _judge_exits(self, life: Life, watch: Watch) -> bool:
-        roster, memo = self._roster, self._roster.memo
-        over, whole = memo.over, len(watch.exits) == len(life.slots)
+    def _judge_exits(self, life: Life, watch: LifeReports) -> bool:
+        state, record = self._state, self._state.record
+        over, whole = record.over, len(watch.exits) == len(life.slots)
         if over and 0 in watch.exits:  # only rank 0 may take as long as it likes to end
-            whole |= roster.now - watch.exited[0] > roster.settings.start_timeout
+            whole |= state.now - watch.exited[0] > state.settings.start_timeout
         if over and over.outcome != "done":
             if whole:
-                roster.remove(life)
+                state.remove(life)
             return True
         released = bool(over and life.number in over.members) or not watch.arrived
         failures = [exited for exited in watch.exits.values() if exited.code or not released]
         if not failures:
             if whole:
-                roster.remove(life)
-                memo.closed.add(life.replica)
+                state.remove(life)
+                record.closed.add(life.replica)
                 if over and (over.leader == life.number or life.number not in over.members):
-                    memo.leader_done = True
+                    record.leader_done = True
             return whole
         first = min(failures, key=_innocence)
-        waited = roster.now - watch.exited[first.cause.rank or 0]
+        waited = state.now - watch.exited[first.cause.rank or 0]
         if _innocence(first) < 2 or waited >= ECHO_WAIT:
             self.lose(life, first.cause)
         return True
 
-    def _silence(self, watch: Watch) -> Cause | None:
-        roster = self._roster
-        for number, seats in watch.hosts.items():
-            if (host := roster.hosts[number]).silent:
-                text = f"{roster.name(number)} is silent"
-                return Cause("host", text, seats[0][0], unnoticed=roster.now - host.heard)
+    def _silence(self, watch: LifeReports) -> Cause | None:
+        state = self._state
+        for number, ranks in watch.hosts.items():
+            if (host := state.hosts[number]).silent:
+                text = f"{state.name(number)} is silent"
+                return Cause("host", text, ranks[0][0], unnoticed=state.now - host.heard)
         return next(iter(watch.frozen.values()), None)
 
     def _fill(self, life: Life, cause: Cause) -> Cause:
@@ -205,59 +207,59 @@ class Restarts:
         return replace(cause, rank=rank, slot=slot, injected=cause.injected or life.injected)
 
     def _strike(self, replica: int, cause: Cause) -> None:
-        roster, memo = self._roster, self._roster.memo
-        strikes = memo.strikes[replica] = memo.strikes.get(replica, 0) + 1
-        if not memo.began and cause.kind in ("error", "hang"):
+        state, record = self._state, self._state.record
+        strikes = record.strikes[replica] = record.strikes.get(replica, 0) + 1
+        if not record.began and cause.kind in ("error", "hang"):
             self._raised.add(replica)
-            self._not_before[replica] = roster.now + START_UP_PAUSE
+            self._not_before[replica] = state.now + START_UP_PAUSE
         # A script that has trained here will do so again once the machine has room for it.
-        passing = memo.began and is_shortage(cause.text)
-        hopeful = passing and (strikes - STRIKES) * LONGEST_BACKOFF < roster.settings.start_timeout
-        if self._raised >= memo.started:
+        passing = record.began and is_shortage(cause.text)
+        hopeful = passing and (strikes - STRIKES) * LONGEST_BACKOFF < state.settings.start_timeout
+        if self._raised >= record.started:
             self._fail("the script failed at start-up")
         elif strikes >= STRIKES and not hopeful:
-            memo.closed.add(replica)
+            record.closed.add(replica)
             text = f"replica {replica} failed {strikes} times in a row and is given up"
-            roster.note(f"{text} ({cause.text[:300]})")
+            state.note(f"{text} ({cause.text[:300]})")
         elif strikes > 1:
             pause = min(FIRST_BACKOFF * 2 ** min(strikes - 2, STRIKES), LONGEST_BACKOFF)
-            self._not_before[replica] = max(self._not_before.get(replica, 0), roster.now + pause)
+            self._not_before[replica] = max(self._not_before.get(replica, 0), state.now + pause)
 
     def _give_up(self) -> None:
-        roster, memo, settings = self._roster, self._roster.memo, self._roster.settings
-        left = settings.layout.replicas - len(memo.closed)
-        given_up = any(memo.strikes.get(replica, 0) >= STRIKES for replica in memo.closed)
+        state, record, settings = self._state, self._state.record, self._state.settings
+        left = settings.layout.replicas - len(record.closed)
+        given_up = any(record.strikes.get(replica, 0) >= STRIKES for replica in record.closed)
         if given_up and left < settings.min_replicas:
             self._fail("too few replicas are left")
-        if roster.lives:
+        if state.lives:
             self._empty_since = None
             return
         if self._empty_since is None:
-            self._empty_since = roster.now
-        if self._raised and len(self._raised | memo.closed) == len(memo.started):
+            self._empty_since = state.now
+        if self._raised and len(self._raised | record.closed) == len(record.started):
             self._fail("the script failed at start-up")
-        elif not left and not memo.over:
-            roster.end(0)
-        elif roster.now - self._empty_since > settings.start_timeout:
-            roster.end(1, f"no replica had slots for {settings.start_timeout:g} s")
+        elif not left and not record.over:
+            state.end(0)
+        elif state.now - self._empty_since > settings.start_timeout:
+            state.end(1, f"no replica had slots for {settings.start_timeout:g} s")
         elif not self._hopeful():
-            roster.end(1, "too few working slots are left for any replica")
+            state.end(1, "too few working slots are left for any replica")
 
     def _hopeful(self) -> bool:
-        roster = self._roster
+        state = self._state
         return (
             self._quarantine.hopeful
-            or sum(host.present for host in roster.hosts.values()) < roster.settings.hosts
-            or any(time > roster.now for time in self._not_before.values())
-            or bool(roster.fleet.snapshot().drained)
+            or sum(host.present for host in state.hosts.values()) < state.settings.hosts
+            or any(time > state.now for time in self._not_before.values())
+            or bool(state.fleet.snapshot().drained)
         )
 
     def _fail(self, text: str) -> None:
-        cause = self._roster.memo.failure
+        cause = self._state.record.failure
         assert cause
         # A traceback ends with the exception's text, which need not be shown twice.
         said = cause.text in cause.traceback
-        self._roster.end(1, text if said else f"{text}: {cause.text}", cause.traceback)
+        self._state.end(1, text if said else f"{text}: {cause.text}", cause.traceback)
 
 
 def _innocence(exited: Exited) -> int:

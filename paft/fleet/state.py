@@ -12,6 +12,7 @@ from paft import events
 from paft.fleet.messages import (
     Action,
     Assignment,
+    Envelope,
     Exited,
     ExitStatus,
     HostReport,
@@ -19,12 +20,11 @@ from paft.fleet.messages import (
     LoggedEvent,
     Orders,
     RendezvousAddress,
-    Send,
 )
 from paft.fleet.topology.placement import Fleet, FleetState
 from paft.protocol import signals
 
-Effect = Send | signals.ToProtocol | events.AnyEvent
+Effect = Envelope | signals.ToProtocol | events.AnyEvent
 
 # Each epoch numbers its own orders, and each launch its own lives, from a multiple of this.
 ID_STRIDE = 1_000_000
@@ -43,7 +43,7 @@ class Life(Struct, omit_defaults=True):
     injected: bool = False  # a fault that will end it has been injected
 
 
-class Progress(Struct, omit_defaults=True):
+class FaultCount(Struct, omit_defaults=True):
     """How far one of the injected faults has got."""
 
     fired: int = 0
@@ -68,7 +68,7 @@ class SupervisorRecord(Struct, omit_defaults=True):
     closed: set[int] = set()  # replicas that are not started again
     began: bool = False
     failure: events.Cause | None = None  # the latest that was a strike
-    progress: dict[int, Progress] = {}  # by index in settings.faults
+    progress: dict[int, FaultCount] = {}  # by index in settings.faults
     broken: dict[str, float | None] = {}  # slots failed by injection: for how long
     actions: dict[int, list[Action]] = {}  # by host, until it has done them
     isolated: dict[int, set[int]] = {}  # hosts that get no work: the peers they cannot reach
@@ -76,16 +76,16 @@ class SupervisorRecord(Struct, omit_defaults=True):
     over: signals.Over | None = None
     leader_done: bool = False
     ending_tries: int = 0
-    verdict: ExitStatus | None = None
+    exit_status: ExitStatus | None = msgspec.field(default=None, name="verdict")
 
 
 @dataclass
-class Watch:
+class LifeReports:
     """What launchers have told this coordinator about a life."""
 
     since: float
-    hosts: dict[int, list[tuple[int, int]]]  # the rank and device of each seat
-    meeting: RendezvousAddress | None = None
+    hosts: dict[int, list[tuple[int, int]]]  # the rank and device of each process
+    rendezvous: RendezvousAddress | None = None
     assignments: dict[int, Assignment] = field(default_factory=dict)  # by host
     arrived: set[int] = field(default_factory=set)  # ranks
     leads: bool = False
@@ -118,17 +118,17 @@ class Host:
 
 
 class ClusterState:
-    def __init__(self, epoch: int, memo: SupervisorRecord, now: float) -> None:
-        self.memo = memo
-        self.settings = memo.settings
-        self.lives = memo.lives
+    def __init__(self, epoch: int, record: SupervisorRecord, now: float) -> None:
+        self.record = record
+        self.settings = record.settings
+        self.lives = record.lives
         self.now = now
         self.congested_at = float("-inf")
         self.effects: list[Effect] = []
-        self.changed = True  # the memo, or some host's orders
-        self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=memo.fleet)
-        self.hosts = {host: Host(now + RECONNECTION) for host in memo.senders}
-        self.watches: dict[int, Watch] = {}
+        self.changed = True  # the record, or some host's orders
+        self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=record.fleet)
+        self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}
+        self.watches: dict[int, LifeReports] = {}
         self._last_id = epoch * ID_STRIDE
         for life in self.lives.values():
             self.fleet.adopt(life.number, life.replica, life.slots)
@@ -148,13 +148,13 @@ class ClusterState:
     def note(self, text: str) -> None:
         self.emit(events.Note(text))
 
-    def announce(self, event: events.AnyEvent) -> Iterator[Send]:
+    def announce(self, event: events.AnyEvent) -> Iterator[Envelope]:
         """Put an event on the launchers' terminals."""
         for number, host in self.hosts.items():
             if host.report is None:
                 host.backlog.append(LoggedEvent(event))
             elif host.report.wants_events and not host.gone:
-                yield Send(self.memo.senders[number], LoggedEvent(event))
+                yield Envelope(self.record.senders[number], LoggedEvent(event))
 
     def new_id(self) -> int:
         self.changed = True
@@ -162,7 +162,7 @@ class ClusterState:
         return self._last_id
 
     def act(self, host: int, **fields: Any) -> None:
-        self.memo.actions.setdefault(host, []).append(Action(self.new_id(), **fields))
+        self.record.actions.setdefault(host, []).append(Action(self.new_id(), **fields))
 
     def name(self, host: int) -> str:
         report = self.hosts[host].report if host in self.hosts else None
@@ -171,7 +171,7 @@ class ClusterState:
     def review(self, number: int) -> None:
         """Take a host's slots into use, or out of it."""
         host = self.hosts[number]
-        present = not (host.silent or host.leaving or host.gone or number in self.memo.isolated)
+        present = not (host.silent or host.leaving or host.gone or number in self.record.isolated)
         if present != host.present:
             host.present = present
             (self.fleet.arrive if present else self.fleet.leave)(*self.settings.slots_of(number))
@@ -179,13 +179,13 @@ class ClusterState:
 
     def start(self, replica: int) -> bool:
         """Start a life of the replica, if there are slots for it."""
-        number = self.memo.next_life
+        number = self.record.next_life
         if not self.fleet.place(number, replica):
             return False
-        restart = replica in self.memo.started
+        restart = replica in self.record.started
         life = Life(number, replica, self.fleet.slots(number), replica == 0 and not restart)
-        self.memo.next_life += 1
-        self.memo.started.add(replica)
+        self.record.next_life += 1
+        self.record.started.add(replica)
         self.lives[number] = life
         self._watch(life)
         self.emit(events.ReplicaStarted(replica, number, life.slots, restart=restart))
@@ -206,16 +206,16 @@ class ClusterState:
         return (life for life in self.lives.values() if not life.retiring)
 
     def end(self, code: int, text: str = "", detail: str = "") -> None:
-        if self.memo.verdict is None:
-            self.memo.verdict = ExitStatus(code, text, detail)
+        if self.record.exit_status is None:
+            self.record.exit_status = ExitStatus(code, text, detail)
             self.emit(events.RunEnded(code, text))
 
     def encode(self) -> bytes:
-        self.memo.fleet = self.fleet.snapshot()
-        return msgspec.msgpack.encode(self.memo)
+        self.record.fleet = self.fleet.snapshot()
+        return msgspec.msgpack.encode(self.record)
 
     def _watch(self, life: Life) -> None:
-        watch = self.watches[life.number] = Watch(self.now, {})
+        watch = self.watches[life.number] = LifeReports(self.now, {})
         for rank, slot in enumerate(life.slots):
             host, device = self.settings.locate(slot)
             watch.hosts.setdefault(host, []).append((rank, device))

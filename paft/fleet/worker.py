@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-TICKET_VARIABLE = "PAFT_TICKET"
+SPEC_VARIABLE = "PAFT_WORKER_SPEC"
 
 Phase = Literal[
     "restore",  # about to load a snapshot or checkpoint; its step is 0
@@ -29,7 +29,7 @@ class Tripwire(msgspec.Struct, frozen=True):
 
 
 class WorkerSpec(msgspec.Struct, frozen=True):
-    """A worker's place in the job, as JSON in ``PAFT_TICKET``."""
+    """A worker's place in the job, as JSON in ``PAFT_WORKER_SPEC``."""
 
     coordinator: str  # HOST:PORT, or several with commas
     life: int
@@ -40,15 +40,13 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     host: str  # the launcher's name: ranks with one name share their memory_dir
     address: str  # the IP address on which to listen for peers
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
-    beacon: (
-        int  # the descriptor of a file in memory, which the worker keeps a ``WorkerProgress`` in
-    )
+    progress: int  # the descriptor of a file in memory, which holds its ``WorkerProgress``
     channel: int  # a SOCK_SEQPACKET descriptor to the launcher: one JSON message a packet
     tripwires: tuple[Tripwire, ...] = ()
 
 
 class WorkerProgress(msgspec.Struct, frozen=True):
-    """Where a worker is, as the first line of its beacon file, to be read once it has died.
+    """Where a worker is, as the first line of its progress file, to be read once it has died.
 
     The file is empty until the script reaches the step loop.
     """

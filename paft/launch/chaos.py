@@ -76,10 +76,10 @@ def compare(
 
     fired = sum(isinstance(event, events.Injected) for event in events.read(folder / "disturbed"))
     for kind, odd in found.items():
-        verdict = f"agree in all {reached} steps"
+        finding = f"agree in all {reached} steps"
         if odd:
-            verdict = f"DIFFER from step {odd[0]}" + (f", first in {odd[1]}" if odd[1] else "")
-        say(f"after {fired} faults, the {kind} {verdict}")
+            finding = f"DIFFER from step {odd[0]}" + (f", first in {odd[1]}" if odd[1] else "")
+        say(f"after {fired} faults, the {kind} {finding}")
     if not any(found.values()):
         shutil.rmtree(folder)
         return True

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from paft.control import sockets
 from paft.control.store.run_folder import RunFolder
+from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
 from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
 from paft.launch.output.terminal import Terminal
-from paft.launch.restarts import STOPPED_AFTER, STUCK_AFTER, Restarts, ending
 from paft.launch.workers import process_tree
 from paft.system.shortage import summary
 
@@ -33,7 +33,7 @@ class CoordinatorProcess:
             ) from None
         self.address = f"{host}:{self._port.getsockname()[1]}"
         self._output = terminal.inlets if terminal else (None, None)
-        self._restarts = Restarts("the coordinator", patience, terminal.say if terminal else print)
+        self._backoff = Backoff("the coordinator", patience, terminal.say if terminal else print)
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
 
@@ -57,10 +57,10 @@ class CoordinatorProcess:
             if code == _OVERTAKEN:
                 raise LaunchError(f"another job has taken over the run directory {run_dir}.")
             if heard > self._started:
-                self._restarts.worked()
+                self._backoff.worked()
             else:
-                self._restarts.failed(ending(code), now)
-        if self._process or now < self._restarts.due:
+                self._backoff.failed(ending(code), now)
+        if self._process or now < self._backoff.due:
             return
         self._started = now
         arguments = os.getpid(), self.address, run_dir, held or "", epoch
@@ -74,7 +74,7 @@ class CoordinatorProcess:
                 start_new_session=True,
             )
         except OSError as error:
-            self._restarts.failed(summary(error), now)
+            self._backoff.failed(summary(error), now)
 
     def close(self) -> None:
         if self._process:

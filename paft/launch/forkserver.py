@@ -22,23 +22,23 @@ from typing import NoReturn
 
 import msgspec
 
-from paft.fleet.worker import TICKET_VARIABLE, WorkerSpec
+from paft.fleet.worker import SPEC_VARIABLE, WorkerSpec
 from paft.launch.workers import entry, process_tree
 from paft.launch.workers.forking import (
     MOST_DESCRIPTORS,
     PACKET_BYTES,
     Complaint,
     Delayed,
-    Ended,
     Fork,
     Forked,
+    FromServer,
     HealthCheck,
-    News,
     Paused,
     Ping,
-    Ready,
-    Request,
+    Reaped,
+    Serving,
     Signal,
+    ToServer,
 )
 from paft.system import spawning
 from paft.system.imports import Imports
@@ -61,7 +61,7 @@ _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FORK_PAUSE = 0.25  # seconds between tries of a fork that fails
 
 
-class Server:
+class Forker:
     def __init__(self, launcher: socket.socket, argv: list[str], imports: Imports) -> None:
         self._launcher = launcher
         self._argv, self._imports = argv, imports
@@ -74,8 +74,8 @@ class Server:
         """Returns, or raises ``ConnectionError``, when the launcher is gone."""
         signal.set_wakeup_fd(self._clapper, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-        self._tell(Ready())
+        requests: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
+        self._tell(Serving())
         while True:
             pause = _FORK_PAUSE if self._unforked else None
             ready, _, _ = select.select([self._bell, self._launcher.fileno()], [], [], pause)
@@ -92,14 +92,14 @@ class Server:
                 if isinstance(request, Signal):
                     self._signal(request)
                 elif isinstance(request, Ping):
-                    self._tell(Ready())
+                    self._tell(Serving())
                 else:
                     self._unforked.append((request, descriptors))
             while self._unforked and self._fork(*self._unforked[0]):
                 _close(self._unforked.popleft()[1])
 
-    def _tell(self, news: News) -> None:
-        self._launcher.send(msgspec.msgpack.encode(news))
+    def _tell(self, reply: FromServer) -> None:
+        self._launcher.send(msgspec.msgpack.encode(reply))
 
     def _signal(self, request: Signal) -> None:
         for pid, key in self._keys.items():
@@ -108,7 +108,7 @@ class Server:
         for unforked in [each for each in self._unforked if each[0].key == request.key]:
             self._unforked.remove(unforked)
             _close(unforked[1])
-            self._tell(Ended(request.key, -request.number))
+            self._tell(Reaped(request.key, -request.number))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -124,7 +124,7 @@ class Server:
                     process_tree.signal_group(
                         pid, signal.SIGKILL
                     )  # its loader workers and its writer
-                    self._tell(Ended(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
+                    self._tell(Reaped(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
 
     def _fork(self, request: Fork, descriptors: list[int]) -> bool:
         server = os.getpid()
@@ -175,11 +175,11 @@ class Server:
         task = request.task
         if isinstance(task, HealthCheck):
             health.check(task.command)
-        channel, beacon, stacks, *listener = rest
-        ticket = msgspec.structs.replace(
-            msgspec.json.decode(task.ticket, type=WorkerSpec), channel=channel, beacon=beacon
+        channel, progress, stacks, *listener = rest
+        spec = msgspec.structs.replace(
+            msgspec.json.decode(task.spec, type=WorkerSpec), channel=channel, progress=progress
         )
-        os.environ[TICKET_VARIABLE] = msgspec.json.encode(ticket).decode()
+        os.environ[SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
         rendezvous.arrange(task.store_file, listener[0] if listener else None)
         entry.run_script(self._argv, self._imports, channel, stacks)
 
@@ -240,7 +240,7 @@ def main() -> None:
         if complaint:
             launcher.send(msgspec.msgpack.encode(complaint))
             entry.leave(1)  # the launcher lives, and its snapshots are for the next server
-        Server(launcher, argv, imports).serve()
+        Forker(launcher, argv, imports).serve()
     process_tree.end_descendants()
     shutil.rmtree(scratch, ignore_errors=True)
     entry.leave(0)

@@ -68,7 +68,7 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
 class _Launcher:
     def __init__(self, options: Options, describe: Describe, stack: contextlib.ExitStack) -> None:
         self._options, self._describe = options, describe
-        self._verdict: ExitStatus | None = None
+        self._exit_status: ExitStatus | None = None
         self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
         self._heard, self._reported = 0.0, -HEARTBEAT
@@ -108,32 +108,36 @@ class _Launcher:
         machine, loop, terminal = self._machine, self._loop, self._terminal
         self._processes = Processes(options, machine, self._sources, loop, terminal)
         stack.callback(self._processes.close)
-        self._crew = WorkerGroup(options, machine, self._processes, loop, terminal)
+        self._group = WorkerGroup(options, machine, self._processes, loop, terminal)
         self._checks = Checks(options.health_check, machine, self._processes, loop)
         self._prober = Prober(machine.address, loop)
         stack.callback(self._prober.close)
-        self._saboteur = FaultInjector(self._crew, machine.memory, loop)
-        stack.callback(self._saboteur.close)
+        self._injector = FaultInjector(self._group, machine.memory, loop)
+        stack.callback(self._injector.close)
 
     def run(self) -> int:
         if self.run_dir and not self._options.neighbour:
             self._terminal.say(f"run directory {self.run_dir.name}")
         try:
-            while not self._verdict:
+            while not self._exit_status:
                 self._turn()
         except LaunchError as error:
-            self._verdict = ExitStatus(1, str(error))
-        verdict = self._verdict
+            self._exit_status = ExitStatus(1, str(error))
+        exit_status = self._exit_status
         self._processes.close()
-        for worker in self._crew.workers():
+        for worker in self._group.workers():
             worker.drain()
         self._say_farewell()
-        if not (self._options.neighbour and verdict == self._orders.verdict and verdict.code != 2):
-            if verdict.detail:
-                self._terminal.show_once(verdict.detail)
-            if verdict.text:
-                self._terminal.say(verdict.text)
-        return verdict.code
+        if not (
+            self._options.neighbour
+            and exit_status == self._orders.exit_status
+            and exit_status.code != 2
+        ):
+            if exit_status.detail:
+                self._terminal.show_once(exit_status.detail)
+            if exit_status.text:
+                self._terminal.say(exit_status.text)
+        return exit_status.code
 
     def _open_run_dir(self, name: Path | None) -> Path:
         made: Path = self._await(partial(run_dir.create, name or self._await(run_dir.fresh)))
@@ -148,19 +152,19 @@ class _Launcher:
         self._processes.tend()
         self._loop.turn(self._socket)
         if self._interrupts.interrupted:
-            self._verdict = ExitStatus(INTERRUPTED, "interrupted")
+            self._exit_status = ExitStatus(INTERRUPTED, "interrupted")
             return
         self._receive()
         self._obey()
-        if not any(worker.saving_stack for worker in self._crew.workers()):
-            self._verdict = self._orders.verdict
-        if self._verdict:
+        if not any(worker.saving_stack for worker in self._group.workers()):
+            self._exit_status = self._orders.exit_status
+        if self._exit_status:
             return
         self._keep_time()
-        parts = (self._crew, self._checks, self._prober)
+        parts = (self._group, self._checks, self._prober)
         changed = self._changed or any(part.changed for part in parts)
         if changed or self._loop.now - self._reported >= HEARTBEAT:
-            self._crew.changed = self._checks.changed = self._prober.changed = False
+            self._group.changed = self._checks.changed = self._prober.changed = False
             self._changed = not self._report()
 
     def _receive(self) -> None:
@@ -180,11 +184,11 @@ class _Launcher:
                     self._terminal.say(f"{message.reason}; the job waits")
             elif isinstance(message, Orders) and message.epoch >= self._orders.epoch:
                 self._heard, self._missed, self._stalled = self._loop.now, False, None
-                self._orders = self._orders if self._orders.verdict else message
+                self._orders = self._orders if self._orders.exit_status else message
 
     def _obey(self) -> None:
         orders = self._orders
-        if not orders.epoch or (orders.verdict and not orders.actions):
+        if not orders.epoch or (orders.exit_status and not orders.actions):
             return
         if not self._logs:
             self._open_run_dir(Path(orders.run_dir) if orders.run_dir else None)
@@ -195,11 +199,11 @@ class _Launcher:
                 self._acted.add(action.id)
                 self._changed = True
                 self._act(action)
-        self._crew.match(orders.assignments, self._address, self._logs)
+        self._group.match(orders.assignments, self._address, self._logs)
         self._checks.match(orders.checks, self._logs)
         self._prober.match(orders.probes)
         if self._is_vouched():
-            for worker in self._crew.workers():
+            for worker in self._group.workers():
                 worker.vouch()
 
     def _is_vouched(self) -> bool:
@@ -211,11 +215,11 @@ class _Launcher:
         if action.fault:
             coordinator = self._coordinator.pid if self._coordinator else 0
             try:
-                self._saboteur.strike(action.fault, action.life, action.rank, coordinator)
+                self._injector.strike(action.fault, action.life, action.rank, coordinator)
             except OSError as error:
                 self._terminal.say(f"--inject {action.fault.text} did nothing: {error}")
             return
-        for worker in self._crew.workers(action.life, action.rank):
+        for worker in self._group.workers(action.life, action.rank):
             if action.release:
                 worker.release(action.serial, action.release)
             else:
@@ -227,10 +231,10 @@ class _Launcher:
         if (terminated := self._interrupts.terminated_at) is not None:
             self._changed, self._leaving = self._changed or not self._leaving, True
             if not self._orders.epoch:
-                self._verdict = ExitStatus(PREEMPTED, "preempted before the first step")
+                self._exit_status = ExitStatus(PREEMPTED, "preempted before the first step")
             elif now - terminated > options.grace:
                 text = f"preempted; ended by force after {options.grace:g} s (--grace)"
-                self._verdict = ExitStatus(PREEMPTED, text)
+                self._exit_status = ExitStatus(PREEMPTED, text)
         if self._stalled and now - self._stalled[1] > patience:
             raise LaunchError(f"{self._stalled[0]}; gave up after {patience:g} s (--start-timeout)")
         missed = f"the coordinator at {self._address} does not answer"
@@ -239,8 +243,10 @@ class _Launcher:
         if now - self._heard > _MISSED_AFTER and not self._missed:
             self._missed = True
             self._terminal.say(f"{missed}; waiting")
-        if self._missed and self.run_dir:  # it may have given its verdict unheard
-            self._verdict = self._verdict or run_dir.verdict(self.run_dir.path, self._identity)
+        if self._missed and self.run_dir:  # it may have ended the run unheard
+            self._exit_status = self._exit_status or run_dir.exit_status(
+                self.run_dir.path, self._identity
+            )
 
     def _report(self) -> bool:
         options = self._options
@@ -254,14 +260,14 @@ class _Launcher:
             address=self._prober.address,
             wants_events=not options.neighbour,
             sources={} if self._is_vouched() else self._sources.used(),
-            running=self._crew.running(),
-            exited=self._crew.exited(),
-            meetings=self._crew.meetings(),
+            running=self._group.running(),
+            exited=self._group.exited(),
+            rendezvous=self._group.rendezvous(),
             checked=self._checks.results,
             probed=self._prober.results,
             acted=tuple(self._acted),
             leaving=self._leaving,
-            gone=self._verdict,
+            gone=self._exit_status,
         )
         return sockets.offer(self._socket, msgspec.msgpack.encode(report))
 
@@ -279,7 +285,7 @@ class _Launcher:
             self._receive()
 
     def _close_output(self) -> None:
-        hurried = self._verdict is None or self._verdict.code in (INTERRUPTED, PREEMPTED)
+        hurried = self._exit_status is None or self._exit_status.code in (INTERRUPTED, PREEMPTED)
         patient = self._interrupts.patience(hurried=hurried)
         self._terminal.close(patient)
         if self._logs:

@@ -67,14 +67,14 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
     return lock
 
 
-def verdict(run_dir: Path, sender: str) -> ExitStatus | None:
+def exit_status(run_dir: Path, sender: str) -> ExitStatus | None:
     """How this launcher's run ended, if the coordinator's record is in this directory."""
     try:
-        stored = files.memo(run_dir)
+        stored = files.last_supervisor(run_dir)
     except OSError:
         return None
-    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord) if stored else None
-    return memo.verdict if memo and sender in memo.senders.values() else None
+    record = msgspec.msgpack.decode(stored, type=SupervisorRecord) if stored else None
+    return record.exit_status if record and sender in record.senders.values() else None
 
 
 def _answers(address: str) -> bool:
@@ -87,11 +87,11 @@ def _answers(address: str) -> bool:
 
 def _goes_on(run_dir: Path, options: Options) -> bool:
     """Whether other hosts may still be running the job that this host coordinated."""
-    if options.settings.hosts == 1 or not (stored := files.memo(run_dir)):
+    if options.settings.hosts == 1 or not (stored := files.last_supervisor(run_dir)):
         return False
-    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord)
-    same = (memo.settings, memo.command) == (options.settings, options.command)
-    return same and not (memo.verdict or memo.preempting or memo.over)
+    record = msgspec.msgpack.decode(stored, type=SupervisorRecord)
+    same = (record.settings, record.command) == (options.settings, options.command)
+    return same and not (record.exit_status or record.preempting or record.over)
 
 
 def _unwritable(run_dir: Path, error: OSError) -> LaunchError:

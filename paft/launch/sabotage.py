@@ -17,8 +17,8 @@ WRITER_MODULE = "paft.checkpoint.service"
 
 
 class FaultInjector:
-    def __init__(self, crew: WorkerGroup, memory: Path, loop: Loop) -> None:
-        self._crew, self._memory, self._loop = crew, memory, loop
+    def __init__(self, group: WorkerGroup, memory: Path, loop: Loop) -> None:
+        self._group, self._memory, self._loop = group, memory, loop
         self._hidden: set[Path] = set()
 
     def strike(self, fault: Fault, life: int | None, rank: int | None, coordinator: int) -> None:
@@ -47,7 +47,7 @@ class FaultInjector:
     def _victims(
         self, fault: Fault, life: int | None, rank: int | None, coordinator: int
     ) -> Iterator[psutil.Process]:
-        pids = [w.process.pid for w in self._crew.workers(life, rank) if not w.exited]
+        pids = [w.process.pid for w in self._group.workers(life, rank) if not w.exited]
         for pid in filter(None, [coordinator] if fault.target == "coordinator" else pids):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)

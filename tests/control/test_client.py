@@ -43,10 +43,10 @@ def test_the_coordinator_notes_that_data_crawls_for_one_poll():
     with zmq.Context() as context:
         router, address = sockets.listen(context, "127.0.0.1:0")
         with router, sockets.connect(context, address, "life:1", queue=True) as member:
-            switchboard = Server(router, 1, ProtocolRecord())
+            server = Server(router, 1, ProtocolRecord())
             member.send(wire.encode(wire.Crawling()))
             assert router.poll(60_000)
-            assert [(switchboard.poll(), switchboard.crawling)[1] for _ in "12"] == [True, False]
+            assert [(server.poll(), server.crawling)[1] for _ in "12"] == [True, False]
 
 
 @pytest.mark.parametrize("error", [MemoryError, SystemExit, zmq.ZMQError])

@@ -40,7 +40,7 @@ def test_listening_off_loopback_needs_a_secret(context, monkeypatch):
         sockets.listen(context, "0.0.0.0:0")
 
 
-def test_an_overtaken_coordinator_cannot_spoil_its_successors_ledger(tmp_path):
+def test_an_overtaken_coordinator_cannot_spoil_its_successors_record(tmp_path):
     def record(leader):
         return files.Record(ProtocolRecord(leader=leader))
 
@@ -56,24 +56,24 @@ def test_an_overtaken_coordinator_cannot_spoil_its_successors_ledger(tmp_path):
     assert (relaunch.number, relaunch.inherited) == (4, files.Record())
 
 
-def test_a_board_answers_once_the_key_is_there_and_forgets_old_generations():
-    boards = RendezvousServer()
-    assert boards.handle(b"a", Post((1, 1), 0, "x", b"old")) == []
-    assert boards.handle(b"b", Fetch((1, 2), 0, "x", have=0)) == []
-    assert boards.handle(b"a", Post((1, 1), 0, "x", b"late")) == []
-    answer = boards.handle(b"a", Post((1, 2), 0, "x", b"new"))
+def test_the_rendezvous_answers_once_the_key_is_there_and_forgets_old_generations():
+    server = RendezvousServer()
+    assert server.handle(b"a", Post((1, 1), 0, "x", b"old")) == []
+    assert server.handle(b"b", Fetch((1, 2), 0, "x", have=0)) == []
+    assert server.handle(b"a", Post((1, 1), 0, "x", b"late")) == []
+    answer = server.handle(b"a", Post((1, 2), 0, "x", b"new"))
     assert answer == [(b"b", Entries((1, 2), 0, [("x", b"new")]))]
 
 
-def test_the_ranks_news_of_a_checkpoint_makes_one_event():
-    news, part = CheckpointEvents(), events.Saving("durable", 8, seconds=1.0, nbytes=10)
-    assert news.hear(part, ranks=2) == []
-    assert news.hear(part, ranks=2) == [events.Saving("durable", 8, seconds=1.0, nbytes=20)]
+def test_the_ranks_notices_of_a_checkpoint_make_one_event():
+    merger, part = CheckpointEvents(), events.Saving("durable", 8, seconds=1.0, nbytes=10)
+    assert merger.hear(part, ranks=2) == []
+    assert merger.hear(part, ranks=2) == [events.Saving("durable", 8, seconds=1.0, nbytes=20)]
     damaged = events.Saving("damaged", 8)
-    assert [news.hear(damaged, ranks=2) for _ in range(3)] == [[damaged], [], []]
+    assert [merger.hear(damaged, ranks=2) for _ in range(3)] == [[damaged], [], []]
 
 
 def test_notices_of_one_step_that_say_different_things_are_each_told_once():
-    news = CheckpointEvents()
+    merger = CheckpointEvents()
     notices = [events.Saving("failed", 8, text) for text in ("no shared memory", "no storage")]
-    assert [told for each in notices * 2 for told in news.hear(each, ranks=2)] == notices
+    assert [told for each in notices * 2 for told in merger.hear(each, ranks=2)] == notices

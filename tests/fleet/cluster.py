@@ -6,13 +6,13 @@ from paft import events
 from paft.events import Cause
 from paft.fleet import messages
 from paft.fleet.messages import (
+    Envelope,
     Exited,
     HostReport,
     LaunchSettings,
     Orders,
     RendezvousAddress,
     Running,
-    Send,
     Trip,
 )
 from paft.fleet.supervisor import Supervisor
@@ -40,7 +40,7 @@ class Host:
 
     def report(self, settings):
         dead = {(exited.life, exited.cause.rank) for exited in self.exited}
-        seats = [(a.life, seat.rank) for a in self.orders.assignments for seat in a.seats]
+        workers = [(a.life, assigned.rank) for a in self.orders.assignments for assigned in a.ranks]
         self.done |= {action.id: action for action in self.orders.actions}
         return HostReport(
             self.number,
@@ -51,12 +51,12 @@ class Host:
             run_dir="run" if self.number == 0 else None,
             address=f"node{self.number}:1",
             running=tuple(
-                Running(*seat, self.arrive, **self.states.get(seat, {}))
-                for seat in seats
-                if seat not in dead
+                Running(*worker, self.arrive, **self.states.get(worker, {}))
+                for worker in workers
+                if worker not in dead
             ),
             exited=tuple(self.exited),
-            meetings={
+            rendezvous={
                 a.life: RendezvousAddress("node", a.life, None)
                 for a in self.orders.assignments
                 if a.group == 0
@@ -65,7 +65,7 @@ class Host:
             probed={p.id: tuple(self.unreachable & p.targets.keys()) for p in self.orders.probes},
             acted=tuple(action.id for action in self.orders.actions),
             leaving=self.leaving,
-            gone=self.orders.verdict,
+            gone=self.orders.exit_status,
         )
 
 
@@ -85,11 +85,11 @@ class Cluster:
         self.wait(0.2)
 
     def apply(self, effects):
-        """As the coordinator does: the memo is stored only beside something other than a send."""
-        if any(not isinstance(effect, Send) for effect in effects):
-            self.stored = self.supervisor.memo()
+        """As the coordinator does: the record is stored only beside something other than a send."""
+        if any(not isinstance(effect, Envelope) for effect in effects):
+            self.stored = self.supervisor.record()
         for effect in effects:
-            if not isinstance(effect, Send):
+            if not isinstance(effect, Envelope):
                 self.log.append(effect)
                 if isinstance(effect, events.Event):
                     self.apply(self.supervisor.publish(effect, self.now))
@@ -146,14 +146,14 @@ class Cluster:
         found = {}
         for _, part in self.assignments():
             if part.life == self.life(part.replica):
-                found.setdefault(part.replica, []).extend(seat.slot for seat in part.seats)
+                found.setdefault(part.replica, []).extend(assigned.slot for assigned in part.ranks)
         return found
 
     def host_of(self, life, rank):
         return next(
             host
             for host, part in self.assignments()
-            if part.life == life and any(seat.rank == rank for seat in part.seats)
+            if part.life == life and any(assigned.rank == rank for assigned in part.ranks)
         )
 
     def exit(self, replica, code=-9, rank=0, text="SIGKILL", echo=False, wait=0.2):
@@ -182,5 +182,5 @@ class Cluster:
         return [change.state for change in self.of(events.SlotChanged) if change.slot == slot][-1]
 
     @property
-    def verdict(self):
-        return self.hosts[0].orders.verdict
+    def exit_status(self):
+        return self.hosts[0].orders.exit_status

@@ -32,8 +32,11 @@ def test_a_launcher_with_another_script_displaces_nobody():
     new = boot(cluster, 1, script=True)
     cluster.hosts["old"] = old
     cluster.wait()
-    assert (new.orders.verdict.code, "of train.py differs" in new.orders.verdict.text) == (2, True)
-    assert (cluster.lives(), cluster.verdict, cluster.of(Lost)) == (lives, None, [])
+    assert (new.orders.exit_status.code, "of train.py differs" in new.orders.exit_status.text) == (
+        2,
+        True,
+    )
+    assert (cluster.lives(), cluster.exit_status, cluster.of(Lost)) == (lives, None, [])
 
 
 @pytest.mark.parametrize("number", [0, 1], ids=["the coordinator's", "another"])
@@ -42,7 +45,7 @@ def test_a_host_that_returns_with_an_edited_module_is_refused_alone(number):
     survivor = cluster.life(1 - number)
     edited = boot(cluster, number, model=True)
     cluster.restart()
-    assert "of model.py differs" in edited.orders.verdict.text
+    assert "of model.py differs" in edited.orders.exit_status.text
     assert not edited.orders.vouched
     assert "model.py" in cluster.of(events.Note)[-1].text
     assert (cluster.lives(), cluster.of(events.RunEnded)) == ([survivor], [])
@@ -61,7 +64,7 @@ def test_a_module_that_is_imported_late_is_compared_too():
     assert [host.orders.vouched for host in cluster.hosts.values()] == [3, 3]
     cluster.hosts[1].sources["late.py"] = "b"
     cluster.wait()
-    assert "of late.py differs" in cluster.hosts[1].orders.verdict.text
+    assert "of late.py differs" in cluster.hosts[1].orders.exit_status.text
     assert [lost.replica for lost in cluster.of(Lost)] == [1]
 
 
@@ -70,7 +73,7 @@ def test_before_the_job_begins_the_coordinators_host_has_the_right_text():
     for number, digest in (1, "b"), (0, "a"):
         cluster.hosts[number].sources = {SCRIPT: digest}
         cluster.wait()
-    assert (cluster.verdict, cluster.hosts[1].orders.verdict.code) == (None, 2)
+    assert (cluster.exit_status, cluster.hosts[1].orders.exit_status.code) == (None, 2)
 
 
 def test_when_every_host_is_launched_anew_the_edited_script_starts_a_new_launch():
@@ -78,11 +81,11 @@ def test_when_every_host_is_launched_anew_the_edited_script_starts_a_new_launch(
     cluster.hosts[1].mute = True
     first = boot(cluster, 0, script=True)
     cluster.restart()
-    assert (first.orders.verdict, first.orders.vouched) == (None, 0)
+    assert (first.orders.exit_status, first.orders.vouched) == (None, 0)
     assert not cluster.supervisor.relaunched  # host 1 may only be slow to reconnect
     second = boot(cluster, 1, script=True)
     cluster.wait()
-    assert (cluster.supervisor.relaunched, second.orders.verdict) == (True, None)
+    assert (cluster.supervisor.relaunched, second.orders.exit_status) == (True, None)
 
 
 def test_a_relaunch_without_one_host_waits_until_its_replica_is_given_up():
@@ -116,14 +119,14 @@ def test_a_joiner_that_differs_is_tried_with_pauses_and_given_up_and_the_job_suc
     assert "given up (replica 1 differs: lr is 2, not 1)" in cluster.of(events.Note)[-1].text
     cluster.signal(Over("done", cluster.life(0), (cluster.life(0),)))
     cluster.exit(0, code=0)
-    assert cluster.verdict.code == 0
+    assert cluster.exit_status.code == 0
 
 
 def test_a_job_whose_every_joiner_differs_fails_with_the_difference():
     cluster = Cluster(replicas=1).train()
     cluster.exit(0)
     dismiss_each_life(cluster, 0, "replica 0 differs: lr is 2, not 1", 30)
-    assert (cluster.verdict.code, "lr is 2, not 1" in cluster.verdict.text) == (1, True)
+    assert (cluster.exit_status.code, "lr is 2, not 1" in cluster.exit_status.text) == (1, True)
 
 
 def test_a_replica_that_lacks_only_resources_is_tried_until_the_start_timeout():
@@ -131,6 +134,6 @@ def test_a_replica_that_lacks_only_resources_is_tried_until_the_start_timeout():
     cluster.exit(0)
     text = "ThreadError: the thread paft-link failed: RuntimeError: can't start new thread"
     assert len(dismiss_each_life(cluster, 0, text, 90)) > 2 * STRIKES
-    assert cluster.verdict is None
+    assert cluster.exit_status is None
     dismiss_each_life(cluster, 0, text, 40)
-    assert (cluster.verdict.code, text in cluster.verdict.text) == (1, True)
+    assert (cluster.exit_status.code, text in cluster.exit_status.text) == (1, True)

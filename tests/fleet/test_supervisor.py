@@ -58,7 +58,7 @@ def test_a_slot_that_keeps_failing_its_check_is_retired_and_the_run_ends_if_it_w
     cluster.hosts[0].flaw = "ECC errors"
     cluster.exit(0, wait=40)
     assert cluster.state("0/0") == "retired"
-    assert (cluster.verdict.code, cluster.supervisor.done) == (1, True)
+    assert (cluster.exit_status.code, cluster.supervisor.done) == (1, True)
 
 
 @pytest.mark.parametrize(("code", "text"), [(-9, "SIGKILL"), (1, "ValueError")])
@@ -80,9 +80,9 @@ def test_a_connection_error_that_nothing_explains_ends_the_life_too():
 def test_a_script_that_raises_at_start_up_is_tried_once_on_each_replica(arrive):
     cluster = Cluster(replicas=2, arrive=arrive)
     cluster.exit(0, code=1, text="ImportError")
-    assert cluster.verdict is None
+    assert cluster.exit_status is None
     cluster.exit(1, code=1, text="ImportError")
-    assert (cluster.verdict.code, cluster.verdict.detail) == (1, "Traceback ImportError")
+    assert (cluster.exit_status.code, cluster.exit_status.detail) == (1, "Traceback ImportError")
     assert len(cluster.of(events.ReplicaStarted)) == 2
 
 
@@ -110,22 +110,22 @@ def test_a_crash_loop_backs_off_and_ends(min_replicas, code):
     assert pauses[0] == 0
     assert pauses[-1] > pauses[-2] > pauses[-3] > 0
     assert 1 not in cluster.slots()
-    assert (cluster.verdict and cluster.verdict.code) == code
+    assert (cluster.exit_status and cluster.exit_status.code) == code
 
 
 def test_a_script_that_never_reaches_the_loop_has_its_stacks_saved_and_ends_the_run():
     cluster = Cluster(replicas=1, arrive=False)
     cluster.wait(101)
-    assert "--start-timeout" in cluster.verdict.text
+    assert "--start-timeout" in cluster.exit_status.text
     assert [action.kind for action in cluster.hosts[0].done.values()] == ["stacks"]
 
 
 def test_a_script_without_a_job_ends_the_run_cleanly():
     cluster = Cluster(replicas=2, arrive=False)
     cluster.exit(0, code=0)
-    assert (cluster.verdict, list(cluster.slots())) == (None, [1])
+    assert (cluster.exit_status, list(cluster.slots())) == (None, [1])
     cluster.exit(1, code=0)
-    assert (cluster.verdict.code, cluster.of(Lost)) == (0, [])
+    assert (cluster.exit_status.code, cluster.of(Lost)) == (0, [])
 
 
 def test_a_clean_exit_in_the_middle_of_the_job_is_a_loss():
@@ -141,9 +141,9 @@ def test_the_run_succeeds_once_the_leader_and_the_other_members_have_ended():
     assert sorted(cluster.slots()) == [0, 1]
     cluster.exit(0, code=0)
     cluster.restart()
-    assert cluster.verdict is None
+    assert cluster.exit_status is None
     cluster.exit(1, code=0)
-    assert (cluster.verdict.code, cluster.supervisor.done) == (0, True)
+    assert (cluster.exit_status.code, cluster.supervisor.done) == (0, True)
 
 
 def test_a_leader_that_dies_after_the_loop_is_replaced_by_one_new_life():
@@ -153,9 +153,9 @@ def test_a_leader_that_dies_after_the_loop_is_replaced_by_one_new_life():
     cluster.exit(0)
     (heir,) = cluster.lives()
     cluster.signal(Over("done", heir, (heir,)))
-    assert cluster.verdict is None
+    assert cluster.exit_status is None
     cluster.exit(*cluster.slots(), code=0)
-    assert cluster.verdict.code == 0
+    assert cluster.exit_status.code == 0
 
 
 def test_an_ending_that_keeps_failing_ends_the_run():
@@ -163,15 +163,19 @@ def test_an_ending_that_keeps_failing_ends_the_run():
     for _ in range(ENDING_TRIES):
         cluster.signal(Over("done", cluster.life(0), (cluster.life(0),)))
         cluster.exit(0, code=1, text="OSError")
-    assert (cluster.verdict.code, cluster.verdict.detail) == (1, "Traceback OSError")
+    assert (cluster.exit_status.code, cluster.exit_status.detail) == (1, "Traceback OSError")
 
 
 def test_a_failed_job_gives_its_reason_and_its_traceback():
     cluster = Cluster(replicas=1).train()
     cluster.signal(Over("failed", None, (cluster.life(0),), "step 7 failed\nTraceback"))
     cluster.exit(0, code=1)
-    verdict = cluster.verdict
-    assert (verdict.code, verdict.text, verdict.detail) == (1, "step 7 failed", "Traceback")
+    exit_status = cluster.exit_status
+    assert (exit_status.code, exit_status.text, exit_status.detail) == (
+        1,
+        "step 7 failed",
+        "Traceback",
+    )
     assert not cluster.of(Lost)
 
 
@@ -258,6 +262,6 @@ def test_a_rank_that_never_ends_after_the_leader_has_is_not_waited_for_for_ever(
     cluster = Cluster(replicas=1, replica_size=2).train()
     cluster.signal(Over("done", cluster.life(0), (cluster.life(0),)))
     cluster.exit(0, code=0, wait=99)
-    assert cluster.verdict is None
+    assert cluster.exit_status is None
     cluster.wait(2)
-    assert cluster.verdict.code == 0
+    assert cluster.exit_status.code == 0

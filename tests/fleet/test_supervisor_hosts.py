@@ -17,8 +17,11 @@ def test_the_job_starts_without_a_late_host_and_grows_when_it_comes():
 def test_the_hosts_of_one_replica_are_told_where_its_rank_0_waits():
     cluster = Cluster(hosts=2, replicas=1, replica_size=4)
     (_, first), (_, second) = cluster.assignments()
-    assert [[seat.device for seat in part.seats] for part in (first, second)] == [[0, 1], [0, 1]]
-    assert (second.group, second.groups, second.meeting.port) == (1, 2, first.life)
+    assert [[assigned.device for assigned in part.ranks] for part in (first, second)] == [
+        [0, 1],
+        [0, 1],
+    ]
+    assert (second.group, second.groups, second.rendezvous.port) == (1, 2, first.life)
 
 
 def test_a_silent_host_is_dropped_within_three_seconds_and_its_old_workers_end_when_it_thaws():
@@ -51,14 +54,14 @@ def test_a_launcher_that_starts_again_replaces_the_old_one():
     cluster.wait()
     assert [lost.life for lost in cluster.of(Lost)] == [life]
     assert cluster.life(1) > life
-    assert "another launcher" in old.orders.verdict.text
+    assert "another launcher" in old.orders.exit_status.text
 
 
 def test_a_launcher_with_other_flags_is_refused():
     cluster = Cluster(hosts=2, replicas=2, absent=[1])
     report = Host(1).report(msgspec.structs.replace(cluster.settings, min_replicas=2))
     (send,) = cluster.supervisor.receive("host:1:0", report, cluster.now)
-    assert "min replicas" in send.message.verdict.text
+    assert "min replicas" in send.message.exit_status.text
 
 
 def test_a_host_that_the_job_can_spare_leaves_on_sigterm():
@@ -68,7 +71,7 @@ def test_a_host_that_the_job_can_spare_leaves_on_sigterm():
     cluster.wait()
     assert [retire.life for retire in cluster.of(Retire | Preempt)] == [life]
     cluster.signal(Dismissed(life, Cause("drain", "leaving")))
-    assert (cluster.hosts[1].orders.verdict.code, cluster.verdict) == (143, None)
+    assert (cluster.hosts[1].orders.exit_status.code, cluster.exit_status) == (143, None)
 
 
 def test_sigterm_to_a_host_that_the_job_needs_preempts_it_on_every_host():
@@ -81,7 +84,7 @@ def test_sigterm_to_a_host_that_the_job_needs_preempts_it_on_every_host():
         cluster.signal(Over("preempted", None, tuple(cluster.lives())))
         cluster.exit(0, code=143)
         cluster.exit(1, code=143)
-        assert [host.orders.verdict.code for host in cluster.hosts.values()] == [143, 143]
+        assert [host.orders.exit_status.code for host in cluster.hosts.values()] == [143, 143]
 
 
 def test_a_host_behind_a_cut_link_gets_no_replica_until_its_probes_pass():

@@ -8,7 +8,7 @@ from tests.fleet.cluster import Cluster
 
 def tripwires(cluster):
     parts = [part for _, part in cluster.assignments()]
-    return {(p.replica, s.rank): s.tripwires for p in parts for s in p.seats if s.tripwires}
+    return {(p.replica, s.rank): s.tripwires for p in parts for s in p.ranks if s.tripwires}
 
 
 def test_a_fault_fires_once_even_across_a_new_coordinator():

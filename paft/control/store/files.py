@@ -134,7 +134,7 @@ def address(run_dir: Path) -> str | None:
     return None
 
 
-def memo(run_dir: Path) -> bytes | None:
+def last_supervisor(run_dir: Path) -> bytes | None:
     """What the supervisor of the latest launch stored last."""
     with suppress(FileNotFoundError):
         return _last_record(run_dir / FOLDER).supervisor

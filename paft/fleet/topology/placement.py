@@ -24,7 +24,7 @@ import msgspec
 
 from paft.events import SlotChanged, SlotState
 from paft.fleet.topology.layout import Layout, LayoutError, slot_name
-from paft.fleet.topology.racks import Part, Rack, mask_of, positions_in
+from paft.fleet.topology.racks import Rack, RackShare, mask_of, positions_in
 
 Holder = TypeVar("Holder", bound=Hashable)
 RETIRE_AFTER = 3
@@ -64,9 +64,9 @@ class Fleet(Generic[Holder]):
             Rack(layout.building(rack), slots, rack >= layout.racks, away=0 if present else slots)
             for rack in range(layout.all_racks)
         ]
-        self._placed: dict[Holder, tuple[int, list[Part]]] = {}
+        self._placed: dict[Holder, tuple[int, list[RackShare]]] = {}
         self._holders: dict[int, list[Holder]] = {}  # by replica
-        self._homes: dict[int, list[Part]] = {}  # where each replica was last
+        self._homes: dict[int, list[RackShare]] = {}  # where each replica was last
         self._open: list[set[int]] = [set() for _ in range(layout.buildings)]  # room for a part
         self._failures: dict[str, int] = {}
         self._dirty: set[int] = set()
@@ -106,7 +106,7 @@ class Fleet(Generic[Holder]):
         parts = []
         for rack, found in groupby(map(self.layout.locate, slots), key=lambda at: at[0]):
             positions = tuple(at[1][0] for at in found)
-            parts.append(Part(rack, positions, mask_of(positions)))
+            parts.append(RackShare(rack, positions, mask_of(positions)))
         self.release(holder)
         self._hold(holder, replica, parts)
 
@@ -270,7 +270,7 @@ class Fleet(Generic[Holder]):
         else:
             self._open[rack.building].discard(number)
 
-    def _hold(self, holder: Holder, replica: int, parts: list[Part]) -> None:
+    def _hold(self, holder: Holder, replica: int, parts: list[RackShare]) -> None:
         if holder in self._placed:
             changed = [
                 (o, n) for o, n in zip(self._placed[holder][1], parts, strict=True) if o != n
@@ -287,25 +287,27 @@ class Fleet(Generic[Holder]):
         self._placed[holder] = (replica, parts)
         self._homes[replica] = parts
 
-    def _stand_down(self, parts: list[Part]) -> None:
+    def _stand_down(self, parts: list[RackShare]) -> None:
         """A rack that has given way to another joins the reserve."""
         for part in parts:
             if not self._racks[part.rack].held:
                 self._racks[part.rack].reserve = True
                 self._dirty.add(part.rack)
 
-    def _first_home(self, replica: int) -> list[Part]:
+    def _first_home(self, replica: int) -> list[RackShare]:
         layout = self.layout
-        group, seat = divmod(replica, self._replicas_a_rack)
+        group, place = divmod(replica, self._replicas_a_rack)
         parts = []
         for index in range(layout.span):
-            start = seat * layout.replica_size
+            start = place * layout.replica_size
             size = min(layout.slice, layout.replica_size - index * layout.slice)
             positions = tuple(range(start, start + size))
-            parts.append(Part(group * layout.span + index, positions, (1 << size) - 1 << start))
+            parts.append(
+                RackShare(group * layout.span + index, positions, (1 << size) - 1 << start)
+            )
         return parts
 
-    def _find(self, replica: int, home: list[Part], own: bool) -> list[Part] | None:
+    def _find(self, replica: int, home: list[RackShare], own: bool) -> list[RackShare] | None:
         """Mend the replica in its building if that can be done, else start afresh in another."""
         mended = [self._mend(replica, part, own) for part in home]
         kept = {part.rack for part in mended if part}
@@ -322,7 +324,7 @@ class Fleet(Generic[Holder]):
         order = iter(sorted(racks, key=lambda rack: (self._racks[rack].reserve, rack)))
         return [new or self._fresh(next(order), old) for new, old in zip(mended, home, strict=True)]
 
-    def _mend(self, replica: int, part: Part, own: bool) -> Part | None:
+    def _mend(self, replica: int, part: RackShare, own: bool) -> RackShare | None:
         rack = self._racks[part.rack]
         if replica not in rack.tenants and len(rack.tenants) >= self._replicas_a_rack:
             return None
@@ -336,8 +338,8 @@ class Fleet(Generic[Holder]):
         spares = free >> self.layout.slice << self.layout.slice
         filler = chain(positions_in(spares), positions_in(free ^ spares))
         positions = tuple(next(filler) if holes >> at & 1 else at for at in part.positions)
-        return Part(part.rack, positions, mask_of(positions))
+        return RackShare(part.rack, positions, mask_of(positions))
 
-    def _fresh(self, rack: int, like: Part) -> Part:
+    def _fresh(self, rack: int, like: RackShare) -> RackShare:
         positions = tuple(islice(positions_in(self._racks[rack].free), len(like.positions)))
-        return Part(rack, positions, mask_of(positions))
+        return RackShare(rack, positions, mask_of(positions))

@@ -18,7 +18,7 @@ def positions_in(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
-class Part(NamedTuple):
+class RackShare(NamedTuple):
     """The slots that a replica has in one rack, in the order of its ranks."""
 
     rack: int

@@ -5,10 +5,10 @@ import signal
 from contextlib import ExitStack, suppress
 
 from paft.fleet.messages import Check
+from paft.launch.backoff import ending
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.launch.output.logs import Logs
-from paft.launch.restarts import ending
 from paft.launch.workers.forking import HealthCheck
 from paft.launch.workers.processes import FROZEN_AFTER, Process, Processes
 

@@ -17,7 +17,7 @@ from paft.launch.options import Options, refusal
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "paft-launcher-"
-_MEETING_BYTES = 1 << 20
+_RENDEZVOUS_BYTES = 1 << 20
 
 
 class Machine:
@@ -52,7 +52,7 @@ class Machine:
     def store_file(self, life: int) -> str | None:
         """Where a replica's ranks can meet. With None they use TCP."""
         with contextlib.suppress(OSError):
-            if self.loopback and shutil.disk_usage(self.scratch).free >= _MEETING_BYTES:
+            if self.loopback and shutil.disk_usage(self.scratch).free >= _RENDEZVOUS_BYTES:
                 return str(self.scratch / f"{life}.store")
         return None
 
@@ -78,24 +78,26 @@ class Machine:
         return defaults | inherited
 
     def rank_variables(
-        self, assignment: Assignment, seat: RankAssignment, at: RendezvousAddress
+        self, assignment: Assignment, assigned: RankAssignment, at: RendezvousAddress
     ) -> dict[str, str]:
         size = self._options.settings.layout.replica_size
         variables = {
-            "RANK": seat.rank,
+            "RANK": assigned.rank,
             "WORLD_SIZE": size,
-            "LOCAL_RANK": assignment.seats.index(seat),
-            "LOCAL_WORLD_SIZE": len(assignment.seats),
+            "LOCAL_RANK": assignment.ranks.index(assigned),
+            "LOCAL_WORLD_SIZE": len(assignment.ranks),
             "GROUP_RANK": assignment.group,
             "GROUP_WORLD_SIZE": assignment.groups,
-            "ROLE_RANK": seat.rank,
+            "ROLE_RANK": assigned.rank,
             "ROLE_WORLD_SIZE": size,
             "MASTER_ADDR": at.address,
             "MASTER_PORT": at.port,
             "PAFT_REPLICA": assignment.replica,
         }
-        devices = [other.device for other in assignment.seats]
-        return {k: str(v) for k, v in variables.items()} | self.slot_variables(seat.slot, devices)
+        devices = [other.device for other in assignment.ranks]
+        return {k: str(v) for k, v in variables.items()} | self.slot_variables(
+            assigned.slot, devices
+        )
 
     def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
         """With these, ``LOCAL_RANK`` selects the slot's GPU. Surplus slots share the GPUs."""

@@ -18,10 +18,10 @@ MOST_DESCRIPTORS = 6
 
 
 class Script(msgspec.Struct, tag=True):
-    """Comes with descriptors: stdout, stderr, the channel, the beacon, a file for its stacks, and
-    for rank 0 perhaps a listener."""
+    """Comes with descriptors: stdout, stderr, the channel, files for its progress and its
+    stacks, and for rank 0 perhaps a listener."""
 
-    ticket: bytes
+    spec: bytes
     store_file: str | None  # where the replica's ranks meet, if they are all on this machine
 
 
@@ -43,10 +43,10 @@ class Signal(msgspec.Struct, tag=True):
 
 
 class Ping(msgspec.Struct, tag=True):
-    """Asks for a ``Ready``."""
+    """Asks for a ``Serving``."""
 
 
-class Ready(msgspec.Struct, tag=True):
+class Serving(msgspec.Struct, tag=True):
     """The imports are done."""
 
 
@@ -72,15 +72,15 @@ class Paused(msgspec.Struct, tag=True):
     stopped: bool
 
 
-class Ended(msgspec.Struct, tag=True):
+class Reaped(msgspec.Struct, tag=True):
     key: int
     code: int  # negative for a signal
 
 
-Request = Fork | Signal | Ping
-News = Ready | Complaint | Delayed | Forked | Paused | Ended
+ToServer = Fork | Signal | Ping
+FromServer = Serving | Complaint | Delayed | Forked | Paused | Reaped
 
-_NEWS: msgspec.msgpack.Decoder[News] = msgspec.msgpack.Decoder(News)
+_REPLIES: msgspec.msgpack.Decoder[FromServer] = msgspec.msgpack.Decoder(FromServer)
 
 
 class ForkServer:
@@ -122,7 +122,7 @@ class ForkServer:
     def resume(self) -> None:
         self._process.send_signal(signal.SIGCONT)
 
-    def send(self, request: Request, descriptors: Sequence[int] = ()) -> None:
+    def send(self, request: ToServer, descriptors: Sequence[int] = ()) -> None:
         """Takes over ``descriptors``, and closes them once they are sent."""
         self._queue.append((msgspec.msgpack.encode(request), descriptors))
         self.flush()
@@ -134,7 +134,7 @@ class ForkServer:
                 socket.send_fds(self.socket, [packet], descriptors)
                 self._drop_request()
 
-    def receive(self) -> Iterator[News]:
+    def receive(self) -> Iterator[FromServer]:
         """Raises ``EOFError`` if the server has died."""
         while True:
             try:
@@ -145,11 +145,11 @@ class ForkServer:
                 packet = b""
             if not packet:
                 raise EOFError
-            news = _NEWS.decode(packet)
-            self.ready |= isinstance(news, Ready)
-            if isinstance(news, Complaint):
-                self.complaint = news.text
-            yield news
+            reply = _REPLIES.decode(packet)
+            self.ready |= isinstance(reply, Serving)
+            if isinstance(reply, Complaint):
+                self.complaint = reply.text
+            yield reply
 
     def close(self) -> None:
         """The server ends all its descendants when it finds the socket closed."""

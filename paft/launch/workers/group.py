@@ -18,10 +18,10 @@ from paft.launch.workers.worker import Worker
 
 
 @dataclass
-class _Part:
+class _LocalRanks:
     """The ranks of one life that run here."""
 
-    meeting: RendezvousAddress
+    rendezvous: RendezvousAddress
     port: socket.socket | None  # held here if rank 0 is
     workers: list[Worker] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ class WorkerGroup:
     ) -> None:
         self._options, self._machine, self._processes = options, machine, processes
         self._loop, self._terminal = loop, terminal
-        self._parts: dict[int, _Part] = {}  # by life
+        self._parts: dict[int, _LocalRanks] = {}  # by life
         self._dead: dict[Worker, None] = {}  # in the order of their deaths
         self._short = False  # the last start failed
         self.changed = False
@@ -45,7 +45,7 @@ class WorkerGroup:
     def workers(self, life: int | None = None, rank: int | None = None) -> Iterator[Worker]:
         for number, part in self._parts.items():
             if life in (None, number):
-                yield from (w for w in part.workers if rank in (None, w.ticket.rank))
+                yield from (w for w in part.workers if rank in (None, w.spec.rank))
 
     def running(self) -> tuple[Running, ...]:
         return tuple(worker.state() for worker in self.workers() if not worker.exited)
@@ -53,8 +53,8 @@ class WorkerGroup:
     def exited(self) -> tuple[Exited, ...]:
         return tuple(worker.exited for worker in self._dead if worker.exited)
 
-    def meetings(self) -> dict[int, RendezvousAddress]:
-        return {life: part.meeting for life, part in self._parts.items() if part.port}
+    def rendezvous(self) -> dict[int, RendezvousAddress]:
+        return {life: part.rendezvous for life, part in self._parts.items() if part.port}
 
     def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Logs) -> None:
         wanted = {assignment.life: assignment for assignment in assignments}
@@ -67,8 +67,8 @@ class WorkerGroup:
             return
         occupied = self._processes.occupied()
         for assignment in map(wanted.__getitem__, new):
-            can_meet = assignment.meeting or assignment.group == 0
-            if can_meet and occupied.isdisjoint(seat.slot for seat in assignment.seats):
+            can_meet = assignment.rendezvous or assignment.group == 0
+            if can_meet and occupied.isdisjoint(assigned.slot for assigned in assignment.ranks):
                 try:
                     self._start(assignment, coordinator, logs)
                 except OSError as error:
@@ -83,40 +83,42 @@ class WorkerGroup:
             if assignment.group == 0:
                 port = undo.enter_context(reserve_port(machine.address))
                 file = machine.store_file(assignment.life)
-                part = _Part(RendezvousAddress(machine.address, port.getsockname()[1], file), port)
+                part = _LocalRanks(
+                    RendezvousAddress(machine.address, port.getsockname()[1], file), port
+                )
             else:
-                assert assignment.meeting
-                part = _Part(assignment.meeting, None)
-            for seat in assignment.seats:
+                assert assignment.rendezvous
+                part = _LocalRanks(assignment.rendezvous, None)
+            for assigned in assignment.ranks:
                 listener = None
-                if seat.rank == 0 and not part.meeting.file:
-                    listener = reserve_port(machine.address, part.meeting.port)
-                part.workers.append(self._worker(assignment, seat, coordinator, logs))
+                if assigned.rank == 0 and not part.rendezvous.file:
+                    listener = reserve_port(machine.address, part.rendezvous.port)
+                part.workers.append(self._worker(assignment, assigned, coordinator, logs))
                 part.workers[-1].prepare(undo, listener)
             undo.pop_all()
         self._parts[assignment.life] = part
-        for seat, worker in zip(assignment.seats, part.workers, strict=True):
-            variables = machine.rank_variables(assignment, seat, part.meeting)
-            worker.start(self._processes, variables, part.meeting.file)
+        for assigned, worker in zip(assignment.ranks, part.workers, strict=True):
+            variables = machine.rank_variables(assignment, assigned, part.rendezvous)
+            worker.start(self._processes, variables, part.rendezvous.file)
         self.changed, self._short = True, False
 
     def _worker(
-        self, assignment: Assignment, seat: RankAssignment, coordinator: str, logs: Logs
+        self, assignment: Assignment, assigned: RankAssignment, coordinator: str, logs: Logs
     ) -> Worker:
         machine, life = self._machine, assignment.life
-        ticket = WorkerSpec(
+        spec = WorkerSpec(
             coordinator=coordinator,
             life=life,
             replica=assignment.replica,
-            rank=seat.rank,
+            rank=assigned.rank,
             replica_size=self._options.settings.layout.replica_size,
             first_leader=assignment.first_leader,
             host=machine.name,
             address=machine.address,
             memory_dir=str(machine.memory),
-            beacon=-1,  # only the forked process knows the numbers of its descriptors
+            progress=-1,  # only the forked process knows the numbers of its descriptors
             channel=-1,
-            tripwires=seat.tripwires,
+            tripwires=assigned.tripwires,
         )
 
         def on_change() -> None:
@@ -124,15 +126,15 @@ class WorkerGroup:
             if worker.exited:
                 self._dead[worker] = None
 
-        worker = Worker(ticket, logs, self._loop, self._terminal, on_change)
+        worker = Worker(spec, logs, self._loop, self._terminal, on_change)
         return worker
 
-    def _discard(self, part: _Part) -> None:
+    def _discard(self, part: _LocalRanks) -> None:
         for worker in part.workers:
             del self._dead[worker]
         if part.port:
             part.port.close()
-            if part.meeting.file:
+            if part.rendezvous.file:
                 with suppress(OSError):
-                    for file in self._machine.scratch.glob(f"{Path(part.meeting.file).name}.*"):
+                    for file in self._machine.scratch.glob(f"{Path(part.rendezvous.file).name}.*"):
                         file.unlink(missing_ok=True)

@@ -5,21 +5,21 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.launch.options import LaunchError, Options
 from paft.launch.output.terminal import Terminal
-from paft.launch.restarts import STOPPED_AFTER, STUCK_AFTER, Restarts, ending
 from paft.launch.workers import process_tree
 from paft.launch.workers.forking import (
     Delayed,
-    Ended,
     Fork,
     Forked,
     ForkServer,
     HealthCheck,
     Paused,
     Ping,
+    Reaped,
     Script,
     Signal,
 )
@@ -49,7 +49,7 @@ class Processes:
         self._loop, self._terminal = loop, terminal
         self._living: dict[int, Process] = {}
         self._keys = itertools.count()
-        self._restarts = Restarts("the fork server", options.settings.start_timeout, terminal.say)
+        self._backoff = Backoff("the fork server", options.settings.start_timeout, terminal.say)
         self._server: ForkServer | None = None
         self._heard = self._pinged = self._ran = 0.0
         self.tend()
@@ -84,7 +84,7 @@ class Processes:
         """See that a fork server runs and answers."""
         server, now = self._server, self._loop.now
         if not server:
-            if now >= self._restarts.due:
+            if now >= self._backoff.due:
                 self._start_server()
             return
         if not server.stopped:
@@ -117,7 +117,7 @@ class Processes:
                 self._terminal.inlets,
             )
         except OSError as error:
-            self._restarts.failed(summary(error), self._loop.now)
+            self._backoff.failed(summary(error), self._loop.now)
         else:
             self._loop.watch(self._server.socket.fileno(), self._hear)
 
@@ -125,15 +125,15 @@ class Processes:
         assert self._server
         self._heard = self._loop.now
         try:
-            for news in self._server.receive():
-                if isinstance(news, Forked):
-                    self._living[news.key].pid = news.pid
-                elif isinstance(news, Paused):
-                    self._living[news.key].stopped_at = self._loop.now if news.stopped else None
-                elif isinstance(news, Ended):
-                    self._living.pop(news.key).on_end(news.code)
-                elif isinstance(news, Delayed):
-                    self._terminal.say(f"cannot fork a worker ({news.text}); waiting")
+            for reply in self._server.receive():
+                if isinstance(reply, Forked):
+                    self._living[reply.key].pid = reply.pid
+                elif isinstance(reply, Paused):
+                    self._living[reply.key].stopped_at = self._loop.now if reply.stopped else None
+                elif isinstance(reply, Reaped):
+                    self._living.pop(reply.key).on_end(reply.code)
+                elif isinstance(reply, Delayed):
+                    self._terminal.say(f"cannot fork a worker ({reply.text}); waiting")
         except EOFError:
             self._replace_server(self._server)
         else:
@@ -149,9 +149,9 @@ class Processes:
                 process_tree.signal_group(process.pid, signal.SIGKILL)
             process.on_end(-signal.SIGKILL)
         if server.ready:
-            self._restarts.worked()
+            self._backoff.worked()
             self._terminal.say(f"the fork server is lost ({why}); starting another")
-        elif server.complaint and not self._restarts.proven and not is_shortage(why):
+        elif server.complaint and not self._backoff.proven and not is_shortage(why):
             raise LaunchError(why)
         else:
-            self._restarts.failed(why, self._loop.now)
+            self._backoff.failed(why, self._loop.now)

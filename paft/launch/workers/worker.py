@@ -21,10 +21,10 @@ from paft.fleet.worker import (
     WorkerProgress,
     WorkerSpec,
 )
+from paft.launch.backoff import ending
 from paft.launch.loop import Loop
 from paft.launch.output.logs import Logs
 from paft.launch.output.terminal import STDERR, STDOUT, Terminal
-from paft.launch.restarts import ending
 from paft.launch.workers.entry import STACK_SIGNAL
 from paft.launch.workers.forking import PACKET_BYTES, Script
 from paft.launch.workers.processes import FROZEN_AFTER, Processes
@@ -41,21 +41,21 @@ _MESSAGES: msgspec.json.Decoder[FromWorker] = msgspec.json.Decoder(FromWorker)
 class Worker:
     def __init__(
         self,
-        ticket: WorkerSpec,
+        spec: WorkerSpec,
         logs: Logs,
         loop: Loop,
         terminal: Terminal,
         on_change: Callable[[], None],
     ) -> None:
-        self.ticket = ticket
+        self.spec = spec
         self.exited: Exited | None = None
         self.saving_stack = False
         self.has_imported = False  # and waits to hear that it may go on
         self._ending = False
         self._loop, self._terminal, self._on_change = loop, terminal, on_change
         self._logs = logs
-        self._name = f"replica{ticket.replica}-life{ticket.life}-rank{ticket.rank}"
-        self._leads = ticket.first_leader and ticket.rank == 0
+        self._name = f"replica{spec.replica}-life{spec.life}-rank{spec.rank}"
+        self._leads = spec.first_leader and spec.rank == 0
         self._arrived = False
         self._trip: Trip | None = None
         self._trips = 0
@@ -84,9 +84,9 @@ class Worker:
         for near in (self._channel.fileno(), *self._pipes.values()):
             self._loop.watch(near, self._listen)
         # Not in /dev/shm, which may be full.
-        self._beacon = held(os.memfd_create("paft-beacon"))
+        self._progress = held(os.memfd_create("paft-progress"))
         self._stacks = held(os.memfd_create("paft-stacks"))
-        files = [held(os.dup(file)) for file in (self._beacon, self._stacks)]
+        files = [held(os.dup(file)) for file in (self._progress, self._stacks)]
         self._far[:0] = [*streams, channel, *files]
 
     def start(
@@ -94,17 +94,15 @@ class Worker:
     ) -> None:
         self._processes = processes
         self._log(b"")
-        task = Script(msgspec.json.encode(self.ticket), store_file)
+        task = Script(msgspec.json.encode(self.spec), store_file)
         self.process = processes.fork(task, environment, self._far, self._ended)
 
     def state(self) -> Running:
         frozen = None
         if (since := self.process.stopped_at) is not None and self._loop.now - since > FROZEN_AFTER:
             frozen = self._cause("frozen", "it is stopped", unnoticed=self._loop.now - since)
-        ticket = self.ticket
-        return Running(
-            ticket.life, ticket.rank, self._has_arrived(), self._leads, frozen, self._trip
-        )
+        spec = self.spec
+        return Running(spec.life, spec.rank, self._has_arrived(), self._leads, frozen, self._trip)
 
     def release(self, serial: int, release: Release) -> None:
         if self._trip and self._trip.serial == serial and not self.exited:
@@ -206,7 +204,7 @@ class Worker:
         if stacks := _contents(self._stacks):
             self._logs.replace(f"{self._name}.stack", stacks)
         os.close(self._stacks)
-        os.close(self._beacon)
+        os.close(self._progress)
         self._on_change()
 
     def _explain(self, code: int) -> Exited:
@@ -222,21 +220,21 @@ class Worker:
         else:
             cause = self._cause("error", "the script ended before the job was over")
         echo = bool(_ECHO.search(cause.text if self._raised else cause.traceback))
-        return Exited(self.ticket.life, code, cause, self._has_arrived(), echo)
+        return Exited(self.spec.life, code, cause, self._has_arrived(), echo)
 
     def _has_arrived(self) -> bool:
-        self._arrived = self._arrived or os.fstat(self._beacon).st_size > 0
+        self._arrived = self._arrived or os.fstat(self._progress).st_size > 0
         return self._arrived
 
     def _cause(self, kind: CauseKind, text: str, trace: str = "", unnoticed: float = 0.0) -> Cause:
-        cause = Cause(kind, text, self.ticket.rank, traceback=trace, unnoticed=unnoticed)
+        cause = Cause(kind, text, self.spec.rank, traceback=trace, unnoticed=unnoticed)
         try:
-            beacon = msgspec.json.decode(
-                _contents(self._beacon).partition(b"\n")[0], type=WorkerProgress
+            progress = msgspec.json.decode(
+                _contents(self._progress).partition(b"\n")[0], type=WorkerProgress
             )
         except msgspec.DecodeError:
             return cause
-        return msgspec.structs.replace(cause, **msgspec.structs.asdict(beacon))
+        return msgspec.structs.replace(cause, **msgspec.structs.asdict(progress))
 
 
 def _contents(descriptor: int) -> bytes:

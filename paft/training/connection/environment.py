@@ -15,7 +15,7 @@ from paft.compat import attempts
 from paft.control import sockets
 from paft.control.client import RankInfo
 from paft.control.embedded import Embedded
-from paft.fleet.worker import TICKET_VARIABLE, WorkerSpec
+from paft.fleet.worker import SPEC_VARIABLE, WorkerSpec
 from paft.training.errors import JobError
 
 LOOPBACK = "127.0.0.1"
@@ -29,7 +29,7 @@ class Environment:
         self._device = device
         grouped = dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        text = os.environ.get(TICKET_VARIABLE)
+        text = os.environ.get(SPEC_VARIABLE)
         self.ticket = msgspec.json.decode(text, type=WorkerSpec) if text else None
         self._embedded: Embedded | None = None
         self._store: object = None

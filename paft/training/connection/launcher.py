@@ -1,4 +1,4 @@
-"""The worker's end of its line to the launcher: the beacon, imports, leadership and faults."""
+"""The worker's end of its line to the launcher: progress, imports, leadership and faults."""
 
 import ctypes
 import os
@@ -23,24 +23,24 @@ RELEASE_TIMEOUT = 600.0
 class LauncherClient:
     """Does nothing without a launcher."""
 
-    def __init__(self, ticket: WorkerSpec | None, parameters: Sequence[Tensor]) -> None:
+    def __init__(self, spec: WorkerSpec | None, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self._tripwires = list(ticket.tripwires) if ticket else []
-        self._speaks = ticket is not None and ticket.rank == 0
-        self._socket = self._beacon = None
-        if ticket:
-            self._socket = socket.socket(fileno=os.dup(ticket.channel))
+        self._tripwires = list(spec.tripwires) if spec else []
+        self._speaks = spec is not None and spec.rank == 0
+        self._socket = self._progress = None
+        if spec:
+            self._socket = socket.socket(fileno=os.dup(spec.channel))
             self._socket.settimeout(RELEASE_TIMEOUT)
-            self._beacon = os.dup(ticket.beacon)
+            self._progress = os.dup(spec.progress)
         self.delay = 0.0  # added to each batch by an injected slowness
 
     def mark(self, step: int, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
         """Called before the worker joins the job, and before each batch and each reduction."""
-        if self._beacon is None:
+        if self._progress is None:
             return
         line = msgspec.json.encode(WorkerProgress(step, microbatch, samples)) + b"\n"
         with suppress(OSError):  # it only explains a death
-            os.pwrite(self._beacon, line, 0)
+            os.pwrite(self._progress, line, 0)
         if imports.active and imports.active.unsettled:
             # What new code has computed must not reach peers that run another text of it.
             imports.active.settle()
@@ -90,10 +90,10 @@ class LauncherClient:
             time.sleep(self.delay)
 
     def close(self) -> None:
-        if self._socket and self._beacon is not None:
+        if self._socket and self._progress is not None:
             self._socket.close()
-            os.close(self._beacon)
-        self._socket = self._beacon = None
+            os.close(self._progress)
+        self._socket = self._progress = None
 
     def _ask(self, message: Tripped | Imported) -> Release:
         assert self._socket

@@ -190,7 +190,9 @@ def test_nothing_is_ordered_until_it_is_stored_and_nobody_is_left_without_an_ans
 
     back.set()
     coordinator.orders()
-    assert msgspec.msgpack.decode(files.memo(tmp_path / "run"), type=SupervisorRecord).lives
+    assert msgspec.msgpack.decode(
+        files.last_supervisor(tmp_path / "run"), type=SupervisorRecord
+    ).lives
     coordinator.end()
     assert "meanwhile" in [getattr(event, "text", "") for event in events.read(tmp_path / "run")]
 
@@ -198,9 +200,9 @@ def test_nothing_is_ordered_until_it_is_stored_and_nobody_is_left_without_an_ans
 def test_a_deleted_directory_comes_back_with_its_record_and_all_its_events(coordinator, tmp_path):
     run_dir = tmp_path / "run"
     coordinator.orders()
-    before, stored = list(events.read(run_dir)), files.memo(run_dir)
+    before, stored = list(events.read(run_dir)), files.last_supervisor(run_dir)
     shutil.rmtree(run_dir)
-    until(lambda: files.memo(run_dir) == stored and coordinator.orders())
+    until(lambda: files.last_supervisor(run_dir) == stored and coordinator.orders())
     coordinator.end()
     after = list(events.read(run_dir))
     assert (after[: len(before)], coordinator.codes) == (before, [0])

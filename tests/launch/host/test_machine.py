@@ -28,9 +28,9 @@ def machine(monkeypatch):
 
 
 def test_local_rank_selects_the_gpu_of_the_ranks_slot(machine):
-    seats = RankAssignment(0, "0/0", 0), RankAssignment(1, "0/3", 3)
+    ranks = RankAssignment(0, "0/0", 0), RankAssignment(1, "0/3", 3)
     seen = machine.rank_variables(
-        Assignment(1, 0, seats), seats[1], RendezvousAddress("a", 1, None)
+        Assignment(1, 0, ranks), ranks[1], RendezvousAddress("a", 1, None)
     )
     assert seen["CUDA_VISIBLE_DEVICES"].split(",")[int(seen["LOCAL_RANK"])] == "7"
 

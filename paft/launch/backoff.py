@@ -12,7 +12,7 @@ TRIES = 6  # for one that has never worked
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0  # seconds; it doubles
 
 
-class Restarts:
+class Backoff:
     """One that has worked before, or lacks only resources, is tried for ``patience`` seconds."""
 
     def __init__(self, name: str, patience: float, say: Callable[[str], None]) -> None:
