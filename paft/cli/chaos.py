@@ -22,7 +22,7 @@ def chaos(
     Both runs use exact=True and a temporary checkpoint folder. Whatever else the script writes, it
     writes in both. The exit code is 0 if they agree, 1 if they differ and 2 if a run fails.
     """
-    from paft.launch.chaos import ChaosError, compare
+    from paft.faults.chaos import ChaosError, compare
     from paft.text import printable
 
     if not Path(script).is_file():

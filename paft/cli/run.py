@@ -65,11 +65,11 @@ def run(
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
     from paft.control.sockets import AddressError
+    from paft.faults.kinds import FaultError, parse
     from paft.fleet.messages import LaunchSettings
     from paft.fleet.topology.layout import Layout, LayoutError
     from paft.goodput.views import metrics
     from paft.goodput.views.lines import describe
-    from paft.launch.faults import FaultError, parse
     from paft.launch.launcher import launch
     from paft.launch.options import LaunchError, Options
     from paft.launch.torchrun import Torchrun

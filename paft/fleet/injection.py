@@ -1,37 +1,35 @@
-"""Decides when each ``--inject`` fault fires, and on whom. Launchers carry it out.
+"""Decides when each ``--inject`` fault fires, and on whom, by its row in ``KINDS``.
 
 A fault that names a step or a phase, or needs the victim's help, fires while a worker waits at a
-tripwire. The others fire by the clock.
+failpoint. The others fire by the clock.
 """
 
 from collections.abc import Iterator
 from random import Random
 
 from paft import events
-from paft.fleet.fault import Fault
-from paft.fleet.messages import HostReport, Trip
+from paft.faults.kinds import KINDS, Failpoint, Fault
+from paft.fleet.messages import HostReport
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.restarts import Restarts
 from paft.fleet.state import ClusterState, FaultCount, Life
-from paft.fleet.worker import Release, Tripwire
+from paft.fleet.topology.layout import Layout
+from paft.fleet.worker import Release
 from paft.protocol import signals
 
-_RELEASES = ("hang", "gil", "raise", "flip", "slow", "poison")
-_FATAL = ("kill", "freeze", "hang", "raise", "flip", "poison")
 _AFTERMATH = 3.0  # seconds
-_NO_VICTIM = ("preempt", "wipe", "damage", "away")
 # Not every replica passes these phases, so the first that does is the victim.
 _RARE_PHASES = ("restore", "heal", "donate", "checkpoint", "end")
 
 
-def tripwire_of(fault: Fault) -> Tripwire | None:
-    if fault.step is None and fault.phase is None and fault.kind not in _RELEASES:
-        return None
-    phase = fault.phase or ("optimizer" if fault.kind == "flip" else "forward")
-    return Tripwire(0 if phase == "restore" else fault.step or 0, phase)
+def slots_hit(fault: Fault, layout: Layout) -> list[str]:
+    """Those of the place that it names. Raises ``LayoutError``."""
+    if not fault.place:
+        return []
+    return layout.tray(fault.place) if fault.host else layout.slots(fault.place)
 
 
-class Injector:
+class FaultInjector:
     def __init__(self, state: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
         self._state = state
         self._lives = lives
@@ -40,7 +38,7 @@ class Injector:
         self._progress = state.record.progress
         for index in range(len(self._faults)):
             self._progress.setdefault(index, FaultCount())
-        self._answered: dict[tuple[int, int], int] = {}  # the last trip, by life and rank
+        self._answered: dict[tuple[int, int], int] = {}  # the last hit, by life and rank
         self._survived: dict[int, float] = {}  # a life that is there by then has not been ended
         self._step = 0
         self._zero: float | None = None
@@ -53,18 +51,17 @@ class Injector:
             if self._zero is None:
                 self._zero = self._state.now
 
-    def tripwires(self, life: Life, rank: int) -> tuple[Tripwire, ...]:
-        return tuple(dict.fromkeys(wire for _, wire in self._armed(life, rank)))
+    def failpoints(self, life: Life, rank: int) -> tuple[Failpoint, ...]:
+        return tuple(dict.fromkeys(failpoint for _, failpoint in self._armed(life, rank)))
 
     def hear(self, report: HostReport) -> None:
-        state = self._state
         for worker in report.running if self._faults else ():
-            life, trip, key = state.lives.get(worker.life), worker.trip, (worker.life, worker.rank)
-            if life and trip and self._answered.get(key) != trip.serial:
-                self._answered[key] = trip.serial
-                release = self._spring(life, worker.rank, trip)
-                where = {"life": life.number, "rank": worker.rank, "serial": trip.serial}
-                state.act(report.host, kind="release", release=release, **where)
+            life, key = self._state.lives.get(worker.life), (worker.life, worker.rank)
+            if life and worker.waits_at and self._answered.get(key) != worker.hits:
+                self._answered[key] = worker.hits
+                release = self._answer(life, worker.rank, worker.waits_at)
+                where = {"life": life.number, "rank": worker.rank, "serial": worker.hits}
+                self._state.act(report.host, kind="release", release=release, **where)
 
     def advance(self) -> None:
         for number, time in list(self._survived.items()):
@@ -73,46 +70,45 @@ class Injector:
                 if life := self._state.lives.get(number):
                     life.injected = False
         for index, fault in enumerate(self._faults):
-            if tripwire_of(fault) is None and self._due(index) and not self._state.record.over:
+            if not fault.failpoint and self._due(index) and not self._state.record.over:
                 victims = self._victims(index)
-                if victims or not self._needs_victim(fault):
+                if victims or not fault.needs_victim:
                     self._fire(index, victims, "")
 
-    def _armed(self, life: Life, rank: int) -> Iterator[tuple[int, Tripwire]]:
+    def _armed(self, life: Life, rank: int) -> Iterator[tuple[int, Failpoint]]:
         for index, fault in enumerate(self._faults):
-            named = isinstance(fault.replica, int) and fault.replica != life.replica
-            wire = tripwire_of(fault)
-            if wire and not named and not self._spent(index) and rank == self._rank(index, life):
-                yield index, wire
+            other = isinstance(fault.replica, int) and fault.replica != life.replica
+            at = fault.failpoint
+            if at and not other and not self._spent(index) and rank == self._rank(index, life):
+                yield index, at
 
-    def _spring(self, life: Life, rank: int, trip: Trip) -> Release:
+    def _answer(self, life: Life, rank: int, at: Failpoint) -> Release:
         def here() -> list[int]:
-            wires = self._armed(life, rank)
-            return [i for i, wire in wires if wire.phase == trip.phase and wire.step <= trip.step]
+            armed = self._armed(life, rank)
+            return [i for i, each in armed if each.phase == at.phase and each.step <= at.step]
 
         for index in here():
             fault = self._faults[index]
-            if not self._due(index) or (trip.phase == "restore" and self._step < (fault.step or 0)):
+            if not self._due(index) or (at.phase == "restore" and self._step < (fault.step or 0)):
                 continue
-            anyone = fault.replica is None and trip.phase in _RARE_PHASES and not _place(fault)
-            victims = [life] if anyone and self._needs_victim(fault) else self._victims(index)
-            if life not in victims and (victims or self._needs_victim(fault)):
+            anyone = fault.needs_victim and fault.replica is None and at.phase in _RARE_PHASES
+            victims = [life] if anyone else self._victims(index)
+            if life not in victims and (victims or fault.needs_victim):
                 continue
-            if fault.kind in _RELEASES:
-                self._fire(index, [life], f" at step {trip.step}")
-                action = "raise" if fault.kind == "poison" else fault.kind
-                return Release(action, fault.duration or fault.by or 0.0)  # type: ignore[arg-type]
-            self._fire(index, victims, f" at step {trip.step}")
+            if (kind := KINDS[fault.kind]).actor == "worker":
+                self._fire(index, [life], f" at step {at.step}")
+                return Release(kind.effect or fault.kind, fault.duration or fault.by or 0.0)
+            self._fire(index, victims, f" at step {at.step}")
             if life.injected or life.number not in self._state.lives:
                 break  # a second fault is for its next life
         return Release(disarm=not here())
 
     def _spent(self, index: int) -> bool:
         fault = self._faults[index]
-        if fault.kind == "poison":
+        if KINDS[fault.kind].persists:
             return False
         most = fault.times if fault.every or fault.rate else 1
-        if fault.replica == "all" and fault.kind in _RELEASES and most:
+        if fault.replica == "all" and KINDS[fault.kind].actor == "worker" and most:
             most *= self._state.settings.layout.replicas
         return most is not None and self._progress[index].fired >= most
 
@@ -135,33 +131,25 @@ class Injector:
 
     def _rank(self, index: int, life: Life) -> int:
         fault = self._faults[index]
-        if fault.rank is not None or not self._needs_victim(fault) or fault.kind == "cut":
+        if fault.rank is not None or not fault.needs_victim or fault.kind == "cut":
             return fault.rank or 0
         return Random(f"{fault.seed} {index} {life.number}").randrange(len(life.slots))
-
-    @staticmethod
-    def _needs_victim(fault: Fault) -> bool:
-        return fault.target == "worker" and fault.kind not in _NO_VICTIM and not _place(fault)
 
     def _victims(self, index: int) -> list[Life]:
         state, fault = self._state, self._faults[index]
         lives = list(state.lives.values())
-        if _place(fault):
-            return [state.lives[n] for n in state.fleet.holders(*self._slots(fault))]
-        if fault.replica == "all" or fault.kind == "poison":
+        if slots := slots_hit(fault, state.settings.layout):
+            return [state.lives[number] for number in state.fleet.holders(*slots)]
+        if fault.replica == "all" or KINDS[fault.kind].persists:
             return lives
         if fault.replica == "leader":
             return [life for life in lives if state.watches[life.number].leads]
         if fault.replica is not None:
             return [life for life in lives if life.replica == fault.replica]
         lives = [life for life in lives if life.arrived and not life.injected]
-        if lives and self._needs_victim(fault):
+        if lives and fault.needs_victim:
             return [self._dice(index, "victim").choice(sorted(lives, key=lambda x: x.replica))]
         return []
-
-    def _slots(self, fault: Fault) -> list[str]:
-        layout = self._state.settings.layout
-        return layout.tray(fault.host) if fault.host else layout.slots(_place(fault))
 
     def _fire(self, index: int, victims: list[Life], when: str) -> None:
         state, fault, progress = self._state, self._faults[index], self._progress[index]
@@ -173,19 +161,19 @@ class Injector:
         event = events.Injected(f"{fault.text}{whom}{when}")
         state.emit(event)
         state.effects += state.announce(event)  # ahead of the orders, which may end this process
-        for life in victims:
-            if fault.kind in _FATAL and fault.target == "worker":
-                life.injected = True
-                if fault.kind == "kill" or fault.duration:
-                    self._survived[life.number] = state.now + (fault.duration or 0) + _AFTERMATH
+        kind = KINDS[fault.kind]
+        for life in victims if kind.ends_life != "never" and fault.target == "worker" else ():
+            life.injected = True
+            if kind.ends_life == "at once" or fault.duration:
+                self._survived[life.number] = state.now + (fault.duration or 0) + _AFTERMATH
         if fault.kind == "fail":
             self._fail(index, victims)
-        elif fault.target == "coordinator" or fault.kind in ("preempt", "damage", "away"):
+        elif kind.actor == "first launcher" or fault.target == "coordinator":
             state.act(state.record.coordinating or 0, kind="break", fault=fault)
-        elif fault.kind == "wipe" or (fault.target == "writer" and not victims):
+        elif kind.actor == "every launcher" or (fault.target == "writer" and not victims):
             for host in state.hosts:
                 state.act(host, kind="break", fault=fault, rank=fault.rank)
-        elif fault.kind in ("kill", "freeze"):
+        elif kind.actor == "launcher":
             for life in victims:
                 rank = self._rank(index, life)
                 host = state.settings.locate(life.slots[rank])[0]
@@ -193,10 +181,8 @@ class Injector:
 
     def _fail(self, index: int, victims: list[Life]) -> None:
         state, fault = self._state, self._faults[index]
-        if _place(fault):
-            slots = self._slots(fault)
-        else:
-            slots = [life.slots[self._rank(index, life)] for life in victims]
+        own = (life.slots[self._rank(index, life)] for life in victims)
+        slots = slots_hit(fault, state.settings.layout) or list(own)
         for number in self._quarantine.break_down(slots, fault.duration):
             life = state.lives[number]
             rank = next(rank for rank, slot in enumerate(life.slots) if slot in slots)
@@ -214,7 +200,3 @@ class Injector:
             pair = (life.number, self._dice(index, "peer").choice(peers))
             self._state.emit(signals.Severed((pair,)))
         return bool(peers)
-
-
-def _place(fault: Fault) -> str | None:
-    return fault.slot or fault.host or (None if fault.rack is None else str(fault.rack))

@@ -10,9 +10,9 @@ from typing import Literal
 from msgspec import Struct
 
 from paft.events import AnyEvent, Cause
-from paft.fleet.fault import Fault
+from paft.faults.kinds import Failpoint, Fault
 from paft.fleet.topology.layout import Layout
-from paft.fleet.worker import Phase, Release, Tripwire
+from paft.fleet.worker import Release
 
 HEARTBEAT = 0.25  # seconds between a launcher's reports
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
@@ -63,19 +63,14 @@ class ExitStatus(Struct, frozen=True):
 # From a launcher.
 
 
-class Trip(Struct, frozen=True):
-    serial: int  # of this worker's trips
-    step: int
-    phase: Phase
-
-
 class Running(Struct, frozen=True, omit_defaults=True):
     life: int
     rank: int
     arrived: bool = False  # its script has reached the step loop
     leads: bool = False
     frozen: Cause | None = None
-    trip: Trip | None = None
+    waits_at: Failpoint | None = None
+    hits: int = 0  # failpoints at which it has stopped; a release names the count as its serial
 
 
 class Exited(Struct, frozen=True, omit_defaults=True):
@@ -121,7 +116,7 @@ class RankAssignment(Struct, frozen=True, omit_defaults=True):
     rank: int
     slot: str
     device: int  # the slot's number on its host
-    tripwires: tuple[Tripwire, ...] = ()
+    failpoints: tuple[Failpoint, ...] = ()
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):

@@ -1,6 +1,6 @@
 """Each host's desired state."""
 
-from paft.fleet.injection import Injector
+from paft.fleet.injection import FaultInjector
 from paft.fleet.messages import (
     PREEMPTED,
     Assignment,
@@ -15,7 +15,7 @@ from paft.fleet.state import ClusterState, Life
 
 def orders_for(
     state: ClusterState,
-    injector: Injector,
+    injector: FaultInjector,
     epoch: int,
     host: int,
     checks: list[Check],
@@ -38,12 +38,12 @@ def orders_for(
     )
 
 
-def _assignment(state: ClusterState, injector: Injector, life: Life, host: int) -> Assignment:
+def _assignment(state: ClusterState, injector: FaultInjector, life: Life, host: int) -> Assignment:
     watch = state.watches[life.number]
     if host in watch.assignments:
         return watch.assignments[host]
     ranks = tuple(
-        RankAssignment(rank, life.slots[rank], device, injector.tripwires(life, rank))
+        RankAssignment(rank, life.slots[rank], device, injector.failpoints(life, rank))
         for rank, device in watch.hosts[host]
     )
     group, groups = list(watch.hosts).index(host), len(watch.hosts)

@@ -8,7 +8,7 @@ import msgspec
 from paft import events
 from paft.fleet.admission import Admission
 from paft.fleet.departures import Departures
-from paft.fleet.injection import Injector
+from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
 from paft.fleet.messages import (
     PREEMPTED,
@@ -104,7 +104,7 @@ class _Run:
         self._quarantine = Quarantine(self.state)
         self._lives = Restarts(self.state, self._quarantine)
         self._links = Links(self.state, self._lives)
-        self._injector = Injector(self.state, self._lives, self._quarantine)
+        self._injector = FaultInjector(self.state, self._lives, self._quarantine)
         self.departures = Departures(self.state, self._lives, self._quarantine)
         self.admission = Admission(self.state, self._lives)
         self._sequels: list[Effect] = []

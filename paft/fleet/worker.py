@@ -1,31 +1,10 @@
 """What passes between a launcher and a worker that it started."""
 
-from typing import Literal
-
 import msgspec
 
+from paft.faults.kinds import Failpoint
+
 SPEC_VARIABLE = "PAFT_WORKER_SPEC"
-
-Phase = Literal[
-    "restore",  # about to load a snapshot or checkpoint; its step is 0
-    "heal",  # a joiner has received its first piece; the step is the one that it joins
-    "donate",  # a donor has begun to send
-    "forward",  # the step's first batch is about to be yielded
-    "backward",  # a gradient has been computed
-    "reduce",  # local work is done
-    "vote",  # the sum is held and the vote not yet sent
-    "commit",  # the vote is sent and the outcome not yet heard
-    "optimizer",  # the step is committed and the inner loop is ending
-    "checkpoint",  # the step's state has been handed to the checkpointer
-    "end",  # the loop is over; the step is the last one
-]
-
-
-class Tripwire(msgspec.Struct, frozen=True):
-    """Stop at this phase of every step from ``step`` on, and ask the launcher what to do."""
-
-    step: int
-    phase: Phase
 
 
 class WorkerSpec(msgspec.Struct, frozen=True):
@@ -42,7 +21,7 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
     progress: int  # the descriptor of a file in memory, which holds its ``WorkerProgress``
     channel: int  # a SOCK_SEQPACKET descriptor to the launcher: one JSON message a packet
-    tripwires: tuple[Tripwire, ...] = ()
+    failpoints: tuple[Failpoint, ...] = ()
 
 
 class WorkerProgress(msgspec.Struct, frozen=True):
@@ -62,13 +41,6 @@ class Leading(msgspec.Struct, tag=True):
     leads: bool
 
 
-class Tripped(msgspec.Struct, tag=True):
-    """The worker waits at a tripwire until it gets a ``Release``, or a signal."""
-
-    step: int
-    phase: Phase
-
-
 class Imported(msgspec.Struct, tag=True):
     """More of the user's files have run. A ``Release`` says that they are the job's too."""
 
@@ -81,12 +53,11 @@ class Raised(msgspec.Struct, tag=True):
 
 
 class Release(msgspec.Struct):
-    """``hang`` sleeps for ever; ``gil`` holds the GIL for ``seconds``; ``flip`` flips one bit of
-    a weight; ``slow`` adds ``seconds`` to every later batch of this life."""
+    """Lets a worker go on. It waits for this once it has sent a ``Failpoint`` or ``Imported``."""
 
-    action: Literal["go", "hang", "gil", "raise", "flip", "slow"] = "go"
+    action: str = "go"  # or the effect of a fault, which it must inject first
     seconds: float = 0.0
-    disarm: bool = False  # no more tripwires of this phase that are due by now
+    disarm: bool = False  # no more failpoints of this phase that are due by now
 
 
-FromWorker = Leading | Tripped | Imported | Raised
+FromWorker = Leading | Failpoint | Imported | Raised

@@ -1,1 +1,1 @@
-"""The launcher of one host: fork server, health checks and fault injection."""
+"""The launcher of one host: its coordinator, its fork server, its workers and health checks."""

@@ -12,6 +12,7 @@ import zmq
 from paft.control import sockets
 from paft.control.store.run_folder import RunFolder
 from paft.events import Event
+from paft.faults.effects import LauncherFaults
 from paft.fleet.messages import (
     HEARTBEAT,
     HOST_PREFIX,
@@ -35,7 +36,6 @@ from paft.launch.loop import TICK, Loop
 from paft.launch.options import LaunchError, Options
 from paft.launch.output.logs import Logs
 from paft.launch.output.terminal import Terminal
-from paft.launch.sabotage import FaultInjector
 from paft.launch.workers import process_tree
 from paft.launch.workers.group import WorkerGroup
 from paft.launch.workers.processes import Processes
@@ -112,8 +112,8 @@ class _Launcher:
         self._checks = Checks(options.health_check, machine, self._processes, loop)
         self._prober = Prober(machine.address, loop)
         stack.callback(self._prober.close)
-        self._injector = FaultInjector(self._group, machine.memory, loop)
-        stack.callback(self._injector.close)
+        self._faults = LauncherFaults(machine.memory, loop.later)
+        stack.callback(self._faults.close)
 
     def run(self) -> int:
         if self.run_dir and not self._options.neighbour:
@@ -212,14 +212,17 @@ class _Launcher:
         return alone or self._orders.vouched >= self._sources.count_used()
 
     def _act(self, action: Action) -> None:
-        if action.fault:
-            coordinator = self._coordinator.pid if self._coordinator else 0
+        workers = self._group.workers(action.life, action.rank)
+        if fault := action.fault:
+            pids = [worker.process.pid for worker in workers if not worker.exited]
+            if fault.target == "coordinator":
+                pids = [self._coordinator.pid] if self._coordinator else []
             try:
-                self._injector.strike(action.fault, action.life, action.rank, coordinator)
+                self._faults.inject(fault, [pid for pid in pids if pid])
             except OSError as error:
-                self._terminal.say(f"--inject {action.fault.text} did nothing: {error}")
+                self._terminal.say(f"--inject {fault.text} did nothing: {error}")
             return
-        for worker in self._group.workers(action.life, action.rank):
+        for worker in workers:
             if action.release:
                 worker.release(action.serial, action.release)
             else:

@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from paft.fleet.fault import Fault
+from paft.faults.kinds import Fault
+from paft.fleet.injection import slots_hit
 from paft.fleet.messages import LaunchSettings
 from paft.fleet.topology.layout import Layout
 from paft.system.shortage import is_shortage
@@ -76,10 +77,7 @@ class Options:
         if fault.dir and "://" in fault.dir:
             return "dir must be a local folder."
         try:
-            if fault.host:
-                layout.tray(fault.host)
-            elif fault.slot or fault.rack is not None:
-                layout.locate(fault.slot or str(fault.rack))
+            slots_hit(fault, layout)
         except ValueError as error:
             return str(error)
         return None

@@ -4,6 +4,7 @@ import msgspec
 
 from paft import events
 from paft.events import Cause
+from paft.faults.kinds import Failpoint, parse
 from paft.fleet import messages
 from paft.fleet.messages import (
     Envelope,
@@ -13,11 +14,9 @@ from paft.fleet.messages import (
     Orders,
     RendezvousAddress,
     Running,
-    Trip,
 )
 from paft.fleet.supervisor import Supervisor
 from paft.fleet.topology.layout import Layout
-from paft.launch.faults import parse
 from paft.protocol import signals
 
 
@@ -81,7 +80,7 @@ class Cluster:
         self.hosts = {number: Host(number) for number in range(hosts)}
         for host in self.hosts.values():
             host.arrive, host.mute = arrive, host.number in absent
-        self.log, self.answers, self._trips = [], [], 0
+        self.log, self.answers, self._hits = [], [], 0
         self.wait(0.2)
 
     def apply(self, effects):
@@ -163,13 +162,13 @@ class Cluster:
         host.exited.append(Exited(life, code, cause, host.arrive, echo))
         self.wait(wait)
 
-    def trip(self, replica, step, phase="forward", rank=0):
+    def hit(self, replica, step, phase="forward", rank=0):
         """The release that the worker gets."""
-        life, self._trips = self.life(replica), self._trips + 1
+        life, self._hits = self.life(replica), self._hits + 1
         host = self.host_of(life, rank)
-        host.states[life, rank] = {"trip": Trip(self._trips, step, phase)}
+        host.states[life, rank] = {"waits_at": Failpoint(step, phase), "hits": self._hits}
         self.wait()
-        return next(a.release for a in host.done.values() if a.serial == self._trips)
+        return next(a.release for a in host.done.values() if a.serial == self._hits)
 
     def breaks(self):
         done = [action for host in self.hosts.values() for action in host.done.values()]

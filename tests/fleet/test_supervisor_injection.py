@@ -1,35 +1,36 @@
 import pytest
 
 from paft import events
-from paft.fleet.worker import Release, Tripwire
+from paft.faults.kinds import Failpoint
+from paft.fleet.worker import Release
 from paft.protocol.signals import Lost, Severed
 from tests.fleet.cluster import Cluster
 
 
-def tripwires(cluster):
+def failpoints(cluster):
     parts = [part for _, part in cluster.assignments()]
-    return {(p.replica, s.rank): s.tripwires for p in parts for s in p.ranks if s.tripwires}
+    return {(p.replica, s.rank): s.failpoints for p in parts for s in p.ranks if s.failpoints}
 
 
 def test_a_fault_fires_once_even_across_a_new_coordinator():
     fault = "kill:replica=1,rank=1,step=5,phase=vote"
     cluster = Cluster(replicas=2, replica_size=2, inject=[fault]).train()
-    assert tripwires(cluster) == {(1, 1): (Tripwire(5, "vote"),)}
+    assert failpoints(cluster) == {(1, 1): (Failpoint(5, "vote"),)}
     life = cluster.life(1)
-    cluster.trip(1, 5, "vote", rank=1)
+    cluster.hit(1, 5, "vote", rank=1)
     cluster.restart()
     cluster.exit(1, rank=1)
     assert [(action.life, action.rank) for action in cluster.breaks()] == [(life, 1)]
     assert len(cluster.of(events.Injected)) == 1
     assert cluster.of(Lost)[0].cause.injected
     assert cluster.life(1) > life
-    assert not tripwires(cluster)
+    assert not failpoints(cluster)
 
 
 def test_the_first_replica_at_the_step_sets_off_a_kill_of_all():
     cluster = Cluster(replicas=3, inject=["kill:replica=all,step=5"]).train()
-    cluster.trip(2, 5)
-    assert cluster.trip(0, 5) == Release(disarm=True)
+    cluster.hit(2, 5)
+    assert cluster.hit(0, 5) == Release(disarm=True)
     assert sorted(action.life for action in cluster.breaks()) == cluster.lives()
 
 
@@ -54,13 +55,13 @@ def test_the_leader_is_whoever_leads_at_the_time():
 )
 def test_a_fault_that_needs_the_workers_help_comes_with_its_release(fault, phase, release):
     cluster = Cluster(replicas=2, inject=[f"{fault}replica=1,step=3"]).train()
-    assert cluster.trip(1, 3, phase) == release
-    assert cluster.trip(1, 4, phase) == Release(disarm=True)
+    assert cluster.hit(1, 3, phase) == release
+    assert cluster.hit(1, 4, phase) == Release(disarm=True)
 
 
 def test_poison_fires_on_every_try():
     cluster = Cluster(replicas=2, inject=["poison:step=3"]).train()
-    assert [cluster.trip(replica, 3).action for replica in (0, 1, 0)] == ["raise"] * 3
+    assert [cluster.hit(replica, 3).action for replica in (0, 1, 0)] == ["raise"] * 3
 
 
 def test_a_seed_fixes_the_times_and_the_victims_of_random_faults():
@@ -94,9 +95,9 @@ def test_a_failed_rack_gives_way_to_the_reserve_and_is_checked_at_its_repair_tim
 
 def test_a_slot_that_fails_for_good_stays_out_across_a_new_coordinator():
     cluster = Cluster(replicas=2, inject=["fail:slot=0/1,step=2"]).train()
-    cluster.trip(0, 2)
+    cluster.hit(0, 2)
     assert not cluster.of(Lost)
-    cluster.trip(1, 2)
+    cluster.hit(1, 2)
     cluster.restart()
     cluster.wait(10)
     assert cluster.slots() == {0: ["0/0"]}

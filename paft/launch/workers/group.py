@@ -118,7 +118,7 @@ class WorkerGroup:
             memory_dir=str(machine.memory),
             progress=-1,  # only the forked process knows the numbers of its descriptors
             channel=-1,
-            tripwires=assigned.tripwires,
+            failpoints=assigned.failpoints,
         )
 
         def on_change() -> None:

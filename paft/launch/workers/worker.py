@@ -10,14 +10,14 @@ from collections.abc import Callable
 import msgspec
 
 from paft.events import Cause, CauseKind
-from paft.fleet.messages import Exited, Running, Trip
+from paft.faults.kinds import Failpoint
+from paft.fleet.messages import Exited, Running
 from paft.fleet.worker import (
     FromWorker,
     Imported,
     Leading,
     Raised,
     Release,
-    Tripped,
     WorkerProgress,
     WorkerSpec,
 )
@@ -57,8 +57,8 @@ class Worker:
         self._name = f"replica{spec.replica}-life{spec.life}-rank{spec.rank}"
         self._leads = spec.first_leader and spec.rank == 0
         self._arrived = False
-        self._trip: Trip | None = None
-        self._trips = 0
+        self._waits_at: Failpoint | None = None
+        self._hits = 0
         self._raised: Raised | None = None
         self._last_words = b""
         self._pipes: dict[int, int] = {}  # by the stream that each stands for
@@ -101,12 +101,14 @@ class Worker:
         frozen = None
         if (since := self.process.stopped_at) is not None and self._loop.now - since > FROZEN_AFTER:
             frozen = self._cause("frozen", "it is stopped", unnoticed=self._loop.now - since)
-        spec = self.spec
-        return Running(spec.life, spec.rank, self._has_arrived(), self._leads, frozen, self._trip)
+        spec, arrived = self.spec, self._has_arrived()
+        return Running(
+            spec.life, spec.rank, arrived, self._leads, frozen, self._waits_at, self._hits
+        )
 
     def release(self, serial: int, release: Release) -> None:
-        if self._trip and self._trip.serial == serial and not self.exited:
-            self._trip = None
+        if self._waits_at and self._hits == serial and not self.exited:
+            self._waits_at = None
             self._answer(release)
 
     def vouch(self) -> None:
@@ -182,9 +184,8 @@ class Worker:
             match _MESSAGES.decode(packet):
                 case Leading(leads):
                     self._leads = leads
-                case Tripped(step, phase):
-                    self._trips += 1
-                    self._trip = Trip(self._trips, step, phase)
+                case Failpoint() as failpoint:
+                    self._waits_at, self._hits = failpoint, self._hits + 1
                 case Imported():
                     self.has_imported = True
                 case Raised() as raised:

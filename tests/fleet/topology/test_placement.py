@@ -182,8 +182,10 @@ def test_random_histories_keep_the_rules(size):
             assert len({slot.split("/")[0] for slot in held[holder]}) == layout.span
         taken = [slot for slots in held.values() for slot in slots]
         assert len(taken) == len(set(taken))
-        ranks = {(slot.split("/")[0], h[0]) for h, slots in held.items() for slot in slots}
-        assert max(Counter(rack for rack, _ in ranks).values(), default=0) <= layout.replicas_a_rack
+        tenants = {(slot.split("/")[0], h[0]) for h, slots in held.items() for slot in slots}
+        assert (
+            max(Counter(rack for rack, _ in tenants).values(), default=0) <= layout.replicas_a_rack
+        )
         told |= changed(fleet)
         assert told == {slot: fleet.state(slot) for slot in layout.slots()}
         assert {slot for slot, state in told.items() if state == "active"} <= set(taken)

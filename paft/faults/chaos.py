@@ -33,8 +33,8 @@ ADVICE = {
     **dict.fromkeys(("weights", "other values", "attributes"), _OF_STATE),
 }
 
-Digests = dict[str, int | str]  # by key
-Record = dict[str, dict[int, list[tuple[str, Digests]]]]  # by kind and step: ranks with theirs
+ByKey = dict[str, int | str]  # digests
+Witnessed = dict[str, dict[int, list[tuple[str, ByKey]]]]  # by kind and step: ranks with theirs
 
 
 class ChaosError(Exception):
@@ -88,12 +88,12 @@ def compare(
     return False
 
 
-def _run(folder: Path, flags: list[str], script: list[str]) -> tuple[str, Record]:
+def _run(folder: Path, flags: list[str], script: list[str]) -> tuple[str, Witnessed]:
     """How it failed, if it did, and what its processes wrote down."""
     own = ["--run-dir", str(folder), "--preload", "paft.training.witness"]
     words = [sys.executable, "-Pm", "paft", "run", *own, *flags, *script]
     code = subprocess.call(words, env=os.environ | {"PAFT_CHAOS_DIR": str(folder)})
-    record: Record = {kind: defaultdict(list) for kind in ADVICE}
+    record: Witnessed = {kind: defaultdict(list) for kind in ADVICE}
     if (path := folder / "witness.jsonl").exists():
         with path.open("rb") as lines:
             for kind, step, rank, digests in map(msgspec.json.decode, lines):
@@ -103,7 +103,9 @@ def _run(folder: Path, flags: list[str], script: list[str]) -> tuple[str, Record
     return failure if code else "", record
 
 
-def _first_difference(kind: str, calm: Record, rough: Record, steps: int) -> tuple[int, str] | None:
+def _first_difference(
+    kind: str, calm: Witnessed, rough: Witnessed, steps: int
+) -> tuple[int, str] | None:
     for step in range(1, steps + 1):
         ours, theirs = calm[kind][step], rough[kind][step]
         for rank, digests in theirs:

@@ -1,7 +1,7 @@
 import msgspec
 import pytest
 
-from paft.launch.faults import Fault, FaultError, parse
+from paft.faults.kinds import Fault, FaultError, parse
 
 
 @pytest.mark.parametrize(

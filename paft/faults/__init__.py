@@ -1,0 +1,1 @@
+"""Fault injection: the kinds of fault, their effects, and ``paft chaos``."""
