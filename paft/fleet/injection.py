@@ -68,7 +68,7 @@ class FaultInjector:
             if self._state.now > time:
                 del self._survived[number]
                 if life := self._state.lives.get(number):
-                    life.injected = False
+                    life.injected, self._state.changed = False, True
         for index, fault in enumerate(self._faults):
             if not fault.failpoint and self._due(index) and not self._state.record.over:
                 victims = self._victims(index)

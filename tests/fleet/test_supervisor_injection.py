@@ -107,3 +107,11 @@ def test_a_cut_names_the_two_lives():
     cluster = Cluster(replicas=3, inject=["cut:replica=0,peer=2,at=0"]).train()
     cluster.wait()
     assert cluster.of(Severed) == [Severed(((cluster.life(0), cluster.life(2)),))]
+
+
+def test_a_life_that_outlived_its_fault_dies_a_real_death_under_a_new_coordinator_too():
+    cluster = Cluster(replicas=2, inject=["freeze:replica=1,at=0,for=100ms"]).train()
+    cluster.wait(5)
+    cluster.restart()
+    cluster.exit(1)
+    assert [lost.cause.injected for lost in cluster.of(Lost)] == [False]
