@@ -17,7 +17,7 @@ from paft.control.store.run_files import OvertakenError, RunFiles
 from paft.control.store.run_folder import RunFolder
 from paft.control.store.stand_in import StandIn
 from paft.fleet import messages as fleet
-from paft.fleet import supervisor
+from paft.fleet import state, supervisor
 from paft.protocol import roster, signals
 from paft.protocol.messages import Plan
 
@@ -57,7 +57,7 @@ class _Service:
         self._files, self._stand_in = files, stand_in
         self._server = Server(router, epoch, files.stored.protocol)
         self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
-        self._pending: deque[roster.Effect | supervisor.Effect] = deque()
+        self._pending: deque[roster.Effect | state.Effect] = deque()
         restarted = files.stored != Record()
         self._pending.append(events.CoordinatorStarted(epoch, restarted))
         self._last_commit = files.last_commit() if restarted else None
@@ -114,8 +114,8 @@ class _Service:
             else:
                 pending += self._supervisor.observe(effect, now)
         files = self._files
-        record = Record(protocol.ledger(), self._supervisor.record()) if decided else files.stored
-        files.keep(record, logged)
+        ours = protocol.ledger() if decided else files.stored.protocol
+        files.keep(Record(ours, self._supervisor.record()), logged)
         for send in sends:
             if isinstance(send, roster.Send):
                 self._server.order(send)

@@ -11,8 +11,8 @@ from paft import events
 from paft.faults.kinds import KINDS, Failpoint, Fault
 from paft.fleet.messages import HostReport
 from paft.fleet.quarantine import Quarantine
-from paft.fleet.restarts import Restarts
-from paft.fleet.state import ClusterState, FaultCount, Life
+from paft.fleet.records import FaultCount, Life
+from paft.fleet.state import ClusterState
 from paft.fleet.topology.layout import Layout
 from paft.fleet.worker import Release
 from paft.protocol import signals
@@ -30,20 +30,16 @@ def slots_hit(fault: Fault, layout: Layout) -> list[str]:
 
 
 class FaultInjector:
-    def __init__(self, state: ClusterState, lives: Restarts, quarantine: Quarantine) -> None:
-        self._state = state
-        self._lives = lives
-        self._quarantine = quarantine
-        self._faults = state.settings.faults
-        self._progress = state.record.progress
-        for index in range(len(self._faults)):
-            self._progress.setdefault(index, FaultCount())
+    def __init__(self, state: ClusterState, quarantine: Quarantine) -> None:
+        self._state, self._quarantine, self._faults = state, quarantine, state.settings.faults
         self._answered: dict[tuple[int, int], int] = {}  # the last hit, by life and rank
         self._survived: dict[int, float] = {}  # a life that is there by then has not been ended
         self._step = 0
         self._zero: float | None = None
         if state.record.began:
-            self._zero = state.now - max((p.last for p in self._progress.values()), default=0)
+            self._zero = state.now - max(
+                (p.last for p in state.record.progress.values()), default=0
+            )
 
     def notice(self, event: events.AnyEvent) -> None:
         if isinstance(event, events.Began | events.Committed):
@@ -68,7 +64,7 @@ class FaultInjector:
             if self._state.now > time:
                 del self._survived[number]
                 if life := self._state.lives.get(number):
-                    life.injected, self._state.changed = False, True
+                    self._state.mark_injected(life, False)
         for index, fault in enumerate(self._faults):
             if not fault.failpoint and self._due(index) and not self._state.record.over:
                 victims = self._victims(index)
@@ -99,7 +95,7 @@ class FaultInjector:
                 self._fire(index, [life], f" at step {at.step}")
                 return Release(kind.effect or fault.kind, fault.duration or fault.by or 0.0)
             self._fire(index, victims, f" at step {at.step}")
-            if life.injected or life.number not in self._state.lives:
+            if life.number not in self._state.lives or self._state.lives[life.number].injected:
                 break  # a second fault is for its next life
         return Release(disarm=not here())
 
@@ -110,10 +106,10 @@ class FaultInjector:
         most = fault.times if fault.every or fault.rate else 1
         if fault.replica == "all" and KINDS[fault.kind].actor == "worker" and most:
             most *= self._state.settings.layout.replicas
-        return most is not None and self._progress[index].fired >= most
+        return most is not None and self._count(index).fired >= most
 
     def _due(self, index: int) -> bool:
-        fault, progress = self._faults[index], self._progress[index]
+        fault, progress = self._faults[index], self._count(index)
         if self._spent(index):
             return False
         if fault.rate:
@@ -126,8 +122,11 @@ class FaultInjector:
             return True
         return self._zero is not None and self._state.now - self._zero >= time
 
+    def _count(self, index: int) -> FaultCount:
+        return self._state.record.progress.get(index, FaultCount())
+
     def _dice(self, index: int, purpose: str = "") -> Random:
-        return Random(f"{self._faults[index].seed} {index} {self._progress[index].fired} {purpose}")
+        return Random(f"{self._faults[index].seed} {index} {self._count(index).fired} {purpose}")
 
     def _rank(self, index: int, life: Life) -> int:
         fault = self._faults[index]
@@ -143,7 +142,7 @@ class FaultInjector:
         if fault.replica == "all" or KINDS[fault.kind].persists:
             return lives
         if fault.replica == "leader":
-            return [life for life in lives if state.watches[life.number].leads]
+            return [life for life in lives if state.reports[life.number].leads]
         if fault.replica is not None:
             return [life for life in lives if life.replica == fault.replica]
         lives = [life for life in lives if life.arrived and not life.injected]
@@ -152,18 +151,17 @@ class FaultInjector:
         return []
 
     def _fire(self, index: int, victims: list[Life], when: str) -> None:
-        state, fault, progress = self._state, self._faults[index], self._progress[index]
+        state, fault = self._state, self._faults[index]
         if fault.kind == "cut" and not self._cut(index, victims[0]):
             return
-        progress.fired += 1
-        progress.last = 0.0 if self._zero is None else state.now - self._zero
+        time = 0.0 if self._zero is None else state.now - self._zero
+        state.count_fault(index, FaultCount(self._count(index).fired + 1, time))
         whom = f" on replica {victims[0].replica}" if len(victims) == 1 else ""
         event = events.Injected(f"{fault.text}{whom}{when}")
-        state.emit(event)
-        state.effects += state.announce(event)  # ahead of the orders, which may end this process
+        state.emit(event, *state.announce(event))  # ahead of the orders, which may end this process
         kind = KINDS[fault.kind]
         for life in victims if kind.ends_life != "never" and fault.target == "worker" else ():
-            life.injected = True
+            state.mark_injected(life, True)
             if kind.ends_life == "at once" or fault.duration:
                 self._survived[life.number] = state.now + (fault.duration or 0) + _AFTERMATH
         if fault.kind == "fail":
@@ -187,14 +185,14 @@ class FaultInjector:
             life = state.lives[number]
             rank = next(rank for rank, slot in enumerate(life.slots) if slot in slots)
             what = "host" if fault.host else "slot" if fault.rack is None else "rack"
-            self._lives.lose(life, events.Cause("slot", f"its {what} failed", rank, injected=True))
+            state.lose(life, events.Cause("slot", f"its {what} failed", rank, injected=True))
 
     def _cut(self, index: int, life: Life) -> bool:
         peer = self._faults[index].peer
         peers = [
             other.number
             for other in self._state.lives.values()
-            if other.contributed and other is not life and peer in (None, other.replica)
+            if other.contributed and other != life and peer in (None, other.replica)
         ]
         if peers:
             pair = (life.number, self._dice(index, "peer").choice(peers))

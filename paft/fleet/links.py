@@ -4,8 +4,8 @@ from itertools import product
 
 from paft.events import Cause
 from paft.fleet.messages import HostReport, Probe
-from paft.fleet.restarts import Restarts
-from paft.fleet.state import ClusterState, Life
+from paft.fleet.records import Life
+from paft.fleet.state import ClusterState
 from paft.protocol import signals
 
 PAUSE = 1.0  # seconds between one host's probes
@@ -13,31 +13,27 @@ MOST_TARGETS = 256  # of one probe
 
 
 class Links:
-    def __init__(self, state: ClusterState, lives: Restarts) -> None:
+    def __init__(self, state: ClusterState) -> None:
         self._state = state
-        self._lives = lives
         self.probes: dict[int, Probe] = {}  # under way, by host
         self._not_before: dict[int, float] = {}
         self._cut: dict[int, set[int]] = {}  # by host: those that it last failed to reach
 
     def test(self, lives: tuple[int, ...]) -> None:
-        watches = self._state.watches
-        hosts = sorted({host for life in lives if life in watches for host in watches[life].hosts})
+        reports = self._state.reports
+        hosts = sorted({host for life in lives if life in reports for host in reports[life].hosts})
         for index, host in enumerate(hosts):
             self._probe(host, (hosts[index + 1 :] + hosts[:index])[:MOST_TARGETS])
 
     def isolate(self, life: Life) -> None:
         """The life was dismissed for a cut link, and another in its place would fare the same."""
-        isolated = self._state.record.isolated
-        for host in self._state.watches[life.number].hosts:
+        state = self._state
+        for host in state.reports[life.number].hosts:
             peers = self._cut.get(host, set()) | {h for h, cut in self._cut.items() if host in cut}
-            if peers := peers - isolated.keys():
-                isolated[host] = peers
-                self._state.review(host)
-                names = ", ".join(map(self._state.name, sorted(peers)[:4]))
-                self._state.note(
-                    f"{self._state.name(host)} gets no replica until it can reach {names}"
-                )
+            if peers := peers - state.record.isolated.keys():
+                state.isolate(host, peers)
+                names = ", ".join(map(state.name, sorted(peers)[:4]))
+                state.note(f"{state.name(host)} gets no replica until it can reach {names}")
 
     def hear(self, report: HostReport) -> None:
         state, host = self._state, report.host
@@ -45,7 +41,6 @@ class Links:
         if not probe or probe.id not in report.probed:
             return
         del self.probes[host]
-        state.changed = True
         self._not_before[host] = state.now + PAUSE
         if state.congested and report.probed[probe.id]:
             return  # a full link loses probes too; a cut one soon stops the transfer
@@ -56,7 +51,7 @@ class Links:
             self._readmit(host)
 
     def advance(self) -> None:
-        for host in list(self._state.record.isolated):
+        for host in self._state.record.isolated:
             if peers := self._peers(host):
                 self._probe(host, sorted(peers))
             else:
@@ -66,9 +61,8 @@ class Links:
         return set(filter(self._audible, self._state.record.isolated[host]))
 
     def _readmit(self, host: int) -> None:
-        del self._state.record.isolated[host]
+        self._state.readmit(host)
         self._cut.clear()
-        self._state.review(host)
         self._state.note(f"{self._state.name(host)} can reach its peers again")
 
     def _audible(self, number: int) -> bool:
@@ -88,7 +82,7 @@ class Links:
             text = f"{state.name(host)} cannot reach {state.name(peer)}"
             for number in sorted(state.hosts[host].lives & state.hosts[peer].lives):
                 self.isolate(state.lives[number])
-                self._lives.lose(state.lives[number], Cause("link", text))
+                state.lose(state.lives[number], Cause("link", text))
             ends = sorted(state.hosts[host].lives), sorted(state.hosts[peer].lives)
             if pairs := tuple(product(*ends)):
                 state.emit(signals.Severed(pairs))

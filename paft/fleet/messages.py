@@ -4,7 +4,6 @@ A launcher reports its whole state, and is told its whole desired state. Both ar
 lost message or a new coordinator needs no special care.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
@@ -187,7 +186,6 @@ class Draining(Struct, frozen=True, tag=True):
 FromSupervisor = Orders | LoggedEvent | Stalled | Draining
 
 
-@dataclass(frozen=True)
-class Envelope:
+class Envelope(Struct, frozen=True):
     to: str
     message: FromSupervisor

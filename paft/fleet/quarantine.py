@@ -3,11 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from paft.events import Cause
 from paft.fleet.messages import Check, HostReport
+from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
 
 CHECK_TRIES = 6  # failed checks in a row that retire a slot; the pause between them doubles
 FIRST_PAUSE = 1.0
+LAGGING = "it is slow"
+_SLOTS_FAULT = ("killed", "frozen", "hang", "corrupt")
 
 
 @dataclass
@@ -21,6 +25,7 @@ class Quarantine:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._patients: dict[str, _Patient] = {}
+        self._suspects: dict[int, str] = {}  # by replica: the slot on which it last failed
         for slot in state.fleet.snapshot().quarantined:
             self._admit(slot, state.record.broken.get(slot, 0.0))
 
@@ -29,27 +34,28 @@ class Quarantine:
         """Whether a slot may yet come back."""
         return any(patient.due is not None for patient in self._patients.values())
 
-    def awaits_first_check(self, slot: str) -> bool:
-        patient = self._patients.get(slot)
+    def holds_back(self, replica: int) -> bool:
+        """With no spares it waits for its slot's first check: any free slot is another's home."""
+        layout, slot = self._state.settings.layout, self._suspects.get(replica, "")
+        if layout.spares or layout.reserve_racks or not (patient := self._patients.get(slot)):
+            return False
         reachable = self._state.fleet.state(slot) == "quarantined"
-        return reachable and patient is not None and bool(patient.check) and not patient.failed
+        return reachable and bool(patient.check) and not patient.failed
 
-    def suspect(self, slot: str, reason: str, count: bool) -> None:
-        """Deaths alone retire a slot only while its rack has more slots than it needs."""
-        fleet, layout = self._state.fleet, self._state.settings.layout
-        if slot not in self._patients:
-            rack = layout.slots(slot.partition("/")[0])
-            left = sum(fleet.state(other) != "retired" for other in rack)
-            fleet.fail(slot, reason=reason, count=count and left > layout.slice)
-            self._admit(slot, 0.0)
+    def blame(self, life: Life, cause: Cause) -> None:
+        """Suspect the slots that may have caused this death."""
+        if cause.slot and (cause.kind in _SLOTS_FAULT or "CUDA error" in cause.text):
+            self._suspect(cause.slot, cause.text, count=not cause.injected)
+            self._suspects[life.replica] = cause.slot
+        elif life.retiring == LAGGING:
+            for slot in life.slots:
+                self._suspect(slot, "its replica was slow", count=len(life.slots) == 1)
 
     def break_down(self, slots: list[str], seconds: float | None) -> list[int]:
         """Fail slots until a repair time, or for good. Returns the lives that are hit."""
-        hit = self._state.fleet.fail(*slots, count=False)
         for slot in slots:
-            self._state.record.broken[slot] = seconds
             self._admit(slot, seconds)
-        return hit
+        return self._state.break_slots(slots, seconds)
 
     def pardon(self, slots: Iterable[str]) -> None:
         """Give retired slots another check."""
@@ -58,11 +64,13 @@ class Quarantine:
                 self._state.fleet.forgive(slot)
                 self._admit(slot, 0.0)
 
-    def checks(self) -> dict[int, list[Check]]:
-        found: dict[int, list[Check]] = {}
+    def checks(self) -> dict[int, tuple[Check, ...]]:
+        """Those that are under way, by host."""
+        found: dict[int, tuple[Check, ...]] = {}
         for slot, patient in self._patients.items():
             if patient.check:
-                found.setdefault(self._state.settings.locate(slot)[0], []).append(patient.check)
+                host = self._state.settings.locate(slot)[0]
+                found[host] = (*found.get(host, ()), patient.check)
         return found
 
     def hear(self, report: HostReport) -> None:
@@ -77,15 +85,22 @@ class Quarantine:
             if due and not patient.check and state.fleet.holder(slot) is None:
                 patient.check = Check(state.new_id(), slot, state.settings.locate(slot)[1])
 
+    def _suspect(self, slot: str, reason: str, count: bool) -> None:
+        """Deaths alone retire a slot only while its rack has more slots than it needs."""
+        fleet, layout = self._state.fleet, self._state.settings.layout
+        if slot not in self._patients:
+            rack = layout.slots(slot.partition("/")[0])
+            left = sum(fleet.state(other) != "retired" for other in rack)
+            fleet.fail(slot, reason=reason, count=count and left > layout.slice)
+            self._admit(slot, 0.0)
+
     def _admit(self, slot: str, wait: float | None) -> None:
-        self._state.changed = True
         if self._state.fleet.state(slot) != "retired":
             self._patients[slot] = _Patient(None if wait is None else self._state.now + wait)
 
     def _judge(self, slot: str, patient: _Patient, flaw: str) -> None:
         state = self._state
-        state.changed = True
-        state.record.broken.pop(slot, None)
+        state.unbreak(slot)
         if not flaw:
             state.fleet.repair(slot, reason="it passed its health check")
             del self._patients[slot]

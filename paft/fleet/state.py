@@ -1,27 +1,20 @@
-"""What the supervisor knows: hosts, lives and slots. Its rules all work on this."""
+"""The supervisor's state, and every transition of it. Rules read it, and assign nothing in it.
 
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+The stored part is immutable and replaced in one place, so no change can go unstored. ``fleet``
+has transitions of its own, and knows when it has changed.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
-from msgspec import Struct
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from paft import events
-from paft.fleet.messages import (
-    Action,
-    Assignment,
-    Envelope,
-    Exited,
-    ExitStatus,
-    HostReport,
-    LaunchSettings,
-    LoggedEvent,
-    Orders,
-    RendezvousAddress,
-)
-from paft.fleet.topology.placement import Fleet, FleetState
+from paft.events import Cause
+from paft.fleet.messages import Action, Envelope, ExitStatus, HostReport, LoggedEvent
+from paft.fleet.records import FaultCount, Host, Life, LifeReports, SupervisorRecord
+from paft.fleet.topology.placement import Fleet
 from paft.protocol import signals
 
 Effect = Envelope | signals.ToProtocol | events.AnyEvent
@@ -32,118 +25,60 @@ RECONNECTION = 3.0  # seconds that launchers get to find a new coordinator
 CONGESTION = 5.0  # seconds after a slow transfer was last seen to move, until links are clear
 
 
-class Life(Struct, omit_defaults=True):
-    number: int
-    replica: int
-    slots: list[str]
-    first_leader: bool = False
-    arrived: bool = False
-    contributed: bool = False
-    retiring: str = ""  # why
-    injected: bool = False  # a fault that will end it has been injected
-
-
-class FaultCount(Struct, omit_defaults=True):
-    """How far one of the injected faults has got."""
-
-    fired: int = 0
-    last: float = 0.0  # seconds into the run
-
-
-class SupervisorRecord(Struct, omit_defaults=True):
-    """All that a new coordinator cannot learn from the launchers. Times are not in it."""
-
-    settings: LaunchSettings
-    next_life: int
-    lives: dict[int, Life] = {}
-    senders: dict[int, str] = {}  # each host's current launcher
-    coordinating: int | None = None  # the host whose launcher runs the coordinator
-    run_dir: str | None = None
-    command: tuple[str, ...] = ()  # that launcher's
-    sources: dict[str, str] = {}  # a digest of each of the user's files that has run
-    fresh: set[int] = set()  # hosts with a new launcher, since which no earlier one was heard
-    fleet: FleetState | None = None
-    started: set[int] = set()  # replicas
-    strikes: dict[int, int] = {}  # by replica: lives in a row that never contributed
-    closed: set[int] = set()  # replicas that are not started again
-    began: bool = False
-    failure: events.Cause | None = None  # the latest that was a strike
-    progress: dict[int, FaultCount] = {}  # by index in settings.faults
-    broken: dict[str, float | None] = {}  # slots failed by injection: for how long
-    actions: dict[int, list[Action]] = {}  # by host, until it has done them
-    isolated: dict[int, set[int]] = {}  # hosts that get no work: the peers they cannot reach
-    preempting: bool = False
-    over: signals.Over | None = None
-    leader_done: bool = False
-    ending_tries: int = 0
-    exit_status: ExitStatus | None = msgspec.field(default=None, name="verdict")
-
-
-@dataclass
-class LifeReports:
-    """What launchers have told this coordinator about a life."""
-
-    since: float
-    hosts: dict[int, list[tuple[int, int]]]  # the rank and device of each process
-    rendezvous: RendezvousAddress | None = None
-    assignments: dict[int, Assignment] = field(default_factory=dict)  # by host
-    arrived: set[int] = field(default_factory=set)  # ranks
-    leads: bool = False
-    frozen: dict[int, events.Cause] = field(default_factory=dict)  # by rank
-    exits: dict[int, Exited] = field(default_factory=dict)  # by rank, in order of death
-    exited: dict[int, float] = field(default_factory=dict)  # when each was reported
-    silenced: float | None = None  # when the protocol was last told
-
-
-@dataclass
-class Host:
-    heard: float
-    report: HostReport | None = None
-    orders: Orders | None = None  # the last that were sent
-    present: bool = False  # its slots may be used
-    silent: bool = False
-    vouched: int = 0  # how many of its files are known to be the job's
-    lives: set[int] = field(default_factory=set)
-    backlog: deque[LoggedEvent] = field(
-        default_factory=lambda: deque(maxlen=100)
-    )  # until it reports
-
-    @property
-    def leaving(self) -> bool:
-        return self.report is not None and self.report.leaving
-
-    @property
-    def gone(self) -> bool:
-        return self.report is not None and self.report.gone is not None
-
-
 class ClusterState:
     def __init__(self, epoch: int, record: SupervisorRecord, now: float) -> None:
-        self.record = record
-        self.settings = record.settings
-        self.lives = record.lives
-        self.now = now
+        self.epoch, self.settings, self.now = epoch, record.settings, now
         self.congested_at = float("-inf")
-        self.effects: list[Effect] = []
-        self.changed = True  # the record, or some host's orders
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=record.fleet)
         self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}
-        self.watches: dict[int, LifeReports] = {}
-        self._last_id = epoch * ID_STRIDE
-        for life in self.lives.values():
+        self.reports: dict[int, LifeReports] = {}  # by life
+        self.stored = msgpack.encode(record)
+        self._record, self._changed, self._last_id = record, True, epoch * ID_STRIDE
+        self._effects: list[Effect] = [signals.Preempt()] if record.preempting else []
+        self._deaths: list[tuple[Life, Cause]] = []
+        for life in record.lives.values():
             self.fleet.adopt(life.number, life.replica, life.slots)
-            self._watch(life)
+            self._track(life)
+            if life.retiring:
+                self.emit(signals.Retire(life.number, life.retiring))
         for host in self.hosts:
-            self.review(host)
+            self._review(host)
+        if record.started:
+            self.fleet.changes()  # the log has them
+
+    @property
+    def record(self) -> SupervisorRecord:
+        return self._record
+
+    @property
+    def lives(self) -> Mapping[int, Life]:
+        return self._record.lives
+
+    @property
+    def changed(self) -> bool:
+        """Since the last ``seal``. The record, or some host's orders, may then be out of date."""
+        return self._changed or self.fleet.changed
 
     @property
     def congested(self) -> bool:
         """Whether the job's own data may be holding up reports and probes."""
         return self.now - self.congested_at < CONGESTION
 
-    def emit(self, effect: Effect) -> None:
-        self.effects.append(effect)
-        self.changed = True
+    def name(self, host: int) -> str:
+        report = self.hosts[host].report if host in self.hosts else None
+        return f"host {host} ({report.name})" if report else f"host {host}"
+
+    def lives_on(self, host: int) -> list[Life]:
+        return [self.lives[number] for number in sorted(self.hosts[host].lives)]
+
+    def staying(self) -> Iterator[Life]:
+        return (life for life in self.lives.values() if not life.retiring)
+
+    # What goes out.
+
+    def emit(self, *effects: Effect) -> None:
+        self._effects += effects
+        self._changed |= not all(isinstance(effect, Envelope) for effect in effects)
 
     def note(self, text: str) -> None:
         self.emit(events.Note(text))
@@ -157,66 +92,254 @@ class ClusterState:
                 yield Envelope(self.record.senders[number], LoggedEvent(event))
 
     def new_id(self) -> int:
-        self.changed = True
-        self._last_id += 1
+        """For something new in a host's orders."""
+        self._changed, self._last_id = True, self._last_id + 1
         return self._last_id
 
     def act(self, host: int, **fields: Any) -> None:
-        self.record.actions.setdefault(host, []).append(Action(self.new_id(), **fields))
+        action = Action(self.new_id(), **fields)
+        self._put("actions", host, (*self.record.actions.get(host, ()), action))
 
-    def name(self, host: int) -> str:
-        report = self.hosts[host].report if host in self.hosts else None
-        return f"host {host} ({report.name})" if report else f"host {host}"
+    def seal(self) -> bool:
+        """Log changed slots, and bring ``stored`` up to date. Returns whether it had changed."""
+        if not self.changed:
+            return False
+        for change in self.fleet.changes():
+            host = self.hosts.get(self.settings.locate(change.slot)[0])
+            change.host = host.report.name if host and host.report else None
+            self.emit(change)
+        self._amend(fleet=self.fleet.snapshot())
+        self.stored, self._changed = msgpack.encode(self.record), False
+        return True
 
-    def review(self, number: int) -> None:
+    def take_effects(self) -> list[Effect]:
+        effects, self._effects = self._effects, []
+        return effects
+
+    def take_deaths(self) -> list[tuple[Life, Cause]]:
+        deaths, self._deaths = self._deaths, []
+        return deaths
+
+    # Hosts.
+
+    def welcome(self, sender: str, report: HostReport) -> None:
+        number = report.host
+        if number in self.hosts or self.record.began:
+            self._amend(fresh=self.record.fresh | {number})
+        if host := self.hosts.get(number):
+            self.lose_host(number, "was restarted")
+            host.report, host.silent, host.vouched = None, False, 0
+            self.note(f"host {number} ({report.name}) is back")
+        self.hosts.setdefault(number, Host(self.now))
+        self._put("senders", number, sender)
+        self._put("actions", number, ())
+        if report.run_dir:
+            self._amend(coordinating=number, run_dir=report.run_dir, command=report.command)
+
+    def confirm_launch(self) -> None:
+        """A launcher from before the fresh ones was heard, so those have rejoined its job."""
+        self._amend(fresh=frozenset())
+
+    def vouch(self, report: HostReport, *, overrules: bool) -> None:
+        for host in self.hosts.values() if overrules else ():
+            host.vouched = 0  # so each names its files again
+        if not report.sources.items() <= self.record.sources.items():
+            self._amend(sources={**self.record.sources, **report.sources})
+        if report.sources:
+            self.hosts[report.host].vouched = len(report.sources)
+
+    def hear(self, sender: str, report: HostReport) -> bool:
+        """Returns whether its launcher still takes part in a run that goes on."""
+        number, host = report.host, self.hosts[report.host]
+        was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone
+        self.emit(*(Envelope(sender, each) for each in host.backlog if report.wants_events))
+        host.heard, host.report, host.silent = self.now, report, False
+        host.backlog.clear()
+        self._review(number)
+        actions = self.record.actions[number]
+        if (left := tuple(each for each in actions if each.id not in report.acted)) != actions:
+            self._put("actions", number, left)
+        if self.record.exit_status or was_gone:
+            return False
+        if report.gone:
+            if number == self.record.coordinating or all(h.gone for h in self.hosts.values()):
+                self.end(ExitStatus(report.gone.code, report.gone.text))
+            else:
+                self.note(f"{self.name(number)} has left")
+                self.lose_host(number, "has left")
+            return False
+        if was_silent:
+            self.note(f"{self.name(number)} answers again")
+        if report.leaving and not was_leaving:
+            self.note(f"{self.name(number)} got SIGTERM")
+        self._hear_workers(report)
+        return True
+
+    def silence(self, host: int) -> None:
+        self.hosts[host].silent = True
+        self._review(host)
+
+    def isolate(self, host: int, peers: set[int]) -> None:
+        self._put("isolated", host, frozenset(peers))
+        self._review(host)
+
+    def readmit(self, host: int) -> None:
+        self._drop("isolated", host)
+        self._review(host)
+
+    def lose_host(self, host: int, how: str) -> None:
+        for life in self.lives_on(host):
+            rank = self.reports[life.number].hosts[host][0]
+            self.lose(life, Cause("host", f"{self.name(host)} {how}", rank))
+
+    # Lives.
+
+    def start(self, replica: int) -> bool:
+        """Start a life of the replica, if there are slots for it."""
+        number, restart = self.record.next_life, replica in self.record.started
+        if not self.fleet.place(number, replica):
+            return False
+        life = Life(number, replica, self.fleet.slots(number), replica == 0 and not restart)
+        self._amend(next_life=number + 1, started=self.record.started | {replica})
+        self._put("lives", number, life)
+        self._track(life)
+        self.emit(events.ReplicaStarted(replica, number, life.slots, restart=restart))
+        return True
+
+    def contribute(self, life: Life) -> None:
+        self._amend_life(life, arrived=True, contributed=True)
+        self._drop("strikes", life.replica)
+
+    def tell_silence(self, signal: signals.Silent | signals.Audible) -> None:
+        silent = isinstance(signal, signals.Silent)
+        self.reports[signal.life].silenced = self.now if silent else None
+        self.emit(signal)
+
+    def retire(self, life: Life, reason: str) -> None:
+        if life.retiring:
+            return
+        if life.arrived:
+            self._amend_life(life, retiring=reason)
+            self.emit(signals.Retire(life.number, reason))
+        else:
+            self.lose(life, Cause("drain", reason))
+
+    def recall(self, life: Life) -> None:
+        self._amend_life(life, retiring="")
+        self.emit(signals.Retire(life.number, life.retiring, undo=True))
+
+    def lose(self, life: Life, cause: Cause) -> None:
+        self.emit(signals.Lost(life.number, life.replica, life.locate(cause)))
+        self.bury(life, cause)
+
+    def bury(self, life: Life, cause: Cause) -> None:
+        """The protocol knows of its death. Who is to blame is decided after ``take_deaths``."""
+        for host in self.reports[life.number].hosts if cause.kind == "hang" else ():
+            self.act(host, kind="stacks", life=life.number)
+        self.remove(life)
+        self._deaths.append((life, life.locate(cause)))
+
+    def finish(self, life: Life) -> None:
+        """Its script has run to its end."""
+        self.remove(life)
+        self.close(life.replica)
+        self._amend(leader_done=self.record.leader_done or self.record.runs_ending(life))
+
+    def remove(self, life: Life) -> None:
+        """Its launchers end its ranks once it is missing from their orders."""
+        self._drop("lives", life.number)
+        for host in self.reports.pop(life.number).hosts:
+            self.hosts[host].lives.discard(life.number)
+        self.fleet.release(life.number)
+
+    def strike(self, replica: int, cause: Cause) -> int:
+        self._amend(failure=cause)
+        self._put("strikes", replica, self.record.strikes.get(replica, 0) + 1)
+        return self.record.strikes[replica]
+
+    def close(self, replica: int) -> None:
+        self._amend(closed=self.record.closed | {replica})
+
+    # Injected faults.
+
+    def count_fault(self, index: int, count: FaultCount) -> None:
+        self._put("progress", index, count)
+
+    def mark_injected(self, life: Life, injected: bool) -> None:
+        self._amend_life(life, injected=injected)
+
+    def break_slots(self, slots: list[str], seconds: float | None) -> list[int]:
+        self._amend(broken={**self.record.broken, **dict.fromkeys(slots, seconds)})
+        return self.fleet.fail(*slots, count=False)
+
+    def unbreak(self, slot: str) -> None:
+        self._drop("broken", slot)
+
+    # The run.
+
+    def begin(self) -> None:
+        self._amend(began=True)
+
+    def preempt(self) -> None:
+        self._amend(preempting=True)
+        self.emit(signals.Preempt())
+
+    def leave_loop(self, over: signals.Over) -> None:
+        self._amend(over=over)
+        outsiders = [life for life in self.lives.values() if life.number not in over.members]
+        # With no leader, one that is already starting can become it.
+        leaderless = over.outcome == "done" and over.leader not in self.lives
+        for life in outsiders[leaderless:]:
+            self.remove(life)
+
+    def fail_ending(self, cause: Cause) -> None:
+        self._amend(failure=cause, ending_tries=self.record.ending_tries + 1)
+
+    def end(self, status: ExitStatus | None) -> None:
+        """The first status holds. With None the run goes on."""
+        if status and not self.record.exit_status:
+            self._amend(exit_status=status)
+            self.emit(events.RunEnded(status.code, status.text))
+
+    def _amend(self, **fields: object) -> None:
+        self._record, self._changed = replace(self._record, **fields), True
+
+    def _put(self, mapping: str, key: int, value: object) -> None:
+        self._amend(**{mapping: {**getattr(self._record, mapping), key: value}})
+
+    def _drop(self, mapping: str, key: int | str) -> None:
+        rest = dict(getattr(self._record, mapping))
+        rest.pop(key, None)
+        self._amend(**{mapping: rest})
+
+    def _amend_life(self, life: Life, **fields: object) -> None:
+        self._put("lives", life.number, replace(self.lives[life.number], **fields))
+
+    def _hear_workers(self, report: HostReport) -> None:
+        for worker in report.running:
+            if known := self.reports.get(worker.life):
+                known.take_running(worker)
+        for exited in report.exited:
+            if known := self.reports.get(exited.life):
+                known.take_exited(exited, self.now)
+        for life in self.lives_on(report.host):
+            known = self.reports[life.number]
+            if not known.rendezvous and life.number in report.rendezvous and len(known.hosts) > 1:
+                known.rendezvous, self._changed = report.rendezvous[life.number], True
+            if not life.arrived and len(known.arrived) == len(life.slots):
+                self._amend_life(life, arrived=True)
+
+    def _review(self, number: int) -> None:
         """Take a host's slots into use, or out of it."""
         host = self.hosts[number]
         present = not (host.silent or host.leaving or host.gone or number in self.record.isolated)
         if present != host.present:
             host.present = present
             (self.fleet.arrive if present else self.fleet.leave)(*self.settings.slots_of(number))
-            self.changed = True
 
-    def start(self, replica: int) -> bool:
-        """Start a life of the replica, if there are slots for it."""
-        number = self.record.next_life
-        if not self.fleet.place(number, replica):
-            return False
-        restart = replica in self.record.started
-        life = Life(number, replica, self.fleet.slots(number), replica == 0 and not restart)
-        self.record.next_life += 1
-        self.record.started.add(replica)
-        self.lives[number] = life
-        self._watch(life)
-        self.emit(events.ReplicaStarted(replica, number, life.slots, restart=restart))
-        return True
-
-    def remove(self, life: Life) -> None:
-        """Its launchers end its ranks once it is missing from their orders."""
-        del self.lives[life.number]
-        for host in self.watches.pop(life.number).hosts:
-            self.hosts[host].lives.discard(life.number)
-        self.fleet.release(life.number)
-        self.changed = True
-
-    def lives_on(self, host: int) -> list[Life]:
-        return [self.lives[number] for number in sorted(self.hosts[host].lives)]
-
-    def staying(self) -> Iterator[Life]:
-        return (life for life in self.lives.values() if not life.retiring)
-
-    def end(self, code: int, text: str = "", detail: str = "") -> None:
-        if self.record.exit_status is None:
-            self.record.exit_status = ExitStatus(code, text, detail)
-            self.emit(events.RunEnded(code, text))
-
-    def encode(self) -> bytes:
-        self.record.fleet = self.fleet.snapshot()
-        return msgspec.msgpack.encode(self.record)
-
-    def _watch(self, life: Life) -> None:
-        watch = self.watches[life.number] = LifeReports(self.now, {})
+    def _track(self, life: Life) -> None:
+        known = self.reports[life.number] = LifeReports(self.now)
         for rank, slot in enumerate(life.slots):
-            host, device = self.settings.locate(slot)
-            watch.hosts.setdefault(host, []).append((rank, device))
+            host = self.settings.locate(slot)[0]
+            known.hosts.setdefault(host, []).append(rank)
             self.hosts[host].lives.add(life.number)

@@ -1,50 +1,40 @@
 """The supervisor: keeps every replica running somewhere, and decides how the run ends.
 
-It has no clock or socket. Messages, signals and ticks go in; things to do come out.
+It has no clock or socket. Messages, signals and ticks go in; things to do come out. Store
+``record()`` before acting on them.
 """
 
-import msgspec
+from collections.abc import Iterable
 
 from paft import events
-from paft.fleet.admission import Admission
-from paft.fleet.departures import Departures
+from paft.fleet import hosts, messages, restarts
 from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
 from paft.fleet.messages import (
-    PREEMPTED,
+    Assignment,
+    Check,
     Drain,
     Draining,
     Envelope,
     ExitStatus,
     HostReport,
     Orders,
-    ToSupervisor,
 )
-from paft.fleet.orders import orders_for
-from paft.fleet.quarantine import Quarantine
-from paft.fleet.restarts import LAGGING, Restarts
-from paft.fleet.state import ID_STRIDE, ClusterState, Effect, SupervisorRecord
+from paft.fleet.quarantine import LAGGING, Quarantine
+from paft.fleet.records import Life, SupervisorRecord
+from paft.fleet.state import ID_STRIDE, ClusterState, Effect
 from paft.protocol import signals
 
-__all__ = ["Effect", "Supervisor"]
-
 TICK = 0.04  # seconds; a tick visits every life, so closer ones are skipped
-SILENCE = 2.0  # seconds without a report, after which a host is silent
-CONGESTED_SILENCE = 30.0  # the same, while a slow transfer fills the links
 GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
-FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
 
 
 class Supervisor:
     """It learns the job's settings from the first launcher that reports."""
 
-    def __init__(self, epoch: int, record: bytes | None, now: float) -> None:
-        self._epoch, self._ticked = epoch, now
-        self._run = (
-            _Run(epoch, msgspec.msgpack.decode(record, type=SupervisorRecord), now)
-            if record
-            else None
-        )
+    def __init__(self, epoch: int, stored: bytes | None, now: float) -> None:
+        self._epoch, self._ticked, record = epoch, now, SupervisorRecord.decode(stored)
+        self._run = _Run(ClusterState(epoch, record, now)) if record else None
 
     @property
     def done(self) -> bool:
@@ -53,39 +43,34 @@ class Supervisor:
     @property
     def relaunched(self) -> bool:
         """Every host has been launched anew, so what is known of the job no longer holds."""
-        return self._run is not None and self._run.admission.relaunched
+        return self._run is not None and hosts.is_relaunched(self._run.state)
 
-    def receive(self, sender: str, message: ToSupervisor, now: float) -> list[Effect]:
-        if self._run is None:
+    def receive(self, sender: str, message: messages.ToSupervisor, now: float) -> list[Effect]:
+        if not (run := self._at(now)):
             if isinstance(message, Drain):
                 return [Envelope(sender, Draining("no launcher has joined this job yet."))]
-            self._run = _Run.begin(self._epoch, message, now)
-        self._run.state.now = now
+            record = SupervisorRecord(message.settings, (self._epoch - 1) * ID_STRIDE + 1)
+            run = self._run = _Run(ClusterState(self._epoch, record, now))
+            layout = message.settings.layout
+            shape = layout.replicas, layout.replica_size, layout.platform
+            run.state.emit(events.RunStarted(events.LOG_FORMAT, list(message.command), *shape))
         if isinstance(message, Drain):
-            self._run.state.effects.append(Envelope(sender, self._run.departures.drain(message)))
+            run.state.emit(Envelope(sender, hosts.drain(run.state, run.quarantine, message)))
         else:
-            self._run.hear(sender, message)
-        return self._run.settle()
+            run.hear(sender, message)
+        return run.settle()
 
     def observe(self, signal: signals.ToSupervisor, now: float) -> list[Effect]:
-        if self._run is None:
-            return []
-        self._run.state.now = now
-        self._run.observe(signal)
-        return self._run.settle()
+        return run.observe(signal) if (run := self._at(now)) else []
 
     def publish(self, event: events.AnyEvent, now: float) -> list[Effect]:
-        if self._run is None:
-            return []
-        self._run.state.now = now
-        return self._run.publish(event)
+        return run.publish(event) if (run := self._at(now)) else []
 
     def tick(self, now: float) -> list[Effect]:
-        if self._run is None or now - self._ticked < TICK:
+        if now - self._ticked < TICK or not (run := self._at(now)):
             return []
-        self._ticked = self._run.state.now = now
-        self._run.tick()
-        return self._run.settle()
+        self._ticked = now
+        return run.tick()
 
     def congested(self, now: float) -> None:
         """Data is crawling between replicas."""
@@ -93,99 +78,70 @@ class Supervisor:
             self._run.state.congested_at = now
 
     def record(self) -> bytes:
-        return self._run.stored if self._run else b""
+        return self._run.state.stored if self._run else b""
+
+    def _at(self, now: float) -> "_Run | None":
+        if self._run:
+            self._run.state.now = now
+        return self._run
 
 
 class _Run:
-    def __init__(self, epoch: int, record: SupervisorRecord, now: float) -> None:
-        self.state = ClusterState(epoch, record, now)
-        self._epoch = epoch
-        self._record = record
-        self._quarantine = Quarantine(self.state)
-        self._lives = Restarts(self.state, self._quarantine)
-        self._links = Links(self.state, self._lives)
-        self._injector = FaultInjector(self.state, self._lives, self._quarantine)
-        self.departures = Departures(self.state, self._lives, self._quarantine)
-        self.admission = Admission(self.state, self._lives)
-        self._sequels: list[Effect] = []
-        self._since = self._over_since = now
-        self.stored = self.state.encode()
-        self._expected = 0
-        self._lost_at: float | None = None
-        self._asking: set[int] = set()  # hosts that are owed an answer
-        if record.started:
-            self.state.fleet.changes()  # the log has them
+    """Asks the rules, and makes the transitions that they decide on."""
 
-    @classmethod
-    def begin(cls, epoch: int, report: HostReport, now: float) -> "_Run":
-        run = cls(epoch, SupervisorRecord(report.settings, (epoch - 1) * ID_STRIDE + 1), now)
-        layout = report.settings.layout
-        shape = layout.replicas, layout.replica_size, layout.platform
-        run.state.emit(events.RunStarted(events.LOG_FORMAT, list(report.command), *shape))
-        return run
+    def __init__(self, state: ClusterState) -> None:
+        self.state = state
+        self._admission, self._links = hosts.Admission(state), Links(state)
+        self.quarantine = Quarantine(state)
+        self._restarts = restarts.Restarts(state, self.quarantine)
+        self._injector = FaultInjector(state, self.quarantine)
+        self._since = self._over_since = state.now
+        self._expected, self._configured = 0, -1  # replicas, and what the protocol was told
+        self._orders: dict[str, Orders] = {}  # the last that each launcher was sent
+        self._asking: set[int] = set()  # hosts that are owed an answer
+        self._sequels: list[Effect] = []
+        self._lost_at: float | None = None
 
     @property
     def done(self) -> bool:
-        hosts = self.state.hosts.values()
-        told = all(host.gone or host.silent for host in hosts)
-        return self._record.exit_status is not None and told and not self._sequels
+        told = all(host.gone or host.silent for host in self.state.hosts.values())
+        return self.state.record.exit_status is not None and told and not self._sequels
 
     def hear(self, sender: str, report: HostReport) -> None:
-        state, record, number = self.state, self._record, report.host
-        if refusal := self.admission.admit(sender, report):
-            state.effects.append(
-                Envelope(sender, Orders(self._epoch, exit_status=ExitStatus(2, refusal)))
-            )
+        state, number = self.state, report.host
+        if refusal := self._admission.admit(sender, report):
+            state.emit(Envelope(sender, Orders(state.epoch, exit_status=ExitStatus(2, refusal))))
             return
-        host = state.hosts[number]
-        was_silent, was_leaving, was_gone = host.silent, host.leaving, host.gone
-        host.heard, host.report, host.silent = state.now, report, False
-        state.effects += [
-            Envelope(sender, logged) for logged in host.backlog if report.wants_events
-        ]
-        host.backlog.clear()
-        state.review(number)
         self._asking.add(number)
-        if report.acted:
-            left = [action for action in record.actions[number] if action.id not in report.acted]
-            state.changed |= len(left) < len(record.actions[number])
-            record.actions[number] = left
-        if record.exit_status or was_gone:
+        if not state.hear(sender, report):
             return
-        if report.gone:
-            self.admission.part(number, report.gone)
-            return
-        if was_silent:
-            state.note(f"{state.name(number)} answers again")
-        if report.leaving and not was_leaving:
-            state.note(f"{state.name(number)} got SIGTERM")
-        self._lives.hear(report)
-        self._quarantine.hear(report)
-        self._links.hear(report)
-        self._injector.hear(report)
+        self._judge(state.lives_on(number))
+        for rule in self.quarantine, self._links, self._injector:
+            rule.hear(report)
 
-    def observe(self, signal: signals.ToSupervisor) -> None:
+    def observe(self, signal: signals.ToSupervisor) -> list[Effect]:
         state = self.state
-        if isinstance(signal, signals.Over):
-            self._close(signal)
-        elif isinstance(signal, signals.Overdue):
-            self._links.test(signal.lives)
-        elif not (life := state.lives.get(signal.life)):
-            return
-        elif isinstance(signal, signals.Contributed):
-            life.arrived = life.contributed = state.changed = True
-            self._record.strikes.pop(life.replica, None)
-        elif isinstance(signal, signals.Dismissed):
-            if signal.cause.kind == "link":
-                self._links.isolate(life)
-            self._lives.bury(life, signal.cause)
-        elif not life.retiring and not self._record.over and state.start(life.replica):
-            self._lives.retire(life, LAGGING)
+        match signal:
+            case signals.Over() if signal != state.record.over:
+                self._over_since = state.now
+                state.leave_loop(signal)
+            case signals.Overdue(lives):
+                self._links.test(lives)
+            case signals.Contributed(number) if number in state.lives:
+                state.contribute(state.lives[number])
+            case signals.Dismissed(number, cause) if life := state.lives.get(number):
+                if cause.kind == "link":
+                    self._links.isolate(life)
+                state.bury(life, cause)
+            case signals.Lagging(number) if life := state.lives.get(number):
+                if not life.retiring and not state.record.over and state.start(life.replica):
+                    state.retire(life, LAGGING)
+        return self.settle()
 
     def publish(self, event: events.AnyEvent) -> list[Effect]:
         self._injector.notice(event)
-        if isinstance(event, events.Began | events.Committed) and not self._record.began:
-            self._record.began = self.state.changed = True
+        if isinstance(event, events.Began | events.Committed) and not self.state.record.began:
+            self.state.begin()
         if isinstance(event, events.Committed | events.RunEnded | events.Injected):
             return []
         if isinstance(event, events.SlotChanged) and not event.reason:
@@ -195,98 +151,113 @@ class _Run:
             effects, self._sequels = effects + self._sequels, []
         return effects
 
-    def tick(self) -> None:
+    def tick(self) -> list[Effect]:
         state = self.state
-        # A job on one host has nowhere else to go, so it waits for its launcher.
-        if state.settings.hosts > 1 or self._record.exit_status:
-            limit = CONGESTED_SILENCE if state.congested else SILENCE
-            for number, host in state.hosts.items():
-                if not host.silent and not host.gone and state.now - host.heard > limit:
-                    host.silent = True
-                    state.review(number)
-                    if not self._record.exit_status:
-                        state.note(f"{state.name(number)} is silent")
-        if not self._record.exit_status:
-            for life in list(state.lives.values()):
-                self._lives.judge(life)
+        for host in hosts.fallen_silent(state):
+            state.silence(host)
+            if not state.record.exit_status:
+                state.note(f"{state.name(host)} is silent")
+        if not state.record.exit_status:
+            self._judge(state.lives.values())
             self._links.advance()
             self._injector.advance()
             self._advance()
+        return self.settle()
 
     def settle(self) -> list[Effect]:
         """What follows from the last input, and everything that there is to do."""
         state, settings = self.state, self.state.settings
-        if state.changed and not self._record.exit_status:
+        self._blame()
+        if state.changed and not state.record.exit_status:
             self._advance()
-        if state.changed:
-            for change in state.fleet.changes():
-                host = state.hosts.get(settings.locate(change.slot)[0])
-                change.host = host.report.name if host and host.report else None
-                state.emit(change)
-            # Sent whenever anything has changed, since that also has the record stored.
-            self.stored = state.encode()
+        if self._configured != self._expected:
+            self._configured = self._expected
             limits = settings.min_replicas, settings.hang_timeout
             state.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
-        checks = self._quarantine.checks()
-        for number in state.hosts if state.changed else self._asking:
-            host, work = state.hosts[number], checks.get(number, [])
-            probe = self._links.probes.get(number)
-            orders = orders_for(state, self._injector, self._epoch, number, work, probe)
-            if number in self._asking or orders != host.orders:
-                host.orders = orders
-                state.effects.append(Envelope(self._record.senders[number], orders))
+        checks = self.quarantine.checks()
+        for host in state.hosts if state.seal() else self._asking:
+            sender = state.record.senders[host]
+            last = self._orders.get(sender)
+            orders = self._orders[sender] = self._orders_for(host, last, checks.get(host, ()))
+            if host in self._asking or orders != last:
+                state.emit(Envelope(sender, orders))
         self._asking.clear()
-        effects, state.effects, state.changed = state.effects, [], False
-        return self._in_order(effects)
+        return self._in_order(state.take_effects())
+
+    def _orders_for(self, host: int, last: Orders | None, checks: tuple[Check, ...]) -> Orders:
+        """Its whole desired state."""
+        state, record = self.state, self.state.record
+        actions, lives = record.actions[host], state.lives_on(host)
+        if status := record.exit_status:
+            return Orders(state.epoch, record.run_dir, actions=actions, exit_status=status)
+        if state.hosts[host].leaving and not lives and not record.preempting:
+            status = ExitStatus(messages.PREEMPTED, "this host has left; the job goes on")
+            return Orders(state.epoch, exit_status=status)
+        given = {each.life: each for each in last.assignments} if last else {}
+        assignments = tuple(self._assignment(life, host, given.get(life.number)) for life in lives)
+        probes = (self._links.probes[host],) if host in self._links.probes else ()
+        work = assignments, checks, probes, actions
+        return Orders(state.epoch, record.run_dir, *work, vouched=state.hosts[host].vouched)
+
+    def _assignment(self, life: Life, host: int, last: Assignment | None) -> Assignment:
+        known, ranks = self.state.reports[life.number], []
+        if last and last.rendezvous == known.rendezvous:
+            return last
+        for rank in known.hosts[host]:
+            slot, failpoints = life.slots[rank], self._injector.failpoints(life, rank)
+            device = self.state.settings.locate(slot)[1]
+            ranks.append(messages.RankAssignment(rank, slot, device, failpoints))
+        group = list(known.hosts).index(host), len(known.hosts)
+        return Assignment(
+            life.number, life.replica, tuple(ranks), *group, life.first_leader, known.rendezvous
+        )
 
     def _in_order(self, effects: list[Effect]) -> list[Effect]:
         """The protocol logs a loss, so events that follow from one wait until it has."""
-        now = self.state.now
         if any(isinstance(effect, signals.Lost) for effect in effects):
-            self._lost_at = now
+            self._lost_at = self.state.now
         ready: list[Effect] = []
         for effect in effects:
             waits = isinstance(effect, events.Event) and not isinstance(effect, events.Injected)
             (self._sequels if waits else ready).append(effect)
-        if now != self._lost_at:
+        if self.state.now != self._lost_at:
             ready, self._sequels = self._sequels + ready, []
         return ready
 
+    def _judge(self, lives: Iterable[Life]) -> None:
+        for life in lives:
+            match restarts.judge(self.state, life):
+                case events.Cause() as cause:
+                    self.state.lose(life, cause)
+                    self._blame()
+                case signals.Silent() | signals.Audible() as signal:
+                    self.state.tell_silence(signal)
+                case "finished":
+                    self.state.finish(life)
+                case "left":
+                    self.state.remove(life)
+
+    def _blame(self) -> None:
+        for life, cause in self.state.take_deaths():
+            self.quarantine.blame(life, cause)
+            self.state.end(self._restarts.blame(life, cause))
+
     def _advance(self) -> None:
-        state, over = self.state, self._record.over
-        self._quarantine.advance()
-        self.departures.advance()
-        if self._record.exit_status:
+        state = self.state
+        self._blame()  # or a suspect slot could be given to the next life
+        self.quarantine.advance()
+        match hosts.after_sigterm(state):
+            case ExitStatus() as status:
+                state.end(status)
+            case signals.Preempt():
+                state.preempt()
+            case lives:
+                for life in lives:
+                    state.retire(life, "its host is leaving")
+        if state.record.exit_status:
             return
-        if over:
-            self._lives.conclude(over)
-            self._finish(over)
+        if over := state.record.over:
+            state.end(self._restarts.conclude(over, state.now - self._over_since))
         elif len(state.hosts) == state.settings.hosts or state.now - self._since > GATHERING:
-            self._lives.replenish()
-        if (expected := self._lives.expected) != self._expected:
-            self._expected, state.changed = expected, True
-
-    def _close(self, over: signals.Over) -> None:
-        state = self.state
-        if over == self._record.over:
-            return
-        self._record.over, self._over_since, state.changed = over, state.now, True
-        outsiders = [life for life in state.lives.values() if life.number not in over.members]
-        # With no leader, one that is already starting can become it.
-        leaderless = over.outcome == "done" and over.leader not in state.lives
-        for life in outsiders[leaderless:]:
-            state.remove(life)
-
-    def _finish(self, over: signals.Over) -> None:
-        state = self.state
-        waited = state.now - self._over_since
-        if over.outcome == "failed" and (not state.lives or waited > FAREWELL):
-            text, _, detail = over.text.partition("\n")
-            state.end(1, text, detail)
-        elif over.outcome == "preempted" and not state.lives:
-            state.end(PREEMPTED, "preempted; the same command resumes")
-        elif self._record.leader_done and not state.lives:
-            state.end(0)
-        elif self._record.leader_done and waited > state.settings.start_timeout:
-            replicas = ", ".join(str(life.replica) for life in state.lives.values())
-            state.end(0, f"the leader has finished; ended replicas {replicas}, which had not")
+            state.end(self._restarts.replenish())
+        self._expected = self._restarts.expected

@@ -12,7 +12,7 @@ import msgspec
 from paft.control.sockets import split_address
 from paft.control.store import files
 from paft.fleet.messages import ExitStatus
-from paft.fleet.state import SupervisorRecord
+from paft.fleet.records import SupervisorRecord
 from paft.launch.options import LaunchError, Options, refusal
 from paft.launch.output import logs
 

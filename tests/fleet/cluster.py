@@ -84,9 +84,7 @@ class Cluster:
         self.wait(0.2)
 
     def apply(self, effects):
-        """As the coordinator does: the record is stored only beside something other than a send."""
-        if any(not isinstance(effect, Envelope) for effect in effects):
-            self.stored = self.supervisor.record()
+        self.stored = self.supervisor.record()
         for effect in effects:
             if not isinstance(effect, Envelope):
                 self.log.append(effect)

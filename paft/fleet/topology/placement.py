@@ -208,6 +208,11 @@ class Fleet(Generic[Holder]):
         rack, positions = self.layout.locate(slot)
         return self._racks[rack].state(positions[0])
 
+    @property
+    def changed(self) -> bool:
+        """Whether any transition has been made since ``changes``."""
+        return bool(self._dirty)
+
     def changes(self) -> list[SlotChanged]:
         """The slots whose state or replica differs from the last call's: at first, all of them.
 

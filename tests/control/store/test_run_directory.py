@@ -19,7 +19,7 @@ from paft.control.store import files, stand_in
 from paft.control.store.files import Epoch, Record
 from paft.control.store.run_folder import RunFolder
 from paft.fleet import messages as fleet
-from paft.fleet.state import SupervisorRecord
+from paft.fleet.records import SupervisorRecord
 from paft.fleet.topology.layout import Layout
 from paft.protocol.messages import Greeting
 from paft.protocol.recovery import ProtocolRecord
