@@ -17,7 +17,7 @@ def coordinator(
     """Run a job's coordinator apart from its launchers, or take over from one that died."""
     from paft.control.service import serve
     from paft.control.sockets import AddressError
-    from paft.control.store.run_folder import RunFolder
+    from paft.control.store.files import RunFolder
     from paft.launch.options import LaunchError
     from paft.launch.run_dir import create
 

@@ -11,10 +11,12 @@ import zmq
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.server import TICK, Server
-from paft.protocol import roster, signals
+from paft.control.clock import TICK
+from paft.control.server import Server
+from paft.protocol import signals
 from paft.protocol.messages import Dismiss
 from paft.protocol.recovery import ProtocolRecord
+from paft.protocol.roster import Send
 from paft.system import threads
 
 FAREWELL_SECONDS = 10.0
@@ -45,7 +47,7 @@ class Embedded:
         while not self._stop.is_set():
             server.poll()
             for effect in protocol.advance(server.now):
-                if isinstance(effect, roster.Send):
+                if isinstance(effect, Send):
                     server.order(effect)
                 elif isinstance(effect, events.ReplicaLost):
                     protocol.fail(f"replica {effect.replica} is lost: {effect.cause.text}")

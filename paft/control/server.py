@@ -1,34 +1,29 @@
 """Connects the commit protocol to its members' sockets."""
 
 import secrets
-import time
+from collections import deque
 
 import msgspec
 import zmq
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.checkpoint_events import CheckpointEvents
+from paft.control.clock import TICK, Clock
 from paft.control.rendezvous import RendezvousServer
 from paft.protocol.coordinator import Coordinator
 from paft.protocol.messages import Status
 from paft.protocol.recovery import ProtocolRecord
 from paft.protocol.roster import Send
 
-TICK = 0.05
-LONGEST_TICK = 0.5
+_REMEMBERED = 256  # notices
 BATCH = 4096  # messages between two advances, so that a flood cannot starve the timers
 
 
-class Server:
+class Server(Clock):
     def __init__(self, router: sockets.Socket, epoch: int, record: ProtocolRecord) -> None:
-        self._router, self._rendezvous, self._checkpoints = (
-            router,
-            RendezvousServer(),
-            CheckpointEvents(),
-        )
-        self._looked = time.monotonic()
-        self.now = 0.0
+        super().__init__()
+        self._router, self._rendezvous = router, RendezvousServer()
+        self._checkpoints = CheckpointEvents()
         self.crawling = False  # a member has said so since the last poll
         self.told: list[events.Saving | events.Note] = []
         self.protocol = Coordinator(epoch, record, self.now, lambda: secrets.token_hex(4))
@@ -36,9 +31,7 @@ class Server:
     def poll(self) -> list[tuple[str, bytes]]:
         """Wait up to a tick, take in what members sent, and return what others sent."""
         self._router.poll(int(TICK * 1000))
-        # Time in which this process stood still must not count as its peers' silence.
-        before, self._looked = self._looked, time.monotonic()
-        self.now += min(self._looked - before, LONGEST_TICK)
+        self.tick()
         others, self.crawling = [], False
         for _ in range(BATCH):
             try:
@@ -76,3 +69,36 @@ class Server:
         else:
             for asker, entries in self._rendezvous.handle(sender, message):
                 self._router.send_multipart([asker, wire.encode(entries)])
+
+
+class CheckpointEvents:
+    """Makes one event of what each rank says about the same checkpoint."""
+
+    def __init__(self) -> None:
+        self._told: deque[tuple[str, int, str]] = deque(maxlen=_REMEMBERED)
+        self._parts: list[events.Saving] = []
+        self._warned: set[str] = set()
+
+    def hear(
+        self, event: events.Saving | events.Note, ranks: int, *, once: bool = False
+    ) -> list[events.Saving | events.Note]:
+        """A checkpoint is durable once all ``ranks`` say so; anything else is told by the first."""
+        if once:
+            if event.text in self._warned:
+                return []
+            self._warned.add(event.text)
+        if isinstance(event, events.Note):
+            return [event]
+        if event.kind != "durable":
+            if (notice := (event.kind, event.step, event.text)) in self._told:
+                return []
+            self._told.append(notice)
+            return [event]
+        self._parts = [*self._parts[-4 * ranks :], event]
+        parts = [part for part in self._parts if part.step == event.step]
+        if len(parts) < ranks:
+            return []
+        self._parts = [part for part in self._parts if part.step > event.step]
+        self._told.clear()
+        seconds, nbytes = max(p.seconds for p in parts), sum(p.nbytes for p in parts)
+        return [events.Saving("durable", event.step, event.text, seconds, nbytes)]

@@ -12,18 +12,19 @@ import zmq
 from paft import events
 from paft.control import sockets
 from paft.control.server import Server
-from paft.control.store.files import Record
-from paft.control.store.run_files import OvertakenError, RunFiles
-from paft.control.store.run_folder import RunFolder
-from paft.control.store.stand_in import StandIn
-from paft.fleet import messages as fleet
-from paft.fleet import state, supervisor
-from paft.protocol import roster, signals
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Record
+from paft.control.store.recorder import LeaseLostError, Recorder
+from paft.fleet import state
+from paft.fleet.messages import Envelope, ToSupervisor
+from paft.fleet.supervisor import Supervisor
+from paft.protocol import signals
 from paft.protocol.messages import Plan
+from paft.protocol.roster import Effect, Send
 
 LINGER_MS = 1000
 
-_DECODER: msgspec.msgpack.Decoder[fleet.ToSupervisor] = msgspec.msgpack.Decoder(fleet.ToSupervisor)
+_DECODER: msgspec.msgpack.Decoder[ToSupervisor] = msgspec.msgpack.Decoder(ToSupervisor)
 
 
 def serve(
@@ -37,37 +38,34 @@ def serve(
         context = zmq.Context()
         stack.callback(context.destroy, LINGER_MS)
         router, address = sockets.listen(context, address)
-        stand_in = stack.enter_context(closing(StandIn(router)))
-        files = stack.enter_context(closing(RunFiles(folder, address, stand_in)))
+        recorder = stack.enter_context(closing(Recorder(folder, router)))
         try:
-            epoch = files.claim(after)
+            epoch = recorder.claim(address, after)
             ready(address)
-            while _Service(router, epoch, files, stand_in).run():
-                epoch = files.claim(epoch)
-        except OvertakenError:
+            while _Service(router, epoch, recorder).run():
+                epoch = recorder.claim(address, epoch)
+        except LeaseLostError:
             print("paft: another coordinator has taken this run over", file=sys.stderr)
             return 1
         return 0
 
 
 class _Service:
-    def __init__(
-        self, router: sockets.Socket, epoch: int, files: RunFiles, stand_in: StandIn
-    ) -> None:
-        self._files, self._stand_in = files, stand_in
-        self._server = Server(router, epoch, files.stored.protocol)
-        self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
-        self._pending: deque[roster.Effect | state.Effect] = deque()
-        restarted = files.stored != Record()
+    def __init__(self, router: sockets.Socket, epoch: int, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._server = Server(router, epoch, recorder.stored.protocol)
+        self._supervisor = Supervisor(epoch, recorder.stored.supervisor, 0.0)
+        self._pending: deque[Effect | state.Effect] = deque()
+        restarted = recorder.stored != Record()
         self._pending.append(events.CoordinatorStarted(epoch, restarted))
-        self._last_commit = files.last_commit() if restarted else None
+        self._last_commit = recorder.last_commit() if restarted else None
 
     def run(self) -> bool:
         """Whether the launch has given way to another, which then starts with a clean record."""
         server = self._server
         while not self._supervisor.done and not self._supervisor.relaunched:
-            while self._stand_in.kept:
-                server.tell(self._stand_in.kept.pop(0))
+            while self._recorder.told:
+                server.tell(self._recorder.told.pop(0))
             for sender, data in server.poll():
                 try:
                     message = _DECODER.decode(data)
@@ -76,19 +74,18 @@ class _Service:
                 self._pending += self._supervisor.receive(sender, message, server.now)
             if server.crawling:
                 self._supervisor.congested(server.now)
-            for told in server.told, self._files.notes:
-                self._pending += told
-                told.clear()
+            self._pending += server.told
+            server.told.clear()
             self._pending += self._supervisor.tick(server.now)
             self._act()
-        self._files.end()
+        self._recorder.end()
         return self._supervisor.relaunched
 
     def _act(self) -> None:
         """Let the two machines settle; then store, check the epoch, and only then be heard."""
         protocol, now, pending = self._server.protocol, self._server.now, self._pending
         logged: list[events.Event] = []
-        sends: list[roster.Send | fleet.Envelope] = []
+        sends: list[Send | Envelope] = []
         decided = False
         while True:
             if not pending:
@@ -96,9 +93,9 @@ class _Service:
             if not pending:
                 break
             effect = pending.popleft()
-            if isinstance(effect, roster.Send | fleet.Envelope):
+            if isinstance(effect, Send | Envelope):
                 sends.append(effect)
-                decided |= isinstance(effect, roster.Send) and isinstance(effect.order, Plan)
+                decided |= isinstance(effect, Send) and isinstance(effect.order, Plan)
                 continue
             decided = True
             if isinstance(effect, events.Event):
@@ -113,11 +110,10 @@ class _Service:
                 protocol.observe(effect, now)
             else:
                 pending += self._supervisor.observe(effect, now)
-        files = self._files
-        ours = protocol.ledger() if decided else files.stored.protocol
-        files.keep(Record(ours, self._supervisor.record()), logged)
+        ours = protocol.ledger() if decided else self._recorder.stored.protocol
+        self._recorder.keep(Record(ours, self._supervisor.record()), logged)
         for send in sends:
-            if isinstance(send, roster.Send):
+            if isinstance(send, Send):
                 self._server.order(send)
             else:
                 self._server.send(send.to, send.message)

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from paft import events
-from paft.control.store.files import is_live
+from paft.control.store import is_live
 from paft.goodput.blame import Blame, Mean
 from paft.goodput.history import History
 from paft.goodput.log import find_run, precedes_launch, run_state

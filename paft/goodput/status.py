@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from paft import events
-from paft.control.store.files import is_live
+from paft.control.store import is_live
 from paft.goodput.log import Tail, find_run, run_state
 from paft.goodput.replicas import ReplicaState, ReplicaStates
 from paft.goodput.summary import RunState

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from paft.control import sockets
-from paft.control.store.run_folder import RunFolder
+from paft.control.store.files import RunFolder
 from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
 from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Self, TypeVar
 
+from paft.control.clock import TICK
 from paft.fleet.messages import PREEMPTED
-from paft.launch.loop import TICK, Loop
+from paft.launch.loop import Loop
 from paft.launch.options import LaunchError, ShortageError
 
 T = TypeVar("T")

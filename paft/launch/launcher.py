@@ -10,7 +10,8 @@ import msgspec
 import zmq
 
 from paft.control import sockets
-from paft.control.store.run_folder import RunFolder
+from paft.control.clock import TICK
+from paft.control.store.files import RunFolder
 from paft.events import Event
 from paft.faults.effects import LauncherFaults
 from paft.fleet.messages import (
@@ -32,7 +33,7 @@ from paft.launch.host.checks import Checks
 from paft.launch.host.machine import Machine
 from paft.launch.host.probes import Prober
 from paft.launch.interrupts import INTERRUPTED, Interrupts, LeaveError
-from paft.launch.loop import TICK, Loop
+from paft.launch.loop import Loop
 from paft.launch.options import LaunchError, Options
 from paft.launch.output.logs import Logs
 from paft.launch.output.terminal import Terminal
@@ -248,7 +249,7 @@ class _Launcher:
             self._terminal.say(f"{missed}; waiting")
         if self._missed and self.run_dir:  # it may have ended the run unheard
             self._exit_status = self._exit_status or run_dir.exit_status(
-                self.run_dir.path, self._identity
+                self.run_dir, self._identity
             )
 
     def _report(self) -> bool:

@@ -1,23 +1,19 @@
-"""The launcher's event loop: descriptors, timers, and a clock that stops when the process does."""
+"""The launcher's event loop: descriptors and timers."""
 
 import heapq
 import itertools
 import select
-import time
 from collections.abc import Callable
 
 import zmq
 
+from paft.control.clock import TICK, Clock
 from paft.control.sockets import Socket
 
-TICK = 0.05
-_LONGEST_TICK = 0.5  # any more was spent stopped, and is nobody's fault
 
-
-class Loop:
+class Loop(Clock):
     def __init__(self) -> None:
-        self.now = 0.0
-        self._last = time.monotonic()
+        super().__init__()
         self._epoll = select.epoll()
         self._handlers: dict[int, Callable[[], None]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
@@ -40,8 +36,7 @@ class Loop:
         zmq.zmq_poll(
             [(socket, zmq.POLLIN), (self._epoll.fileno(), zmq.POLLIN)], int(timeout * 1000)
         )
-        last, self._last = self._last, time.monotonic()
-        self.now += min(self._last - last, _LONGEST_TICK)
+        self.tick()
         for descriptor, _ in self._epoll.poll(0):
             if handler := self._handlers.get(descriptor):
                 handler()

@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 from typing import IO
 
-import msgspec
-
 from paft.control.sockets import split_address
-from paft.control.store import files
+from paft.control.store import open_store
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Store
 from paft.fleet.messages import ExitStatus
 from paft.fleet.records import SupervisorRecord
 from paft.launch.options import LaunchError, Options, refusal
@@ -43,8 +43,8 @@ def fresh() -> Path:
 
 def claim(run_dir: Path, options: Options) -> IO[bytes]:
     """Begin a launch here. The directory is this launcher's while the returned file is open."""
-    path = run_dir / "launcher.lock"
-    taken = _answers(files.address(run_dir) or "") and files.is_live(run_dir)
+    path, store = run_dir / "launcher.lock", open_store(run_dir)
+    taken = _answers(store.address() or "") and store.is_live()
     try:
         lock = path.open("ab")
     except OSError as error:
@@ -59,21 +59,20 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
         lock.close()
         raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
     try:
-        if not _goes_on(run_dir, options):
-            files.reset(run_dir)
+        if not _goes_on(store, options):
+            store.reset()
     except OSError as error:
         lock.close()
         raise _unwritable(run_dir, error) from None
     return lock
 
 
-def exit_status(run_dir: Path, sender: str) -> ExitStatus | None:
+def exit_status(run_dir: RunFolder, sender: str) -> ExitStatus | None:
     """How this launcher's run ended, if the coordinator's record is in this directory."""
     try:
-        stored = files.last_supervisor(run_dir)
+        record = SupervisorRecord.decode(open_store(run_dir).last().supervisor)
     except OSError:
         return None
-    record = msgspec.msgpack.decode(stored, type=SupervisorRecord) if stored else None
     return record.exit_status if record and sender in record.senders.values() else None
 
 
@@ -85,11 +84,11 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _goes_on(run_dir: Path, options: Options) -> bool:
+def _goes_on(store: Store, options: Options) -> bool:
     """Whether other hosts may still be running the job that this host coordinated."""
-    if options.settings.hosts == 1 or not (stored := files.last_supervisor(run_dir)):
+    stored = store.last().supervisor if options.settings.hosts > 1 else None
+    if not (record := SupervisorRecord.decode(stored)):
         return False
-    record = msgspec.msgpack.decode(stored, type=SupervisorRecord)
     same = (record.settings, record.command) == (options.settings, options.command)
     return same and not (record.exit_status or record.preempting or record.over)
 

@@ -3,11 +3,9 @@ import zmq
 
 from paft import events
 from paft.control import sockets
-from paft.control.checkpoint_events import CheckpointEvents
 from paft.control.rendezvous import RendezvousServer
-from paft.control.store import files
+from paft.control.server import CheckpointEvents
 from paft.control.wire import Entries, Fetch, Post
-from paft.protocol.recovery import ProtocolRecord
 
 
 @pytest.fixture
@@ -38,22 +36,6 @@ def test_listening_off_loopback_needs_a_secret(context, monkeypatch):
     monkeypatch.delenv("PAFT_SECRET", raising=False)
     with pytest.raises(sockets.AddressError, match="set PAFT_SECRET"):
         sockets.listen(context, "0.0.0.0:0")
-
-
-def test_an_overtaken_coordinator_cannot_spoil_its_successors_record(tmp_path):
-    def record(leader):
-        return files.Record(ProtocolRecord(leader=leader))
-
-    first = files.Epoch(tmp_path, "a:1")
-    first.store(record(1))
-    second = files.Epoch(tmp_path, "b:1")
-    assert (first.overtaken, second.overtaken, second.inherited) == (True, False, record(1))
-    second.store(record(2))
-    first.store(record(3))
-    assert files.Epoch(tmp_path, "c:1").inherited == record(2)
-    files.reset(tmp_path)
-    relaunch = files.Epoch(tmp_path, "d:1")
-    assert (relaunch.number, relaunch.inherited) == (4, files.Record())
 
 
 def test_the_rendezvous_answers_once_the_key_is_there_and_forgets_old_generations():

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from paft import events
-from paft.control.store.files import Epoch
+from paft.control.store import open_store
 from paft.goodput.status import Watch
 from paft.goodput.views.rackmap import draw_status
 from tests.goodput.logs import Log
@@ -11,7 +11,7 @@ from tests.goodput.logs import Log
 @pytest.fixture
 def log(tmp_path):
     """A run whose coordinator counts as live for as long as any test takes."""
-    Epoch(tmp_path, "")
+    open_store(tmp_path).claim("")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("paft.control.store.files.LIVE_SECONDS", 3600)
         yield Log(tmp_path).launch()

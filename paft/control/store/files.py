@@ -1,4 +1,4 @@
-"""What coordinators keep in the run directory: a rising epoch each, and a little state.
+"""The run directory as the coordinator's store.
 
 Each epoch has its own files, so a coordinator that was overtaken cannot spoil its successor's.
 The directory may be on NFS, which answers from a cache unless a file that exists is opened.
@@ -13,39 +13,106 @@ from pathlib import Path
 
 import msgspec
 
-from paft.protocol.recovery import ProtocolRecord
+from paft.control.store.interface import TOUCH_INTERVAL, Record
 
 FOLDER = "coordinator"
-TOUCH_INTERVAL = 1.0  # seconds between a coordinator's touches of its claim
+MISSING_FOR = 1.0  # seconds before anything is made again: `rm -r` may still be at work
 LIVE_SECONDS = 5.0
 WATCH_SECONDS = 2.5 * TOUCH_INTERVAL
 _RESERVE = 32 << 10  # bytes set aside for the next record, in case the disk fills up
 
 
-class Record(msgspec.Struct, frozen=True):
-    protocol: ProtocolRecord = ProtocolRecord()
-    supervisor: bytes | None = None
-    ended: bool = False
+class RunFolder:
+    """A run directory that stays in reach when it is moved, and is made again when deleted."""
+
+    def __init__(self, name: Path, descriptor: int | None = None) -> None:
+        """Takes over ``descriptor``, which has the directory open already."""
+        self.name = name
+        self.descriptor = _open(name) if descriptor is None else descriptor
+        self.path = Path(f"/proc/self/fd/{self.descriptor}")  # wherever it is now
+
+    def make(self, child: str) -> None:
+        """See that it has this folder. Raises ``OSError``."""
+        try:
+            (self.path / child).mkdir(exist_ok=True)
+            return
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                self.name.mkdir(parents=True, exist_ok=True)
+            elif error.errno not in (errno.EIO, errno.ENOTCONN):  # it may have been mounted anew
+                raise
+        fresh = _open(self.name)
+        os.dup2(fresh, self.descriptor, inheritable=False)
+        os.close(fresh)
+        (self.path / child).mkdir(exist_ok=True)
+
+    def close(self) -> None:
+        os.close(self.descriptor)
 
 
-class Epoch:
-    """An exclusive claim to coordinate a run, which holds until a higher one is made.
+class DirectoryStore:
+    def __init__(self, run_dir: Path | RunFolder) -> None:
+        self._held = run_dir if isinstance(run_dir, RunFolder) else None
+        self._folder = (run_dir.path if isinstance(run_dir, RunFolder) else run_dir) / FOLDER
+        self.name = f"the run directory {self._held.name if self._held else run_dir}"
 
-    Everything here raises ``OSError`` if the directory fails, and can then be tried again.
-    """
+    def claim(self, address: str, after: int = 0) -> "DirectoryLease":
+        return DirectoryLease(self._folder, address, after)
 
-    def __init__(self, run_dir: Path, address: str, after: int = 0) -> None:
-        """``after`` is an epoch that members have seen, though its files may have been deleted."""
-        self._folder, self._address = run_dir / FOLDER, address.encode()
+    def mend(self) -> None:
+        if self._held:
+            self._held.make(FOLDER)
+
+    def address(self) -> str | None:
+        with suppress(OSError):
+            return self._latest_claim().read_text()
+        return None
+
+    def is_live(self) -> bool:
+        if not (touched := self._touched()):
+            return False
+        with suppress(OSError), tempfile.TemporaryFile(dir=self._folder) as probe:
+            if abs(os.fstat(probe.fileno()).st_mtime - touched) < LIVE_SECONDS:
+                return True
+        # Some filesystems take each writer's word for the time, and a reader may not write.
+        deadline = time.monotonic() + WATCH_SECONDS
+        while (latest := self._touched()) == touched and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return latest not in (0, touched)
+
+    def last(self) -> Record:
+        with suppress(FileNotFoundError):
+            return _last_record(self._folder)
+        return Record()
+
+    def reset(self) -> None:
+        with suppress(FileNotFoundError):
+            for number in sorted(_numbers(self._folder, ".json")):  # the one that counts goes last
+                (self._folder / f"{number}.json").unlink(missing_ok=True)
+            _sync(self._folder)
+
+    def _touched(self) -> float:
+        """0 if there is no claim, or it was released."""
+        with suppress(OSError), self._latest_claim().open("rb") as claim:
+            return os.fstat(claim.fileno()).st_mtime
+        return 0
+
+    def _latest_claim(self) -> Path:
+        return self._folder / f"{_highest(self._folder)}.epoch"
+
+
+class DirectoryLease:
+    def __init__(self, folder: Path, address: str, after: int) -> None:
+        self._folder, self._address = folder, address.encode()
         self._folder.mkdir(parents=True, exist_ok=True)
         for number in _numbers(self._folder, ".draft"):  # their room may be all that is left
             (self._folder / f"{number}.draft").unlink(missing_ok=True)
-        self.number = max(after, _highest(self._folder)) + 1
+        self.epoch = max(after, _highest(self._folder)) + 1
         while not self._create():
-            self.number += 1
+            self.epoch += 1
         try:
             for number in _numbers(self._folder, ".epoch"):
-                if number < self.number:
+                if number < self.epoch:
                     with suppress(PermissionError):  # another user's
                         os.truncate(self._folder / f"{number}.epoch", 0)
             # Read last: whatever the last holder stores from now on, it will never act on.
@@ -56,20 +123,18 @@ class Epoch:
         self.inherited = Record() if last.ended else last
         self._reserve()
 
-    @property
-    def overtaken(self) -> bool:
+    def holds(self) -> bool:
         """A successor empties this claim. Only a claim that can be read is known to hold."""
-        claim = os.open(f"{self._folder}/{self.number}.epoch", os.O_RDONLY)
+        claim = os.open(f"{self._folder}/{self.epoch}.epoch", os.O_RDONLY)
         try:
             if os.read(claim, 1024) != self._address:
-                return True
+                return False
         finally:
             os.close(claim)
         # A successor may have died before it emptied it, or be of an earlier release.
-        return os.access(f"{self._folder}/{self.number + 1}.epoch", os.F_OK)
+        return not os.access(f"{self._folder}/{self.epoch + 1}.epoch", os.F_OK)
 
     def store(self, record: Record) -> None:
-        """Durable on return."""
         draft = self._file(".draft")
         with os.fdopen(os.open(draft, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             # Over what was set aside: JSON may end in blanks.
@@ -81,15 +146,14 @@ class Epoch:
             self._reserve()
         _sync(self._folder)
 
-    def touch(self) -> None:
+    def renew(self) -> None:
         os.utime(self._file(".epoch"))
 
     def release(self) -> None:
         os.utime(self._file(".epoch"), (0, 0))
 
     def reclaim(self, record: Record) -> bool:
-        """Put back what was deleted. False if another job has come to the directory since."""
-        if self.number in _numbers(self._folder, ".epoch"):
+        if self.epoch in _numbers(self._folder, ".epoch"):
             return True
         if _highest(self._folder):
             return False
@@ -97,7 +161,7 @@ class Epoch:
         return self._create()
 
     def _file(self, suffix: str) -> Path:
-        return self._folder / f"{self.number}{suffix}"
+        return self._folder / f"{self.epoch}{suffix}"
 
     def _create(self) -> bool:
         path = self._file(".epoch")
@@ -118,54 +182,6 @@ class Epoch:
             self._file(".draft").write_bytes(b" " * _RESERVE)
 
 
-def reset(run_dir: Path) -> None:
-    """Begin a new launch. Epochs keep rising, so that life numbers are not used again."""
-    folder = run_dir / FOLDER
-    with suppress(FileNotFoundError):
-        for number in sorted(_numbers(folder, ".json")):  # the one that counts goes last
-            (folder / f"{number}.json").unlink(missing_ok=True)
-        _sync(folder)
-
-
-def address(run_dir: Path) -> str | None:
-    """Where the latest coordinator listens."""
-    with suppress(OSError):
-        return _latest_claim(run_dir).read_text()
-    return None
-
-
-def last_supervisor(run_dir: Path) -> bytes | None:
-    """What the supervisor of the latest launch stored last."""
-    with suppress(FileNotFoundError):
-        return _last_record(run_dir / FOLDER).supervisor
-    return None
-
-
-def is_live(run_dir: Path) -> bool:
-    """Whether a coordinator keeps touching its claim. This machine's clock has no say."""
-    if not (touched := _touched(run_dir)):
-        return False
-    with suppress(OSError), tempfile.TemporaryFile(dir=run_dir / FOLDER) as probe:
-        if abs(os.fstat(probe.fileno()).st_mtime - touched) < LIVE_SECONDS:
-            return True
-    # Some filesystems take each writer's word for the time, and a reader may be unable to write.
-    deadline = time.monotonic() + WATCH_SECONDS
-    while (latest := _touched(run_dir)) == touched and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return latest not in (0, touched)
-
-
-def _touched(run_dir: Path) -> float:
-    """0 if there is no claim, or it was released."""
-    with suppress(OSError), _latest_claim(run_dir).open("rb") as claim:
-        return os.fstat(claim.fileno()).st_mtime
-    return 0
-
-
-def _latest_claim(run_dir: Path) -> Path:
-    return run_dir / FOLDER / f"{_highest(run_dir / FOLDER)}.epoch"
-
-
 def _last_record(folder: Path) -> Record:
     if not (number := max(_numbers(folder, ".json"), default=0)):
         return Record()
@@ -180,6 +196,10 @@ def _numbers(folder: Path, suffix: str) -> list[int]:
     # Not glob(), which takes a folder that it cannot read for an empty one.
     paths = folder.iterdir()
     return [int(path.stem) for path in paths if path.suffix == suffix and path.stem.isdecimal()]
+
+
+def _open(name: Path) -> int:
+    return os.open(name, os.O_PATH | os.O_DIRECTORY)
 
 
 def _sync(folder: Path) -> None:

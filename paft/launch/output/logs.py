@@ -4,7 +4,7 @@ import errno
 import time
 from collections.abc import Callable
 
-from paft.control.store.run_folder import MISSING_FOR, RunFolder
+from paft.control.store.files import MISSING_FOR, RunFolder
 from paft.launch.output.spool import Spool
 
 FOLDER = "workers"

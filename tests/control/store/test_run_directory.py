@@ -15,9 +15,9 @@ import zmq
 
 from paft import events
 from paft.control import service, sockets, wire
-from paft.control.store import files, stand_in
-from paft.control.store.files import Epoch, Record
-from paft.control.store.run_folder import RunFolder
+from paft.control.store import files, is_live, open_store
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Record
 from paft.fleet import messages as fleet
 from paft.fleet.records import SupervisorRecord
 from paft.fleet.topology.layout import Layout
@@ -27,50 +27,50 @@ from tests.launch.launches import until
 
 
 def test_a_record_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch):
-    epoch, synced = Epoch(tmp_path, "a:1"), []
+    lease, synced = open_store(tmp_path).claim("a:1"), []
 
     def sync(descriptor):
         name = Path(f"/proc/self/fd/{descriptor}").readlink().name
         synced.append((name, (tmp_path / "coordinator/1.json").exists()))
 
     monkeypatch.setattr(os, "fsync", sync)
-    epoch.store(Record())
+    lease.store(Record())
     assert synced == [("1.draft", False), ("coordinator", True)]
 
 
 def test_a_successor_is_noticed_although_its_claim_cannot_be_seen_yet(tmp_path):
-    first = Epoch(tmp_path, "a:1")
-    assert not first.overtaken
-    Epoch(tmp_path, "a:1")
+    first = open_store(tmp_path).claim("a:1")
+    assert first.holds()
+    open_store(tmp_path).claim("a:1")
     (tmp_path / "coordinator/2.epoch").unlink()  # as a cached look-up has it
-    assert first.overtaken
+    assert not first.holds()
 
 
 def test_a_claim_that_cannot_be_read_is_not_taken_to_hold(tmp_path):
-    epoch = Epoch(tmp_path, "a:1")
+    lease = open_store(tmp_path).claim("a:1")
     shutil.rmtree(tmp_path / "coordinator")
     with pytest.raises(FileNotFoundError):
-        assert epoch.overtaken
-    Epoch(tmp_path, "another job:1")
-    assert epoch.overtaken
+        assert not lease.holds()
+    open_store(tmp_path).claim("another job:1")
+    assert not lease.holds()
 
 
 def test_a_directory_of_the_first_release_is_taken_over(tmp_path):
     (tmp_path / "coordinator").mkdir()
     (tmp_path / "coordinator/3.epoch").write_text("a:1")
     (tmp_path / "coordinator/3.json").write_text('{"protocol":{"leader":7},"ended":false}')
-    assert files.address(tmp_path) == "a:1"
-    epoch = Epoch(tmp_path, "b:1")
-    assert (epoch.number, epoch.inherited) == (4, Record(ProtocolRecord(leader=7)))
+    assert open_store(tmp_path).address() == "a:1"
+    lease = open_store(tmp_path).claim("b:1")
+    assert (lease.epoch, lease.inherited) == (4, Record(ProtocolRecord(leader=7)))
 
 
 @pytest.mark.parametrize("skew", [-3600, 3600])
 def test_liveness_does_not_depend_on_clocks_that_agree(tmp_path, monkeypatch, skew):
-    epoch, now = Epoch(tmp_path, "a:1"), time.time()
+    lease, now = open_store(tmp_path).claim("a:1"), time.time()
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: now + skew)
         patch.setattr(files, "LIVE_SECONDS", 600)
-        assert files.is_live(tmp_path)
+        assert is_live(tmp_path)
 
     def touch(_):  # by a coordinator whose own clock goes into the file's time
         os.utime(tmp_path / "coordinator/1.epoch", (0, time.time() + skew))
@@ -78,11 +78,11 @@ def test_liveness_does_not_depend_on_clocks_that_agree(tmp_path, monkeypatch, sk
     touch(None)
     with monkeypatch.context() as patch:
         patch.setattr(time, "sleep", touch)
-        assert files.is_live(tmp_path)
+        assert is_live(tmp_path)
     monkeypatch.setattr(files, "WATCH_SECONDS", 0.1)
-    assert not files.is_live(tmp_path)
-    epoch.release()
-    assert not files.is_live(tmp_path)
+    assert not is_live(tmp_path)
+    lease.release()
+    assert not is_live(tmp_path)
 
 
 @contextlib.contextmanager
@@ -116,6 +116,10 @@ def test_when_too_many_events_wait_commits_go_first_and_the_log_says_so(tmp_path
     *commits, ended, note = events.read(tmp_path)
     assert ended == events.RunEnded(0)
     assert note.text.startswith(f"{10 - len(commits)} events were lost")
+
+
+def stored_in(run_dir):
+    return open_store(run_dir).last().supervisor
 
 
 class Coordinator:
@@ -160,8 +164,7 @@ class Coordinator:
 
 
 @pytest.fixture
-def coordinator(tmp_path, monkeypatch):
-    monkeypatch.setattr(stand_in, "AFTER", 0.0)
+def coordinator(tmp_path):
     (tmp_path / "run").mkdir()
     with contextlib.ExitStack() as stack:
         yield Coordinator(tmp_path / "run", stack)
@@ -190,9 +193,7 @@ def test_nothing_is_ordered_until_it_is_stored_and_nobody_is_left_without_an_ans
 
     back.set()
     coordinator.orders()
-    assert msgspec.msgpack.decode(
-        files.last_supervisor(tmp_path / "run"), type=SupervisorRecord
-    ).lives
+    assert msgspec.msgpack.decode(stored_in(tmp_path / "run"), type=SupervisorRecord).lives
     coordinator.end()
     assert "meanwhile" in [getattr(event, "text", "") for event in events.read(tmp_path / "run")]
 
@@ -200,9 +201,9 @@ def test_nothing_is_ordered_until_it_is_stored_and_nobody_is_left_without_an_ans
 def test_a_deleted_directory_comes_back_with_its_record_and_all_its_events(coordinator, tmp_path):
     run_dir = tmp_path / "run"
     coordinator.orders()
-    before, stored = list(events.read(run_dir)), files.last_supervisor(run_dir)
+    before, stored = list(events.read(run_dir)), stored_in(run_dir)
     shutil.rmtree(run_dir)
-    until(lambda: files.last_supervisor(run_dir) == stored and coordinator.orders())
+    until(lambda: stored_in(run_dir) == stored and coordinator.orders())
     coordinator.end()
     after = list(events.read(run_dir))
     assert (after[: len(before)], coordinator.codes) == (before, [0])
