@@ -1,11 +1,20 @@
 """Durations, counts, slots and workers' text, as people read them."""
 
+import re
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """The text on one line, with whatever a terminal would obey spelled out, as in ``\\x1b``."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same for a traceback or a log: it keeps its lines, tabs and wide spaces."""
+    return _CONTROLS.sub(lambda found: printable(found[0]), text)
 
 
 def shortened(text: str, most: int) -> str:

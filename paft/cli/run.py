@@ -71,8 +71,7 @@ def run(
     from paft.goodput.views import metrics
     from paft.goodput.views.lines import describe
     from paft.launch.launcher import launch
-    from paft.launch.options import LaunchError, Options
-    from paft.launch.torchrun import Torchrun
+    from paft.launch.options import LaunchError, Options, Torchrun
     from paft.system.threads import ThreadError
 
     if address and coordinator:

@@ -19,9 +19,10 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     host: str  # the launcher's name: ranks with one name share their memory_dir
     address: str  # the IP address on which to listen for peers
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
-    progress: int  # the descriptor of a file in memory, which holds its ``WorkerProgress``
-    channel: int  # a SOCK_SEQPACKET descriptor to the launcher: one JSON message a packet
     failpoints: tuple[Failpoint, ...] = ()
+    # Descriptors, whose numbers only the forked process knows.
+    progress: int = -1  # a file in memory, which holds its ``WorkerProgress``
+    channel: int = -1  # SOCK_SEQPACKET to the launcher: one JSON message a packet
 
 
 class WorkerProgress(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from paft.control.store.files import RunFolder
 from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
 from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
-from paft.launch.output.terminal import Terminal
+from paft.launch.output import Terminal
 from paft.launch.workers import process_tree
 from paft.system.shortage import summary
 
@@ -65,13 +65,8 @@ class CoordinatorProcess:
         self._started = now
         arguments = os.getpid(), self.address, run_dir, held or "", epoch
         try:
-            self._process = subprocess.Popen(
-                [*process_tree.python("paft.launch.coordinator"), *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output[0],
-                stderr=self._output[1],
-                pass_fds=[held] if held else [],
-                start_new_session=True,
+            self._process = process_tree.spawn(
+                "paft.launch.coordinator", arguments, self._output, [held] if held else []
             )
         except OSError as error:
             self._backoff.failed(summary(error), now)

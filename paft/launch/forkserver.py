@@ -22,24 +22,9 @@ from typing import NoReturn
 
 import msgspec
 
-from paft.fleet.worker import SPEC_VARIABLE, WorkerSpec
-from paft.launch.workers import entry, process_tree
-from paft.launch.workers.forking import (
-    MOST_DESCRIPTORS,
-    PACKET_BYTES,
-    Complaint,
-    Delayed,
-    Fork,
-    Forked,
-    FromServer,
-    HealthCheck,
-    Paused,
-    Ping,
-    Reaped,
-    Serving,
-    Signal,
-    ToServer,
-)
+from paft.fleet.worker import SPEC_VARIABLE
+from paft.launch.workers import entry, forking, process_tree
+from paft.launch.workers.process_tree import close_all
 from paft.system import spawning
 from paft.system.imports import Imports
 from paft.system.shortage import summary
@@ -65,7 +50,7 @@ class Forker:
     def __init__(self, launcher: socket.socket, argv: list[str], imports: Imports) -> None:
         self._launcher = launcher
         self._argv, self._imports = argv, imports
-        self._unforked: deque[tuple[Fork, list[int]]] = deque()
+        self._unforked: deque[tuple[forking.Fork, list[int]]] = deque()
         self._delayed = False
         self._keys: dict[int, int] = {}  # by pid
         self._bell, self._clapper = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -74,8 +59,8 @@ class Forker:
         """Returns, or raises ``ConnectionError``, when the launcher is gone."""
         signal.set_wakeup_fd(self._clapper, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        requests: msgspec.msgpack.Decoder[ToServer] = msgspec.msgpack.Decoder(ToServer)
-        self._tell(Serving())
+        requests = msgspec.msgpack.Decoder(forking.ToServer)
+        self._tell(forking.Ping())
         while True:
             pause = _FORK_PAUSE if self._unforked else None
             ready, _, _ = select.select([self._bell, self._launcher.fileno()], [], [], pause)
@@ -84,31 +69,31 @@ class Forker:
                 self._reap()
             if self._launcher.fileno() in ready:
                 packet, descriptors, _, _ = socket.recv_fds(
-                    self._launcher, PACKET_BYTES, MOST_DESCRIPTORS
+                    self._launcher, forking.PACKET_BYTES, forking.MOST_DESCRIPTORS
                 )
                 if not packet:
                     return
                 request = requests.decode(packet)
-                if isinstance(request, Signal):
+                if isinstance(request, forking.Signal):
                     self._signal(request)
-                elif isinstance(request, Ping):
-                    self._tell(Serving())
+                elif isinstance(request, forking.Ping):
+                    self._tell(request)
                 else:
                     self._unforked.append((request, descriptors))
             while self._unforked and self._fork(*self._unforked[0]):
-                _close(self._unforked.popleft()[1])
+                close_all(self._unforked.popleft()[1])
 
-    def _tell(self, reply: FromServer) -> None:
+    def _tell(self, reply: forking.FromServer) -> None:
         self._launcher.send(msgspec.msgpack.encode(reply))
 
-    def _signal(self, request: Signal) -> None:
+    def _signal(self, request: forking.Signal) -> None:
         for pid, key in self._keys.items():
             if key == request.key:
                 os.kill(pid, request.number)
         for unforked in [each for each in self._unforked if each[0].key == request.key]:
             self._unforked.remove(unforked)
-            _close(unforked[1])
-            self._tell(Reaped(request.key, -request.number))
+            close_all(unforked[1])
+            self._tell(forking.Reaped(request.key, -request.number))
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -119,20 +104,20 @@ class Forker:
                 if pid not in self._keys:
                     continue  # an adopted orphan
                 if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                    self._tell(Paused(self._keys[pid], os.WIFSTOPPED(status)))
+                    self._tell(forking.Paused(self._keys[pid], os.WIFSTOPPED(status)))
                 else:
-                    process_tree.signal_group(
-                        pid, signal.SIGKILL
-                    )  # its loader workers and its writer
-                    self._tell(Reaped(self._keys.pop(pid), os.waitstatus_to_exitcode(status)))
+                    process_tree.signal_group(pid, signal.SIGKILL)  # its loaders and its writer
+                    self._tell(
+                        forking.Reaped(self._keys.pop(pid), os.waitstatus_to_exitcode(status))
+                    )
 
-    def _fork(self, request: Fork, descriptors: list[int]) -> bool:
+    def _fork(self, request: forking.Fork, descriptors: list[int]) -> bool:
         server = os.getpid()
         try:
             pid = os.fork()
         except OSError as error:  # this process's death would take every worker with it
             if not self._delayed:
-                self._tell(Delayed(error.strerror or summary(error)))
+                self._tell(forking.Delayed(error.strerror or summary(error)))
             self._delayed = True
             return False
         if not pid:
@@ -144,10 +129,10 @@ class Forker:
             finally:
                 entry.leave(1)
         self._keys[pid], self._delayed = request.key, False
-        self._tell(Forked(request.key, pid))
+        self._tell(forking.Forked(request.key, pid))
         return True
 
-    def _become(self, request: Fork, descriptors: list[int]) -> NoReturn:
+    def _become(self, request: forking.Fork, descriptors: list[int]) -> NoReturn:
         import numpy
         import torch
 
@@ -160,12 +145,12 @@ class Forker:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         self._launcher.close()
-        stdout, stderr, *rest = descriptors
-        os.dup2(stdout, 1)
-        os.dup2(stderr, 2)
-        _close([stdout, stderr, self._bell, self._clapper])
+        output, rest = descriptors[:2], descriptors[2:]
+        os.dup2(output[0], 1)
+        os.dup2(output[-1], 2)
+        close_all([*output, self._bell, self._clapper])
         for _, others in list(self._unforked)[1:]:
-            _close(others)
+            close_all(others)
         for descriptor in rest:
             os.set_inheritable(descriptor, False)
         os.environ.update(request.environment)
@@ -173,33 +158,26 @@ class Forker:
         torch.default_generator.seed()
 
         task = request.task
-        if isinstance(task, HealthCheck):
+        if isinstance(task, forking.HealthCheck):
             health.check(task.command)
         channel, progress, stacks, *listener = rest
-        spec = msgspec.structs.replace(
-            msgspec.json.decode(task.spec, type=WorkerSpec), channel=channel, progress=progress
-        )
+        spec = msgspec.structs.replace(task.spec, channel=channel, progress=progress)
         os.environ[SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
         rendezvous.arrange(task.store_file, listener[0] if listener else None)
         entry.run_script(self._argv, self._imports, channel, stacks)
 
 
-def _close(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
-
-
-def _import(modules: Sequence[str], verb: str) -> Complaint | None:
+def _import(modules: Sequence[str], verb: str) -> forking.Complaint | None:
     for module in modules:
         try:
             importlib.import_module(module)
         except Exception as error:
             text = f"cannot {verb} {module!r}: {summary(error)}"[:900]
-            return Complaint(text.encode(errors="backslashreplace").decode())
+            return forking.Complaint(text.encode(errors="backslashreplace").decode())
     return None
 
 
-def _warm_up(preload: list[str], argv: list[str], imports: Imports) -> Complaint | None:
+def _warm_up(preload: list[str], argv: list[str], imports: Imports) -> forking.Complaint | None:
     gc.disable()
     if complaint := _import(_WARM, "import"):
         return complaint
@@ -227,10 +205,7 @@ def main() -> None:
     process_tree.adopt_orphans()
     process_tree.wake_with_death_of_parent()
     launcher = socket.socket(fileno=int(descriptor))
-    for inherited in (
-        descriptor,
-        sources,
-    ):  # or a preloaded module's child would hide this one's death
+    for inherited in descriptor, sources:  # or a preloaded module's child would hide this death
         os.set_inheritable(int(inherited), False)
     imports = Imports(Sources(int(sources)))
     complaint = _warm_up(preload.split(",") if preload else [], argv, imports)

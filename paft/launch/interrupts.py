@@ -18,13 +18,6 @@ INTERRUPTED = 130
 _HURRY = 2.0  # seconds for output to be taken, once the launcher has been told to go
 
 
-class LeaveError(Exception):
-    """A signal came before the launcher had started anything."""
-
-    def __init__(self, code: int) -> None:
-        self.code = code
-
-
 class Interrupts:
     """``longest`` bounds its waits when no signal comes."""
 
@@ -61,8 +54,8 @@ class Interrupts:
                 if not said:
                     say(f"{error}; waiting")
                 said = True
-            if self._signalled:
-                raise LeaveError(INTERRUPTED if self.interrupted else PREEMPTED)
+            if self._signalled:  # nothing has been started yet
+                raise SystemExit(INTERRUPTED if self.interrupted else PREEMPTED)
             time.sleep(TICK)
 
     def patience(self, *, hurried: bool) -> Callable[[], bool]:

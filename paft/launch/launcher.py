@@ -32,11 +32,10 @@ from paft.launch.coordinator import CoordinatorProcess
 from paft.launch.host.checks import Checks
 from paft.launch.host.machine import Machine
 from paft.launch.host.probes import Prober
-from paft.launch.interrupts import INTERRUPTED, Interrupts, LeaveError
+from paft.launch.interrupts import INTERRUPTED, Interrupts
 from paft.launch.loop import Loop
 from paft.launch.options import LaunchError, Options
-from paft.launch.output.logs import Logs
-from paft.launch.output.terminal import Terminal
+from paft.launch.output import Logs, Terminal
 from paft.launch.workers import process_tree
 from paft.launch.workers.group import WorkerGroup
 from paft.launch.workers.processes import Processes
@@ -56,14 +55,11 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
     ``companion`` is entered with the run directory, and lasts as long as the run.
     """
     options.check()
-    try:
-        with contextlib.ExitStack() as stack:
-            launcher = _Launcher(options, describe, stack)
-            if companion and launcher.run_dir:
-                stack.enter_context(companion(launcher.run_dir.name))
-            return launcher.run()
-    except LeaveError as leave:
-        return leave.code
+    with contextlib.ExitStack() as stack:
+        launcher = _Launcher(options, describe, stack)
+        if companion and launcher.run_dir:
+            stack.enter_context(companion(launcher.run_dir.name))
+        return launcher.run()
 
 
 class _Launcher:

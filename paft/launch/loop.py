@@ -15,11 +15,11 @@ class Loop(Clock):
     def __init__(self) -> None:
         super().__init__()
         self._epoll = select.epoll()
-        self._handlers: dict[int, Callable[[], None]] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
 
-    def watch(self, descriptor: int, handler: Callable[[], None], write: bool = False) -> None:
+    def watch(self, descriptor: int, handler: Callable[[], object], write: bool = False) -> None:
         """The handler may also be called when there is nothing for it to do."""
         self._epoll.register(descriptor, select.EPOLLOUT if write else select.EPOLLIN)
         self._handlers[descriptor] = handler

@@ -1,6 +1,7 @@
 """What one launcher is to do, and whether it can."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,3 +82,25 @@ class Options:
         except ValueError as error:
             return str(error)
         return None
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    """This launcher's place among torchrun's children, by their variables."""
+
+    hosts: int
+    host: int
+    neighbour: int
+    address: str
+
+    @classmethod
+    def detect(cls, environment: Mapping[str, str]) -> "Torchrun | None":
+        if "TORCHELASTIC_RUN_ID" not in environment:
+            return None
+        hosts = int(environment["WORLD_SIZE"])
+        one_machine = int(environment["LOCAL_WORLD_SIZE"]) == hosts
+        # torchrun holds its own port, and another job may hold the next. The kernel never hands
+        # these out by itself.
+        port = 20_000 + int(environment["MASTER_PORT"]) % 9000
+        address = f"{'127.0.0.1' if one_machine else environment['MASTER_ADDR']}:{port}"
+        return cls(hosts, int(environment["RANK"]), int(environment["LOCAL_RANK"]), address)

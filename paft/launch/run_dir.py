@@ -14,14 +14,14 @@ from paft.control.store.interface import Store
 from paft.fleet.messages import ExitStatus
 from paft.fleet.records import SupervisorRecord
 from paft.launch.options import LaunchError, Options, refusal
-from paft.launch.output import logs
+from paft.launch.output import LOG_FOLDER
 
 DEFAULT_PARENT = Path("paft-runs")
 
 
 def create(run_dir: Path) -> Path:
     try:
-        (run_dir / logs.FOLDER).mkdir(parents=True, exist_ok=True)
+        (run_dir / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _unwritable(run_dir, error) from None
     return run_dir.absolute()

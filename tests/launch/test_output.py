@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from paft import events
-from paft.launch.output import spool
+from paft.launch import output
 from tests.launch.launches import PAFT, PATIENCE, scratch_of, until
 
 RUN = [*PAFT, "run", "--run-dir", "run"]
@@ -36,7 +36,7 @@ def test_a_signal_ends_the_wait_for_a_reader(folder, number):
 
 
 def test_output_that_nobody_takes_is_bounded_and_a_failed_write_stops_no_other(monkeypatch):
-    monkeypatch.setattr(spool, "MOST_WAITING", 2500)
+    monkeypatch.setattr(output, "MOST_WAITING", 2500)
     reading, written = threading.Event(), []
 
     def write(where, data):
@@ -45,12 +45,12 @@ def test_output_that_nobody_takes_is_bounded_and_a_failed_write_stops_no_other(m
             raise MemoryError
         written.append(data)
 
-    output = spool.Spool("test", write)
+    spool = output.Spool("test", write)
     for where in "broken", *["out"] * 5:
-        output.put(where, b"x" * 1000)
+        spool.put(where, b"x" * 1000)
     reading.set()
     until(lambda: len(written) == 2)
-    output.put("out", b"next")
-    output.close(lambda: True)
+    spool.put("out", b"next")
+    spool.close(lambda: True)
     assert written[2].startswith(b"\npaft: 3000 bytes were dropped")
     assert written[2].endswith(b"next")

@@ -8,7 +8,7 @@ from paft.fleet.messages import Check
 from paft.launch.backoff import ending
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
-from paft.launch.output.logs import Logs
+from paft.launch.output import Logs
 from paft.launch.workers.forking import HealthCheck
 from paft.launch.workers.processes import FROZEN_AFTER, Process, Processes
 
@@ -50,13 +50,10 @@ class Checks:
     def _start(self, check: Check, logs: Logs) -> None:
         with ExitStack() as undo:
             # In memory, or a full disk would fail any check that prints.
-            descriptors = [os.memfd_create("paft-check")]
-            undo.callback(os.close, descriptors[0])
-            for _ in "stdout", "stderr":
-                descriptors.append(os.dup(descriptors[0]))
-                undo.callback(os.close, descriptors[-1])
+            output = os.memfd_create("paft-check")
+            undo.callback(os.close, output)
+            stream = os.dup(output)
             undo.pop_all()
-        output, *streams = descriptors
 
         def on_end(code: int) -> None:
             said = os.pread(output, _MOST_OUTPUT, max(0, os.fstat(output).st_size - _MOST_OUTPUT))
@@ -67,7 +64,7 @@ class Checks:
 
         variables = self._machine.slot_variables(check.slot, [check.device])
         self._running[check.id] = self._processes.fork(
-            HealthCheck(self._command), variables, streams, on_end
+            HealthCheck(self._command), variables, [stream], on_end
         )
 
     def _finish(self, check: Check, flaw: str) -> None:

@@ -11,8 +11,7 @@ from paft.fleet.worker import WorkerSpec
 from paft.launch.host.machine import Machine, reserve_port
 from paft.launch.loop import Loop
 from paft.launch.options import Options
-from paft.launch.output.logs import Logs
-from paft.launch.output.terminal import Terminal
+from paft.launch.output import Logs, Terminal
 from paft.launch.workers.processes import Processes
 from paft.launch.workers.worker import Worker
 
@@ -116,18 +115,14 @@ class WorkerGroup:
             host=machine.name,
             address=machine.address,
             memory_dir=str(machine.memory),
-            progress=-1,  # only the forked process knows the numbers of its descriptors
-            channel=-1,
             failpoints=assigned.failpoints,
         )
+        return Worker(spec, logs, self._loop, self._terminal, self._notice)
 
-        def on_change() -> None:
-            self.changed = True
-            if worker.exited:
-                self._dead[worker] = None
-
-        worker = Worker(spec, logs, self._loop, self._terminal, on_change)
-        return worker
+    def _notice(self, worker: Worker) -> None:
+        self.changed = True
+        if worker.exited:
+            self._dead[worker] = None
 
     def _discard(self, part: _LocalRanks) -> None:
         for worker in part.workers:

@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import time
+from collections.abc import Iterable, Sequence
 
 import psutil
 
@@ -14,9 +16,28 @@ _PR_SET_CHILD_SUBREAPER = 36
 _LIBC = ctypes.CDLL(None)
 
 
-def python(module: str) -> list[str]:
-    """Runs a module of paft, which no file in the user's folder can shadow."""
-    return [sys.executable, "-P", "-m", module]
+def spawn(
+    module: str,
+    arguments: Iterable[object],
+    output: Sequence[int | None],
+    descriptors: Sequence[int],
+    environment: dict[str, str] | None = None,
+) -> subprocess.Popen[bytes]:
+    """Run a module of paft in a session of its own. No file in the user's folder can shadow it."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=output[0],
+        stderr=output[1],
+        pass_fds=descriptors,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+def close_all(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def die_with(parent: int) -> None:

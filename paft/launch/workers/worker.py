@@ -23,10 +23,10 @@ from paft.fleet.worker import (
 )
 from paft.launch.backoff import ending
 from paft.launch.loop import Loop
-from paft.launch.output.logs import Logs
-from paft.launch.output.terminal import STDERR, STDOUT, Terminal
+from paft.launch.output import STDERR, STDOUT, Logs, Terminal
 from paft.launch.workers.entry import STACK_SIGNAL
 from paft.launch.workers.forking import PACKET_BYTES, Script
+from paft.launch.workers.process_tree import close_all
 from paft.launch.workers.processes import FROZEN_AFTER, Processes
 
 _STACK_WAIT = 2.0
@@ -45,7 +45,7 @@ class Worker:
         logs: Logs,
         loop: Loop,
         terminal: Terminal,
-        on_change: Callable[[], None],
+        on_change: Callable[["Worker"], None],
     ) -> None:
         self.spec = spec
         self.exited: Exited | None = None
@@ -82,7 +82,7 @@ class Worker:
             streams.append(writing)
         self._channel.setblocking(False)
         for near in (self._channel.fileno(), *self._pipes.values()):
-            self._loop.watch(near, self._listen)
+            self._loop.watch(near, self._read)
         # Not in /dev/shm, which may be full.
         self._progress = held(os.memfd_create("paft-progress"))
         self._stacks = held(os.memfd_create("paft-stacks"))
@@ -94,7 +94,7 @@ class Worker:
     ) -> None:
         self._processes = processes
         self._log(b"")
-        task = Script(msgspec.json.encode(self.spec), store_file)
+        task = Script(self.spec, store_file)
         self.process = processes.fork(task, environment, self._far, self._ended)
 
     def state(self) -> Running:
@@ -139,9 +139,6 @@ class Worker:
     def _kill(self) -> None:
         self.saving_stack = False
         self._processes.signal(self.process, signal.SIGKILL)
-
-    def _listen(self) -> None:
-        self._read()
 
     def _read(self) -> bool:
         # Output is read first: a change of leadership that came before it has then arrived too.
@@ -190,7 +187,7 @@ class Worker:
                     self.has_imported = True
                 case Raised() as raised:
                     self._raised = raised
-            self._on_change()
+            self._on_change(self)
 
     def _log(self, data: bytes) -> None:
         self._logs.append(f"{self._name}.log", data)
@@ -204,9 +201,8 @@ class Worker:
         self.exited, self.saving_stack = self._explain(code), False
         if stacks := _contents(self._stacks):
             self._logs.replace(f"{self._name}.stack", stacks)
-        os.close(self._stacks)
-        os.close(self._progress)
-        self._on_change()
+        close_all([self._stacks, self._progress])
+        self._on_change(self)
 
     def _explain(self, code: int) -> Exited:
         last_words = self._last_words.decode(errors="replace")
@@ -229,10 +225,9 @@ class Worker:
 
     def _cause(self, kind: CauseKind, text: str, trace: str = "", unnoticed: float = 0.0) -> Cause:
         cause = Cause(kind, text, self.spec.rank, traceback=trace, unnoticed=unnoticed)
+        line = _contents(self._progress).partition(b"\n")[0]
         try:
-            progress = msgspec.json.decode(
-                _contents(self._progress).partition(b"\n")[0], type=WorkerProgress
-            )
+            progress = msgspec.json.decode(line, type=WorkerProgress)
         except msgspec.DecodeError:
             return cause
         return msgspec.structs.replace(cause, **msgspec.structs.asdict(progress))

@@ -11,8 +11,7 @@ from paft.launch.host import health
 from paft.launch.host.machine import Machine, reserve_port
 from paft.launch.host.probes import Prober
 from paft.launch.loop import Loop
-from paft.launch.options import Options
-from paft.launch.torchrun import Torchrun
+from paft.launch.options import Options, Torchrun
 
 OPTIONS = Options(
     LaunchSettings(Layout.from_flags(replicas=1, replica_size=2, spares=2)), ("a.py",)

@@ -1,0 +1,133 @@
+"""The launcher's terminal and its workers' logs. A slow reader or a failing disk costs only them.
+
+Both are written on threads, so that neither can silence the launcher.
+"""
+
+import errno
+import os
+import queue
+import select
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from paft.control.store.files import MISSING_FOR, RunFolder
+from paft.launch.loop import Loop
+from paft.system import threads
+from paft.text import printable_lines
+
+K = TypeVar("K", bound=Hashable)
+
+STDOUT, STDERR = 1, 2
+LOG_FOLDER = "workers"  # in the run directory
+MOST_WAITING = 64 << 20  # bytes; past that, output is dropped
+_OVERHEAD = 200  # bytes that a waiting write takes beside its data
+
+
+class Spool(Generic[K]):
+    """``write`` gets each destination and its data in order. What it fails to write is lost."""
+
+    def __init__(self, name: str, write: Callable[[K, bytes], None]) -> None:
+        self._write = write
+        self._writes: queue.SimpleQueue[tuple[K, bytes] | None] = queue.SimpleQueue()
+        self._queued = self._written = 0  # each is changed by one thread
+        self._dropped: Counter[K] = Counter()
+        self._thread = threads.start(name, self._write_all)
+
+    def put(self, where: K, data: bytes) -> None:
+        if self._queued - self._written > MOST_WAITING:
+            self._dropped[where] += len(data)
+            return
+        if dropped := self._dropped.pop(where, 0):
+            data = b"\npaft: %d bytes were dropped here, as nothing took them\n%s" % (dropped, data)
+        self._queued += len(data) + _OVERHEAD
+        self._writes.put((where, data))
+
+    def close(self, patient: Callable[[], bool]) -> None:
+        """Wait until all is written, for as long as ``patient()``."""
+        self._writes.put(None)
+        while self._thread.is_alive() and patient():
+            self._thread.join(0.05)
+
+    def _write_all(self) -> None:
+        while write := self._writes.get():
+            with suppress(BaseException):  # the job does not depend on its output
+                self._write(*write)
+            self._written += len(write[1]) + _OVERHEAD
+
+
+class Logs(Spool[tuple[str, str]]):
+    def __init__(self, run_dir: RunFolder) -> None:
+        self._run_dir = run_dir
+        self._gone = False  # and could not be made again
+        super().__init__("paft-logs", self._write_file)
+
+    def append(self, name: str, data: bytes) -> None:
+        self.put((name, "ab"), data)
+
+    def replace(self, name: str, data: bytes) -> None:
+        self.put((name, "wb"), data)
+
+    def _write_file(self, where: tuple[str, str], data: bytes) -> None:
+        name, mode = where
+        path = self._run_dir.path / LOG_FOLDER / name
+        try:
+            file = path.open(mode)
+        except OSError as error:
+            if error.errno == errno.ENOENT and not self._gone:
+                time.sleep(MISSING_FOR)
+            self._gone = True
+            self._run_dir.make(LOG_FOLDER)
+            file = path.open(mode)
+        self._gone = False
+        with file:
+            file.write(data)
+
+
+class Terminal:
+    def __init__(self, loop: Loop) -> None:
+        self._spool: Spool[int] = Spool("paft-terminal", _write)
+        self._recent_errors = b""
+        self._loop = loop
+        # The fork server and the coordinator write here, so no reader can block or break them.
+        self._pipes = {stream: os.pipe() for stream in (STDOUT, STDERR)}
+        self.inlets = self._pipes[STDOUT][1], self._pipes[STDERR][1]
+        for reading, _ in self._pipes.values():
+            os.set_blocking(reading, False)
+            loop.watch(reading, self._relay)
+
+    def pass_through(self, stream: int, data: bytes) -> None:
+        if stream == STDERR:
+            self._recent_errors = (self._recent_errors + data)[-65536:]
+        self._spool.put(stream, data)
+
+    def say(self, line: str) -> None:
+        self.pass_through(STDERR, printable_lines(f"paft: {line}\n").encode())
+
+    def show_once(self, text: str) -> None:
+        """Show a worker's last words, unless they came through as the leader's."""
+        if text.strip().encode(errors="backslashreplace") not in self._recent_errors:
+            self.pass_through(STDERR, printable_lines(f"{text.strip()}\n").encode())
+
+    def close(self, patient: Callable[[], bool]) -> None:
+        self._relay()
+        for reading, writing in self._pipes.values():
+            self._loop.forget(reading)
+            os.close(reading)
+            os.close(writing)
+        self._spool.close(patient)
+
+    def _relay(self) -> None:
+        for stream, (reading, _) in self._pipes.items():
+            with suppress(BlockingIOError):
+                self.pass_through(stream, os.read(reading, 1 << 16))
+
+
+def _write(stream: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(stream, data) :]
+        except BlockingIOError:
+            select.select([], [stream], [])

@@ -1,1 +1,0 @@
-"""The launcher's terminal and its workers' logs."""
