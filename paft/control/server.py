@@ -1,7 +1,7 @@
-"""Connects the commit protocol to its members' sockets."""
+"""Answers all that members send: statuses for the protocol, notices, and their rendezvous."""
 
 import secrets
-from collections import deque
+from collections import defaultdict, deque
 
 import msgspec
 import zmq
@@ -9,7 +9,7 @@ import zmq
 from paft import events
 from paft.control import sockets, wire
 from paft.control.clock import TICK, Clock
-from paft.control.rendezvous import RendezvousServer
+from paft.control.wire import Entries, Fetch, GroupId, Post
 from paft.protocol.coordinator import Coordinator
 from paft.protocol.messages import Status
 from paft.protocol.recovery import ProtocolRecord
@@ -102,3 +102,32 @@ class CheckpointEvents:
         self._told.clear()
         seconds, nbytes = max(p.seconds for p in parts), sum(p.nbytes for p in parts)
         return [events.Saving("durable", event.step, event.text, seconds, nbytes)]
+
+
+class RendezvousServer:
+    """Where the newest generation's groups connect. Replies come in batches, to scale."""
+
+    def __init__(self) -> None:
+        self._group: GroupId = (0, 0)
+        self._entries: dict[int, dict[str, bytes]] = defaultdict(dict)
+        self._waiting: dict[tuple[int, str], dict[bytes, Fetch]] = defaultdict(dict)
+
+    def handle(self, sender: bytes, message: Post | Fetch) -> list[tuple[bytes, Entries]]:
+        if message.group < self._group:
+            return []
+        if message.group > self._group:
+            self._group = message.group
+            self._entries.clear()
+            self._waiting.clear()
+        entries, place = self._entries[message.rank], (message.rank, message.key)
+        if isinstance(message, Post):
+            entries.setdefault(message.key, message.value)
+        else:
+            self._waiting[place][sender] = message
+        if message.key not in entries:
+            return []
+        known = list(entries.items())
+        return [
+            (asker, Entries(fetch.group, fetch.rank, known[fetch.have :]))
+            for asker, fetch in self._waiting.pop(place, {}).items()
+        ]

@@ -51,7 +51,7 @@ class WorkerFaults:
 class LauncherFaults:
     def __init__(self, memory: Path, later: Callable[[float, Callable[[], None]], None]) -> None:
         self._memory, self._later = memory, later
-        self._hidden: set[Path] = set()
+        self._hidden: dict[Path, Path] = {}  # where each folder is meanwhile
 
     def inject(self, fault: Fault, pids: list[int]) -> None:
         """``pids`` are the victims'. Raises ``OSError`` if there is nothing to break."""
@@ -82,16 +82,14 @@ class LauncherFaults:
 
     def _hide(self, folder: Path, seconds: float) -> None:
         if folder not in self._hidden:
-            folder.rename(_hiding_place(folder))
-            self._hidden.add(folder)
+            self._hidden[folder] = folder.rename(folder.with_name(f"{folder.name}.away"))
             self._later(seconds, lambda: self._reveal(folder))
             # A file in its place, or the writer would just make the folder again.
             shutil.rmtree(folder, ignore_errors=True)
             folder.touch()
 
     def _reveal(self, folder: Path) -> None:
-        self._hidden.remove(folder)
-        hidden = _hiding_place(folder)
+        hidden = self._hidden.pop(folder)
         folder.unlink(missing_ok=True)
         try:
             hidden.rename(folder)
@@ -125,10 +123,6 @@ def _flip(weight: "Tensor") -> None:
     from paft.collectives.packing import local
 
     local(weight).as_strided((1,), (1,)).view(torch.uint8)[-1] ^= 1
-
-
-def _hiding_place(folder: Path) -> Path:
-    return folder.with_name(f"{folder.name}.away")
 
 
 def _damage(folder: Path) -> None:

@@ -6,7 +6,8 @@ A new kind is a row in ``KINDS`` and a case in ``effects.py``.
 import math
 import re
 from collections.abc import Callable
-from typing import Literal, get_args
+from contextlib import suppress
+from typing import Annotated, Literal, get_args
 
 import msgspec
 
@@ -74,59 +75,14 @@ KINDS = {
 }
 
 
-class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What to break, and when.
-
-    *When* is one of ``step``, ``at``, ``every`` and ``rate``; a ``phase`` may go with any of
-    them or stand alone. A victim that is not named is drawn at random from ``seed``.
-    """
-
-    text: str  # as it was typed
-    kind: str  # one of KINDS
-    target: Literal["worker", "coordinator", "writer"] = "worker"
-    replica: int | Literal["all", "leader"] | None = None
-    rank: int | None = None
-    peer: int | None = None  # the replica at the other end of a cut link
-    slot: str | None = None  # "rack/position"
-    host: str | None = None  # "rack/tray"
-    rack: int | None = None
-    step: int | None = None
-    phase: Phase | None = None
-    at: float | None = None  # seconds into the run
-    every: float | None = None  # seconds
-    rate: float | None = None  # mean faults a second, at random times
-    times: int | None = None  # the most faults that ``every`` or ``rate`` makes
-    seed: int = 0
-    duration: float | None = None  # ``for=``, in seconds; None is for good
-    by: float | None = None  # seconds
-    dir: str | None = None
-
-    @property
-    def place(self) -> str | None:
-        return self.slot or self.host or (None if self.rack is None else str(self.rack))
-
-    @property
-    def needs_victim(self) -> bool:
-        aimed = KINDS[self.kind].actor not in ("first launcher", "every launcher")
-        return aimed and self.target == "worker" and not self.place
-
-    @property
-    def failpoint(self) -> Failpoint | None:
-        """Where it fires. With None it fires by the clock."""
-        kind = KINDS[self.kind]
-        if self.step is None and self.phase is None and kind.actor != "worker":
-            return None
-        return Failpoint(0 if self.phase == "restore" else self.step or 0, self.phase or kind.phase)
-
-
-class FaultError(ValueError):
-    """Text that is not a fault. The message is for the user."""
-
-
 def _count(text: str, least: int = 0) -> int:
     if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
         raise ValueError(f"a whole number from {least} up")
     return int(text)
+
+
+def _positive(text: str) -> int:
+    return _count(text, least=1)
 
 
 def _replica(text: str) -> int | str:
@@ -162,32 +118,65 @@ def _period(text: str) -> float:
 
 
 def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0 < rate < math.inf:
-        raise ValueError("a number of faults a second, above zero")
-    return rate
+    with suppress(ValueError):
+        if 0 < (rate := float(text)) < math.inf:
+            return rate
+    raise ValueError("a number of faults a second, above zero")
 
 
-_VALUES: dict[str, Callable[[str], object]] = {
-    "replica": _replica,
-    "rank": _count,
-    "peer": _count,
-    "slot": _place,
-    "host": _place,
-    "rack": _count,
-    "step": lambda text: _count(text, least=1),
-    "phase": _phase,
-    "at": _seconds,
-    "every": _period,
-    "rate": _rate,
-    "times": lambda text: _count(text, least=1),
-    "seed": _count,
-    "for": _period,
-    "by": _period,
-    "dir": str,
+class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What to break, and when. A field with a reader is a key of the grammar.
+
+    *When* is one of ``step``, ``at``, ``every`` and ``rate``; a ``phase`` may go with any of
+    them or stand alone. A victim that is not named is drawn at random from ``seed``.
+    """
+
+    text: str  # as it was typed
+    kind: str  # one of KINDS
+    target: Literal["worker", "coordinator", "writer"] = "worker"
+    replica: Annotated[int | Literal["all", "leader"] | None, _replica] = None
+    rank: Annotated[int | None, _count] = None
+    peer: Annotated[int | None, _count] = None  # the replica at the other end of a cut link
+    slot: Annotated[str | None, _place] = None  # "rack/position"
+    host: Annotated[str | None, _place] = None  # "rack/tray"
+    rack: Annotated[int | None, _count] = None
+    step: Annotated[int | None, _positive] = None
+    phase: Annotated[Phase | None, _phase] = None
+    at: Annotated[float | None, _seconds] = None  # into the run
+    every: Annotated[float | None, _period] = None
+    rate: Annotated[float | None, _rate] = None  # mean faults a second, at random times
+    times: Annotated[int | None, _positive] = None  # the most that ``every`` or ``rate`` makes
+    seed: Annotated[int, _count] = 0
+    duration: Annotated[float | None, _period] = None  # ``for=``; None is for good
+    by: Annotated[float | None, _period] = None
+    dir: Annotated[str | None, str] = None
+
+    @property
+    def place(self) -> str | None:
+        return self.slot or self.host or (None if self.rack is None else str(self.rack))
+
+    @property
+    def needs_victim(self) -> bool:
+        aimed = KINDS[self.kind].actor not in ("first launcher", "every launcher")
+        return aimed and self.target == "worker" and not self.place
+
+    @property
+    def failpoint(self) -> Failpoint | None:
+        """Where it fires. With None it fires by the clock."""
+        kind = KINDS[self.kind]
+        if self.step is None and self.phase is None and kind.actor != "worker":
+            return None
+        return Failpoint(0 if self.phase == "restore" else self.step or 0, self.phase or kind.phase)
+
+
+class FaultError(ValueError):
+    """Text that is not a fault. The message is for the user."""
+
+
+_READERS: dict[str, Callable[[str], object]] = {
+    "for" if name == "duration" else name: hint.__metadata__[0]
+    for name, hint in Fault.__annotations__.items()
+    if hasattr(hint, "__metadata__")
 }
 _WHEN = ("step", "at", "every", "rate")
 _ALWAYS = (*_WHEN, "phase", "times", "seed")
@@ -229,7 +218,7 @@ def _read(kind: str, rest: str) -> dict[str, object]:
             raise ValueError(f"{key} needs a value, as in {key}=...")
         else:
             try:
-                values[key] = _VALUES[key](value)
+                values[key] = _READERS[key](value)
             except ValueError as error:
                 raise ValueError(f"{key} must be {error}, not {value!r}") from None
     return values

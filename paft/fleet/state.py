@@ -27,7 +27,7 @@ CONGESTION = 5.0  # seconds after a slow transfer was last seen to move, until l
 
 class ClusterState:
     def __init__(self, epoch: int, record: SupervisorRecord, now: float) -> None:
-        self.epoch, self.settings, self.now = epoch, record.settings, now
+        self.settings, self.now = record.settings, now
         self.congested_at = float("-inf")
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=record.fleet)
         self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}

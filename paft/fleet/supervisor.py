@@ -17,7 +17,6 @@ from paft.fleet.messages import (
     Draining,
     Envelope,
     ExitStatus,
-    HostReport,
     Orders,
 )
 from paft.fleet.quarantine import LAGGING, Quarantine
@@ -30,97 +29,61 @@ GATHERING = 2.0  # seconds that the first host waits for the others, so that rep
 
 
 class Supervisor:
-    """It learns the job's settings from the first launcher that reports."""
+    """Asks the rules, and makes the transitions that they decide on.
+
+    Without a stored record it begins at the first launcher's report, which has the job's settings.
+    """
 
     def __init__(self, epoch: int, stored: bytes | None, now: float) -> None:
-        self._epoch, self._ticked, record = epoch, now, SupervisorRecord.decode(stored)
-        self._run = _Run(ClusterState(epoch, record, now)) if record else None
+        self._epoch, self._ticked, self._begun = epoch, now, False
+        self._sequels: list[Effect] = []  # events that wait for a loss to be logged
+        if record := SupervisorRecord.decode(stored):
+            self._begin(record, now)
 
     @property
     def done(self) -> bool:
-        return self._run is not None and self._run.done
+        if not self._begun or not self._state.record.exit_status or self._sequels:
+            return False
+        return all(host.gone or host.silent for host in self._state.hosts.values())
 
     @property
     def relaunched(self) -> bool:
         """Every host has been launched anew, so what is known of the job no longer holds."""
-        return self._run is not None and hosts.is_relaunched(self._run.state)
+        return self._begun and hosts.is_relaunched(self._state)
 
-    def receive(self, sender: str, message: messages.ToSupervisor, now: float) -> list[Effect]:
-        if not (run := self._at(now)):
-            if isinstance(message, Drain):
-                return [Envelope(sender, Draining("no launcher has joined this job yet."))]
-            record = SupervisorRecord(message.settings, (self._epoch - 1) * ID_STRIDE + 1)
-            run = self._run = _Run(ClusterState(self._epoch, record, now))
-            layout = message.settings.layout
-            shape = layout.replicas, layout.replica_size, layout.platform
-            run.state.emit(events.RunStarted(events.LOG_FORMAT, list(message.command), *shape))
-        if isinstance(message, Drain):
-            run.state.emit(Envelope(sender, hosts.drain(run.state, run.quarantine, message)))
-        else:
-            run.hear(sender, message)
-        return run.settle()
-
-    def observe(self, signal: signals.ToSupervisor, now: float) -> list[Effect]:
-        return run.observe(signal) if (run := self._at(now)) else []
-
-    def publish(self, event: events.AnyEvent, now: float) -> list[Effect]:
-        return run.publish(event) if (run := self._at(now)) else []
-
-    def tick(self, now: float) -> list[Effect]:
-        if now - self._ticked < TICK or not (run := self._at(now)):
-            return []
-        self._ticked = now
-        return run.tick()
+    def record(self) -> bytes:
+        return self._state.stored if self._begun else b""
 
     def congested(self, now: float) -> None:
         """Data is crawling between replicas."""
-        if self._run:
-            self._run.state.congested_at = now
+        if self._begun:
+            self._state.congested_at = now
 
-    def record(self) -> bytes:
-        return self._run.state.stored if self._run else b""
+    def receive(self, sender: str, message: messages.ToSupervisor, now: float) -> list[Effect]:
+        if not self._at(now):
+            if isinstance(message, Drain):
+                return [Envelope(sender, Draining("no launcher has joined this job yet."))]
+            self._begin(SupervisorRecord(message.settings, (self._epoch - 1) * ID_STRIDE + 1), now)
+            layout = message.settings.layout
+            shape = layout.replicas, layout.replica_size, layout.platform
+            self._state.emit(events.RunStarted(events.LOG_FORMAT, list(message.command), *shape))
+        state = self._state
+        if isinstance(message, Drain):
+            state.emit(Envelope(sender, hosts.drain(state, self._quarantine, message)))
+        elif refusal := self._admission.admit(sender, message):
+            state.emit(Envelope(sender, Orders(self._epoch, exit_status=ExitStatus(2, refusal))))
+        else:
+            if state.hear(sender, message):
+                self._judge(state.lives_on(message.host))
+                for rule in self._quarantine, self._links, self._injector:
+                    rule.hear(message)
+            return self._settle(asking=(message.host,))
+        return self._settle()
 
-    def _at(self, now: float) -> "_Run | None":
-        if self._run:
-            self._run.state.now = now
-        return self._run
-
-
-class _Run:
-    """Asks the rules, and makes the transitions that they decide on."""
-
-    def __init__(self, state: ClusterState) -> None:
-        self.state = state
-        self._admission, self._links = hosts.Admission(state), Links(state)
-        self.quarantine = Quarantine(state)
-        self._restarts = restarts.Restarts(state, self.quarantine)
-        self._injector = FaultInjector(state, self.quarantine)
-        self._since = self._over_since = state.now
-        self._expected, self._configured = 0, -1  # replicas, and what the protocol was told
-        self._orders: dict[str, Orders] = {}  # the last that each launcher was sent
-        self._asking: set[int] = set()  # hosts that are owed an answer
-        self._sequels: list[Effect] = []
-        self._lost_at: float | None = None
-
-    @property
-    def done(self) -> bool:
-        told = all(host.gone or host.silent for host in self.state.hosts.values())
-        return self.state.record.exit_status is not None and told and not self._sequels
-
-    def hear(self, sender: str, report: HostReport) -> None:
-        state, number = self.state, report.host
-        if refusal := self._admission.admit(sender, report):
-            state.emit(Envelope(sender, Orders(state.epoch, exit_status=ExitStatus(2, refusal))))
-            return
-        self._asking.add(number)
-        if not state.hear(sender, report):
-            return
-        self._judge(state.lives_on(number))
-        for rule in self.quarantine, self._links, self._injector:
-            rule.hear(report)
-
-    def observe(self, signal: signals.ToSupervisor) -> list[Effect]:
-        state = self.state
+    def observe(self, signal: signals.ToSupervisor, now: float) -> list[Effect]:
+        if not self._at(now):
+            return []
+        state = self._state
         match signal:
             case signals.Over() if signal != state.record.over:
                 self._over_since = state.now
@@ -136,23 +99,27 @@ class _Run:
             case signals.Lagging(number) if life := state.lives.get(number):
                 if not life.retiring and not state.record.over and state.start(life.replica):
                     state.retire(life, LAGGING)
-        return self.settle()
+        return self._settle()
 
-    def publish(self, event: events.AnyEvent) -> list[Effect]:
+    def publish(self, event: events.AnyEvent, now: float) -> list[Effect]:
+        if not self._at(now):
+            return []
         self._injector.notice(event)
-        if isinstance(event, events.Began | events.Committed) and not self.state.record.began:
-            self.state.begin()
+        if isinstance(event, events.Began | events.Committed) and not self._state.record.began:
+            self._state.begin()
         if isinstance(event, events.Committed | events.RunEnded | events.Injected):
             return []
         if isinstance(event, events.SlotChanged) and not event.reason:
             return []
-        effects: list[Effect] = [*self.state.announce(event)]
+        effects: list[Effect] = [*self._state.announce(event)]
         if isinstance(event, events.ReplicaLost):
             effects, self._sequels = effects + self._sequels, []
         return effects
 
-    def tick(self) -> list[Effect]:
-        state = self.state
+    def tick(self, now: float) -> list[Effect]:
+        if now - self._ticked < TICK or not self._at(now):
+            return []
+        state, self._ticked = self._state, now
         for host in hosts.fallen_silent(state):
             state.silence(host)
             if not state.record.exit_status:
@@ -162,11 +129,29 @@ class _Run:
             self._links.advance()
             self._injector.advance()
             self._advance()
-        return self.settle()
+        return self._settle()
 
-    def settle(self) -> list[Effect]:
-        """What follows from the last input, and everything that there is to do."""
-        state, settings = self.state, self.state.settings
+    def _begin(self, record: SupervisorRecord, now: float) -> None:
+        state = self._state = ClusterState(self._epoch, record, now)
+        self._admission, self._links = hosts.Admission(state), Links(state)
+        self._quarantine = Quarantine(state)
+        self._restarts = restarts.Restarts(state, self._quarantine)
+        self._injector = FaultInjector(state, self._quarantine)
+        self._since = self._over_since = state.now
+        self._expected, self._configured = 0, -1  # replicas, and what the protocol was told
+        self._orders: dict[str, Orders] = {}  # the last that each launcher was sent
+        self._lost_at: float | None = None
+        self._begun = True
+
+    def _at(self, now: float) -> bool:
+        """Move to this time, if there is a run yet."""
+        if self._begun:
+            self._state.now = now
+        return self._begun
+
+    def _settle(self, asking: tuple[int, ...] = ()) -> list[Effect]:
+        """What follows from the last input, and all there is to do. ``asking`` are owed orders."""
+        state, settings = self._state, self._state.settings
         self._blame()
         if state.changed and not state.record.exit_status:
             self._advance()
@@ -174,38 +159,37 @@ class _Run:
             self._configured = self._expected
             limits = settings.min_replicas, settings.hang_timeout
             state.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
-        checks = self.quarantine.checks()
-        for host in state.hosts if state.seal() else self._asking:
+        checks = self._quarantine.checks()
+        for host in state.hosts if state.seal() else asking:
             sender = state.record.senders[host]
             last = self._orders.get(sender)
             orders = self._orders[sender] = self._orders_for(host, last, checks.get(host, ()))
-            if host in self._asking or orders != last:
+            if host in asking or orders != last:
                 state.emit(Envelope(sender, orders))
-        self._asking.clear()
         return self._in_order(state.take_effects())
 
     def _orders_for(self, host: int, last: Orders | None, checks: tuple[Check, ...]) -> Orders:
         """Its whole desired state."""
-        state, record = self.state, self.state.record
+        state, record = self._state, self._state.record
         actions, lives = record.actions[host], state.lives_on(host)
         if status := record.exit_status:
-            return Orders(state.epoch, record.run_dir, actions=actions, exit_status=status)
+            return Orders(self._epoch, record.run_dir, actions=actions, exit_status=status)
         if state.hosts[host].leaving and not lives and not record.preempting:
             status = ExitStatus(messages.PREEMPTED, "this host has left; the job goes on")
-            return Orders(state.epoch, exit_status=status)
+            return Orders(self._epoch, exit_status=status)
         given = {each.life: each for each in last.assignments} if last else {}
         assignments = tuple(self._assignment(life, host, given.get(life.number)) for life in lives)
         probes = (self._links.probes[host],) if host in self._links.probes else ()
         work = assignments, checks, probes, actions
-        return Orders(state.epoch, record.run_dir, *work, vouched=state.hosts[host].vouched)
+        return Orders(self._epoch, record.run_dir, *work, vouched=state.hosts[host].vouched)
 
     def _assignment(self, life: Life, host: int, last: Assignment | None) -> Assignment:
-        known, ranks = self.state.reports[life.number], []
+        known, ranks = self._state.reports[life.number], []
         if last and last.rendezvous == known.rendezvous:
             return last
         for rank in known.hosts[host]:
             slot, failpoints = life.slots[rank], self._injector.failpoints(life, rank)
-            device = self.state.settings.locate(slot)[1]
+            device = self._state.settings.locate(slot)[1]
             ranks.append(messages.RankAssignment(rank, slot, device, failpoints))
         group = list(known.hosts).index(host), len(known.hosts)
         return Assignment(
@@ -215,37 +199,37 @@ class _Run:
     def _in_order(self, effects: list[Effect]) -> list[Effect]:
         """The protocol logs a loss, so events that follow from one wait until it has."""
         if any(isinstance(effect, signals.Lost) for effect in effects):
-            self._lost_at = self.state.now
+            self._lost_at = self._state.now
         ready: list[Effect] = []
         for effect in effects:
             waits = isinstance(effect, events.Event) and not isinstance(effect, events.Injected)
             (self._sequels if waits else ready).append(effect)
-        if self.state.now != self._lost_at:
+        if self._state.now != self._lost_at:
             ready, self._sequels = self._sequels + ready, []
         return ready
 
     def _judge(self, lives: Iterable[Life]) -> None:
         for life in lives:
-            match restarts.judge(self.state, life):
+            match restarts.judge(self._state, life):
                 case events.Cause() as cause:
-                    self.state.lose(life, cause)
+                    self._state.lose(life, cause)
                     self._blame()
                 case signals.Silent() | signals.Audible() as signal:
-                    self.state.tell_silence(signal)
+                    self._state.tell_silence(signal)
                 case "finished":
-                    self.state.finish(life)
+                    self._state.finish(life)
                 case "left":
-                    self.state.remove(life)
+                    self._state.remove(life)
 
     def _blame(self) -> None:
-        for life, cause in self.state.take_deaths():
-            self.quarantine.blame(life, cause)
-            self.state.end(self._restarts.blame(life, cause))
+        for life, cause in self._state.take_deaths():
+            self._quarantine.blame(life, cause)
+            self._state.end(self._restarts.blame(life, cause))
 
     def _advance(self) -> None:
-        state = self.state
+        state = self._state
         self._blame()  # or a suspect slot could be given to the next life
-        self.quarantine.advance()
+        self._quarantine.advance()
         match hosts.after_sigterm(state):
             case ExitStatus() as status:
                 state.end(status)

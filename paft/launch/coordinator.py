@@ -79,9 +79,9 @@ class CoordinatorProcess:
 
     def _has_died(self, process: subprocess.Popen[bytes], heard: float, now: float) -> bool:
         silence = now - max(heard, self._started)
-        if process.poll() is None and silence > STOPPED_AFTER:  # noqa: SIM102
-            if silence > STUCK_AFTER or process_tree.is_stopped(process.pid):
-                process.kill()
+        overdue = process.poll() is None and silence > STOPPED_AFTER
+        if overdue and (silence > STUCK_AFTER or process_tree.is_stopped(process.pid)):
+            process.kill()
         return process.poll() not in (None, 0)
 
 

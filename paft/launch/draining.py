@@ -37,13 +37,12 @@ class Drainer:
             )
 
     def undo(self, *names: str) -> None:
-        self._until(Drain(names, undo=True), lambda _: True)
+        self._ask(Drain(names, undo=True))
 
     def upgrade(self, names: list[str], command: str, say: Callable[[str], None]) -> None:
         """Drain each place in turn, run the command, and give it back. No names: all racks."""
-        first = self._until(Drain(), lambda _: True)
-        assert first
-        for name in names or map(str, range(first.racks)):
+        racks = self._ask(Drain()).racks
+        for name in names or map(str, range(racks)):
             if not self._until(Drain(), lambda answer: answer.settled):
                 raise DrainError(f"replicas were still healing after {self._timeout:g} s.")
             say(f"draining {name}")
@@ -57,13 +56,13 @@ class Drainer:
             self.undo(name)
             say(f"{name} is back in use")
 
-    def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> Draining | None:
+    def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> bool:
         deadline = time.monotonic() + self._timeout
-        while not reached(answer := self._ask(request)):
+        while not reached(self._ask(request)):
             if time.monotonic() > deadline:
-                return None
+                return False
             time.sleep(_PAUSE)
-        return answer
+        return True
 
     def _ask(self, request: Drain) -> Draining:
         deadline = time.monotonic() + _ANSWER_WAIT

@@ -104,7 +104,7 @@ class Forker:
                 if pid not in self._keys:
                     continue  # an adopted orphan
                 if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
-                    self._tell(forking.Paused(self._keys[pid], os.WIFSTOPPED(status)))
+                    self._tell(forking.Alive(self._keys[pid], pid, os.WIFSTOPPED(status)))
                 else:
                     process_tree.signal_group(pid, signal.SIGKILL)  # its loaders and its writer
                     self._tell(
@@ -129,7 +129,7 @@ class Forker:
             finally:
                 entry.leave(1)
         self._keys[pid], self._delayed = request.key, False
-        self._tell(forking.Forked(request.key, pid))
+        self._tell(forking.Alive(request.key, pid))
         return True
 
     def _become(self, request: forking.Fork, descriptors: list[int]) -> NoReturn:

@@ -1,8 +1,8 @@
 """The launcher of one host: it reports to the supervisor and follows its orders."""
 
-import contextlib
 import secrets
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -14,26 +14,13 @@ from paft.control.clock import TICK
 from paft.control.store.files import RunFolder
 from paft.events import Event
 from paft.faults.effects import LauncherFaults
-from paft.fleet.messages import (
-    HEARTBEAT,
-    HOST_PREFIX,
-    PREEMPTED,
-    SCRIPT,
-    Action,
-    ExitStatus,
-    FromSupervisor,
-    HostReport,
-    LoggedEvent,
-    Orders,
-    Stalled,
-)
+from paft.fleet import messages
+from paft.fleet.messages import HEARTBEAT, PREEMPTED, ExitStatus, Orders
 from paft.launch import run_dir
 from paft.launch.coordinator import CoordinatorProcess
-from paft.launch.host.checks import Checks
+from paft.launch.host.checks import Checks, Prober
 from paft.launch.host.machine import Machine
-from paft.launch.host.probes import Prober
-from paft.launch.interrupts import INTERRUPTED, Interrupts
-from paft.launch.loop import Loop
+from paft.launch.loop import INTERRUPTED, Interrupts, Loop
 from paft.launch.options import LaunchError, Options
 from paft.launch.output import Logs, Terminal
 from paft.launch.workers import process_tree
@@ -43,10 +30,10 @@ from paft.system.sources import Sources
 
 _MISSED_AFTER = 10.0  # seconds without the coordinator, before the terminal says so
 _FAREWELL = 3.0  # seconds for the coordinator to hear that this host has gone
-_DECODER: msgspec.msgpack.Decoder[FromSupervisor] = msgspec.msgpack.Decoder(FromSupervisor)
+_DECODER = msgspec.msgpack.Decoder(messages.FromSupervisor)
 
 Describe = Callable[[Event], str | None]
-Companion = Callable[[Path], contextlib.AbstractContextManager[object]]
+Companion = Callable[[Path], AbstractContextManager[object]]
 
 
 def launch(options: Options, describe: Describe, companion: Companion | None = None) -> int:
@@ -55,7 +42,7 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
     ``companion`` is entered with the run directory, and lasts as long as the run.
     """
     options.check()
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         launcher = _Launcher(options, describe, stack)
         if companion and launcher.run_dir:
             stack.enter_context(companion(launcher.run_dir.name))
@@ -63,25 +50,24 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
 
 
 class _Launcher:
-    def __init__(self, options: Options, describe: Describe, stack: contextlib.ExitStack) -> None:
+    def __init__(self, options: Options, describe: Describe, stack: ExitStack) -> None:
         self._options, self._describe = options, describe
-        self._exit_status: ExitStatus | None = None
+        self._status: ExitStatus | None = None
         self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
         self._heard, self._reported = 0.0, -HEARTBEAT
         self._stalled: tuple[str, float] | None = None  # why the coordinator is, and since when
-        self._changed = self._missed = self._leaving = False
+        self._missed = self._leaving = False
         self._logs: Logs | None = None
         self.run_dir: RunFolder | None = None
-        patience = options.settings.start_timeout
+        patience, hold = options.settings.start_timeout, stack.enter_context
 
-        self._loop = stack.enter_context(contextlib.closing(Loop()))
-        self._interrupts = stack.enter_context(Interrupts(self._loop, options.grace, patience))
+        self._loop = hold(closing(Loop()))
+        self._interrupts = hold(Interrupts(self._loop, options.grace, patience))
         self._terminal = Terminal(self._loop)
         stack.callback(self._close_output)
         self._await = partial(self._interrupts.await_room, self._terminal.say)
-        self._sources = Sources.of(Path(options.command[0]), SCRIPT)
-        stack.callback(self._sources.close)
+        self._sources = hold(closing(Sources.of(Path(options.command[0]), messages.SCRIPT)))
         self._coordinator = None
         self._address = options.address
         if options.coordinates:
@@ -89,52 +75,45 @@ class _Launcher:
             self._address = self._coordinator.address
         context = zmq.Context()
         stack.callback(context.destroy)
-        self._identity = f"{HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
+        self._identity = f"{messages.HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
         self._socket = sockets.connect(context, self._address, self._identity)
 
         if options.coordinates or options.run_dir:
             name = self._open_run_dir(options.run_dir)
             if options.coordinates:
-                stack.enter_context(self._await(partial(run_dir.claim, name, options)))
-        self._machine: Machine = self._await(partial(Machine, options))
-        stack.callback(self._machine.close)
+                hold(self._await(partial(run_dir.claim, name, options)))
+        self._machine: Machine = hold(closing(self._await(partial(Machine, options))))
         process_tree.adopt_orphans()
         stack.callback(process_tree.end_descendants)
         if self._coordinator:
             stack.callback(self._coordinator.close)
         machine, loop, terminal = self._machine, self._loop, self._terminal
-        self._processes = Processes(options, machine, self._sources, loop, terminal)
-        stack.callback(self._processes.close)
-        self._group = WorkerGroup(options, machine, self._processes, loop, terminal)
+        self._processes = hold(closing(Processes(options, machine, self._sources, loop, terminal)))
+        self._group = WorkerGroup(machine, self._processes, loop, terminal)
         self._checks = Checks(options.health_check, machine, self._processes, loop)
-        self._prober = Prober(machine.address, loop)
-        stack.callback(self._prober.close)
-        self._faults = LauncherFaults(machine.memory, loop.later)
-        stack.callback(self._faults.close)
+        self._prober = hold(closing(Prober(machine.address, loop)))
+        self._faults = hold(closing(LauncherFaults(machine.memory, loop.later)))
 
     def run(self) -> int:
         if self.run_dir and not self._options.neighbour:
             self._terminal.say(f"run directory {self.run_dir.name}")
         try:
-            while not self._exit_status:
+            while not self._status:
                 self._turn()
         except LaunchError as error:
-            self._exit_status = ExitStatus(1, str(error))
-        exit_status = self._exit_status
+            self._status = ExitStatus(1, str(error))
+        status = self._status
         self._processes.close()
         for worker in self._group.workers():
             worker.drain()
         self._say_farewell()
-        if not (
-            self._options.neighbour
-            and exit_status == self._orders.exit_status
-            and exit_status.code != 2
-        ):
-            if exit_status.detail:
-                self._terminal.show_once(exit_status.detail)
-            if exit_status.text:
-                self._terminal.say(exit_status.text)
-        return exit_status.code
+        common = status == self._orders.exit_status and status.code != 2  # so said once a machine
+        if not (common and self._options.neighbour):
+            if status.detail:
+                self._terminal.show_once(status.detail)
+            if status.text:
+                self._terminal.say(status.text)
+        return status.code
 
     def _open_run_dir(self, name: Path | None) -> Path:
         made: Path = self._await(partial(run_dir.create, name or self._await(run_dir.fresh)))
@@ -149,20 +128,17 @@ class _Launcher:
         self._processes.tend()
         self._loop.turn(self._socket)
         if self._interrupts.interrupted:
-            self._exit_status = ExitStatus(INTERRUPTED, "interrupted")
+            self._status = ExitStatus(INTERRUPTED, "interrupted")
             return
         self._receive()
         self._obey()
         if not any(worker.saving_stack for worker in self._group.workers()):
-            self._exit_status = self._orders.exit_status
-        if self._exit_status:
+            self._status = self._orders.exit_status
+        if self._status:
             return
         self._keep_time()
-        parts = (self._group, self._checks, self._prober)
-        changed = self._changed or any(part.changed for part in parts)
-        if changed or self._loop.now - self._reported >= HEARTBEAT:
-            self._group.changed = self._checks.changed = self._prober.changed = False
-            self._changed = not self._report()
+        if self._loop.report_due or self._loop.now - self._reported >= HEARTBEAT:
+            self._loop.report_due = not self._report()
 
     def _receive(self) -> None:
         while self._socket.poll(0):
@@ -170,10 +146,10 @@ class _Launcher:
                 message = _DECODER.decode(self._socket.recv())
             except msgspec.DecodeError:
                 continue
-            if isinstance(message, LoggedEvent):
+            if isinstance(message, messages.LoggedEvent):
                 if line := self._describe(message.event):
                     self._terminal.say(line)
-            elif isinstance(message, Stalled):
+            elif isinstance(message, messages.Stalled):
                 self._heard, self._missed = self._loop.now, False
                 said, since = self._stalled or ("", self._loop.now)
                 self._stalled = message.reason, since
@@ -194,7 +170,7 @@ class _Launcher:
         for action in orders.actions:
             if action.id not in self._acted:
                 self._acted.add(action.id)
-                self._changed = True
+                self._loop.report_due = True
                 self._act(action)
         self._group.match(orders.assignments, self._address, self._logs)
         self._checks.match(orders.checks, self._logs)
@@ -208,7 +184,7 @@ class _Launcher:
         alone = self._options.settings.hosts == 1
         return alone or self._orders.vouched >= self._sources.count_used()
 
-    def _act(self, action: Action) -> None:
+    def _act(self, action: messages.Action) -> None:
         workers = self._group.workers(action.life, action.rank)
         if fault := action.fault:
             pids = [worker.process.pid for worker in workers if not worker.exited]
@@ -229,12 +205,13 @@ class _Launcher:
         now, options = self._loop.now, self._options
         patience = options.settings.start_timeout
         if (terminated := self._interrupts.terminated_at) is not None:
-            self._changed, self._leaving = self._changed or not self._leaving, True
+            self._loop.report_due |= not self._leaving
+            self._leaving = True
             if not self._orders.epoch:
-                self._exit_status = ExitStatus(PREEMPTED, "preempted before the first step")
+                self._status = ExitStatus(PREEMPTED, "preempted before the first step")
             elif now - terminated > options.grace:
                 text = f"preempted; ended by force after {options.grace:g} s (--grace)"
-                self._exit_status = ExitStatus(PREEMPTED, text)
+                self._status = ExitStatus(PREEMPTED, text)
         if self._stalled and now - self._stalled[1] > patience:
             raise LaunchError(f"{self._stalled[0]}; gave up after {patience:g} s (--start-timeout)")
         missed = f"the coordinator at {self._address} does not answer"
@@ -244,14 +221,12 @@ class _Launcher:
             self._missed = True
             self._terminal.say(f"{missed}; waiting")
         if self._missed and self.run_dir:  # it may have ended the run unheard
-            self._exit_status = self._exit_status or run_dir.exit_status(
-                self.run_dir, self._identity
-            )
+            self._status = self._status or run_dir.exit_status(self.run_dir, self._identity)
 
     def _report(self) -> bool:
         options = self._options
         self._reported = self._loop.now
-        report = HostReport(
+        report = messages.HostReport(
             host=options.host,
             name=self._machine.name,
             settings=options.settings,
@@ -267,7 +242,7 @@ class _Launcher:
             probed=self._prober.results,
             acted=tuple(self._acted),
             leaving=self._leaving,
-            gone=self._exit_status,
+            gone=self._status,
         )
         return sockets.offer(self._socket, msgspec.msgpack.encode(report))
 
@@ -285,7 +260,7 @@ class _Launcher:
             self._receive()
 
     def _close_output(self) -> None:
-        hurried = self._exit_status is None or self._exit_status.code in (INTERRUPTED, PREEMPTED)
+        hurried = self._status is None or self._status.code in (INTERRUPTED, PREEMPTED)
         patient = self._interrupts.patience(hurried=hurried)
         self._terminal.close(patient)
         if self._logs:

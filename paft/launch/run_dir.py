@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
@@ -46,23 +47,20 @@ def claim(run_dir: Path, options: Options) -> IO[bytes]:
     path, store = run_dir / "launcher.lock", open_store(run_dir)
     taken = _answers(store.address() or "") and store.is_live()
     try:
-        lock = path.open("ab")
+        with ExitStack() as undo:
+            lock = undo.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some shared filesystems have no locks; epochs still hold
+                taken |= isinstance(error, BlockingIOError)
+            if taken:
+                raise LaunchError(
+                    f"a live job is using {run_dir}; end it, or give another --run-dir."
+                )
+            if not _goes_on(store, options):
+                store.reset()
+            undo.pop_all()
     except OSError as error:
-        raise _unwritable(run_dir, error) from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        taken = True
-    except OSError:  # some shared filesystems have no locks; the coordinators' epochs still hold
-        pass
-    if taken:
-        lock.close()
-        raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
-    try:
-        if not _goes_on(store, options):
-            store.reset()
-    except OSError as error:
-        lock.close()
         raise _unwritable(run_dir, error) from None
     return lock
 

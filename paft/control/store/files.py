@@ -46,9 +46,6 @@ class RunFolder:
         os.close(fresh)
         (self.path / child).mkdir(exist_ok=True)
 
-    def close(self) -> None:
-        os.close(self.descriptor)
-
 
 class DirectoryStore:
     def __init__(self, run_dir: Path | RunFolder) -> None:

@@ -118,10 +118,8 @@ class Layout(msgspec.Struct, frozen=True):
             )
         return rack, range(position, position + 1)
 
-    def slots(self, name: str | None = None) -> list[str]:
-        """The slots that the name of a slot or rack stands for; without one, all of them."""
-        if name is None:
-            return [self.slot_at(index) for index in range(self.size)]
+    def slots(self, name: str) -> list[str]:
+        """The slots that the name of a slot or rack stands for."""
         rack, positions = self.locate(name)
         return [slot_name(rack, position) for position in positions]
 

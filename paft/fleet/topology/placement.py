@@ -17,7 +17,7 @@ that is not in the layout raises ``LayoutError``.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, zip_longest
 from typing import Generic, TypeVar
 
 import msgspec
@@ -44,19 +44,13 @@ class Fleet(Generic[Holder]):
     """Placements are kept by *holder*, any hashable id, so that a replica can have two.
 
     With ``present=False`` every slot is away until ``arrive``. A slot is retired at its
-    ``retire_after``-th counted failure. ``state`` is an earlier fleet's ``snapshot()``.
+    ``RETIRE_AFTER``-th counted failure. ``state`` is an earlier fleet's ``snapshot()``.
     """
 
     def __init__(
-        self,
-        layout: Layout,
-        *,
-        present: bool = True,
-        retire_after: int = RETIRE_AFTER,
-        state: FleetState | None = None,
+        self, layout: Layout, *, present: bool = True, state: FleetState | None = None
     ) -> None:
         self.layout = layout
-        self._retire_after = retire_after
         self._part_size = min(layout.replica_size, layout.slice)
         self._replicas_a_rack = layout.replicas_a_rack
         slots = (1 << layout.rack_size) - 1
@@ -167,7 +161,7 @@ class Fleet(Generic[Holder]):
             rack.quarantined |= bit
             if count:
                 self._failures[slot] = self._failures.get(slot, 0) + 1
-                if self._failures[slot] >= self._retire_after:
+                if self._failures[slot] >= RETIRE_AFTER:
                     rack.retired |= bit
                     self._reasons[slot] = f"failed {self._failures[slot]} times; last: {reason}"
         return self.holders(*names)
@@ -276,19 +270,16 @@ class Fleet(Generic[Holder]):
             self._open[rack.building].discard(number)
 
     def _hold(self, holder: Holder, replica: int, parts: list[RackShare]) -> None:
-        if holder in self._placed:
-            changed = [
-                (o, n) for o, n in zip(self._placed[holder][1], parts, strict=True) if o != n
-            ]
-        else:
+        if holder not in self._placed:
             self._holders.setdefault(replica, []).append(holder)
-            changed = []
-        for old, _ in changed:
+        held = self._placed[holder][1] if holder in self._placed else []
+        changed = [(old, new) for old, new in zip_longest(held, parts) if old != new]
+        for old, _ in changed if held else ():
             self._racks[old.rack].give_back(replica, old.mask)
             self._touch(old.rack)
-        for part in [new for _, new in changed] if holder in self._placed else parts:
-            self._racks[part.rack].take(replica, part.mask)
-            self._touch(part.rack)
+        for _, new in changed:
+            self._racks[new.rack].take(replica, new.mask)
+            self._touch(new.rack)
         self._placed[holder] = (replica, parts)
         self._homes[replica] = parts
 

@@ -1,10 +1,13 @@
-"""Runs the health checks that the supervisor asks for."""
+"""The checks that the supervisor asks for: of a slot's health, and of links to other hosts."""
 
 import os
 import signal
+import socket
 from contextlib import ExitStack, suppress
+from functools import partial
 
-from paft.fleet.messages import Check
+from paft.control.sockets import split_address
+from paft.fleet.messages import Check, Probe
 from paft.launch.backoff import ending
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
@@ -13,6 +16,7 @@ from paft.launch.workers.forking import HealthCheck
 from paft.launch.workers.processes import FROZEN_AFTER, Process, Processes
 
 PATIENCE = 600.0  # seconds for the slot to fall vacant and the check to end
+PROBE_PATIENCE = 1.5  # seconds; enough for one lost packet to be sent again
 _MOST_OUTPUT = 1 << 20  # bytes, from its end
 
 
@@ -25,7 +29,6 @@ class Checks:
         self._deadlines: dict[int, float] = {}
         self._running: dict[int, Process] = {}
         self.results: dict[int, str] = {}  # the flaw, or nothing
-        self.changed = False
 
     def match(self, checks: tuple[Check, ...], logs: Logs) -> None:
         for number in self._deadlines.keys() - {check.id for check in checks}:
@@ -69,8 +72,62 @@ class Checks:
 
     def _finish(self, check: Check, flaw: str) -> None:
         self.results[check.id] = flaw
-        self.changed = True
+        self._loop.report_due = True
 
 
 def _flaw(code: int, said: bytes) -> str:
     return said.decode(errors="replace").strip().rpartition("\n")[2][:300] or ending(code)
+
+
+class Prober:
+    """Tests whether this host can open a connection to others, and lets them try the same."""
+
+    def __init__(self, address: str, loop: Loop) -> None:
+        self._loop = loop
+        self._listener = socket.create_server((address, 0), backlog=1024)
+        self._listener.setblocking(False)
+        loop.watch(self._listener.fileno(), self._accept)
+        self.address = f"{address}:{self._listener.getsockname()[1]}"
+        self._failed: dict[int, list[int]] = {}  # hosts, by probe
+        self._open: dict[int, dict[int, socket.socket]] = {}  # by probe and host
+
+    @property
+    def results(self) -> dict[int, tuple[int, ...]]:
+        return {n: tuple(hosts) for n, hosts in self._failed.items() if not self._open[n]}
+
+    def match(self, probes: tuple[Probe, ...]) -> None:
+        for number in self.results.keys() - {probe.id for probe in probes}:
+            del self._failed[number], self._open[number]
+        for probe in probes:
+            if probe.id not in self._open:
+                self._failed[probe.id], self._open[probe.id] = [], {}
+                for host, address in probe.targets.items():
+                    self._knock(probe.id, host, address)
+
+    def close(self) -> None:
+        self._listener.close()
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            self._listener.accept()[0].close()
+
+    def _knock(self, probe: int, host: int, address: str) -> None:
+        try:
+            door = self._open[probe][host] = socket.socket()
+        except OSError:  # this process is short of descriptors, which says nothing of the link
+            return
+        door.setblocking(False)
+        door.connect_ex(split_address(address))
+        settle = partial(self._settle, probe, host)
+        self._loop.watch(door.fileno(), settle, write=True)
+        self._loop.later(PROBE_PATIENCE, settle)
+
+    def _settle(self, probe: int, host: int) -> None:
+        if door := self._open.get(probe, {}).pop(host, None):
+            self._loop.forget(door.fileno())
+            with door:
+                try:
+                    door.getpeername()
+                except OSError:
+                    self._failed[probe].append(host)
+            self._loop.report_due |= not self._open[probe]

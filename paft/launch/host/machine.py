@@ -13,6 +13,7 @@ import psutil
 
 from paft.control import sockets
 from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
+from paft.fleet.worker import WorkerSpec
 from paft.launch.options import Options, refusal
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -50,7 +51,7 @@ class Machine:
             raise refusal(f"write to {SHARED_MEMORY}", error, "mount a tmpfs there") from None
 
     def store_file(self, life: int) -> str | None:
-        """Where a replica's ranks can meet. With None they use TCP."""
+        """For the rendezvous of a replica's ranks. With None they use TCP."""
         with contextlib.suppress(OSError):
             if self.loopback and shutil.disk_usage(self.scratch).free >= _RENDEZVOUS_BYTES:
                 return str(self.scratch / f"{life}.store")
@@ -77,27 +78,39 @@ class Machine:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
         return defaults | inherited
 
+    def spec(self, assignment: Assignment, given: RankAssignment, coordinator: str) -> WorkerSpec:
+        return WorkerSpec(
+            coordinator=coordinator,
+            life=assignment.life,
+            replica=assignment.replica,
+            rank=given.rank,
+            replica_size=self._options.settings.layout.replica_size,
+            first_leader=assignment.first_leader,
+            host=self.name,
+            address=self.address,
+            memory_dir=str(self.memory),
+            failpoints=given.failpoints,
+        )
+
     def rank_variables(
-        self, assignment: Assignment, assigned: RankAssignment, at: RendezvousAddress
+        self, assignment: Assignment, given: RankAssignment, at: RendezvousAddress
     ) -> dict[str, str]:
         size = self._options.settings.layout.replica_size
         variables = {
-            "RANK": assigned.rank,
+            "RANK": given.rank,
             "WORLD_SIZE": size,
-            "LOCAL_RANK": assignment.ranks.index(assigned),
+            "LOCAL_RANK": assignment.ranks.index(given),
             "LOCAL_WORLD_SIZE": len(assignment.ranks),
             "GROUP_RANK": assignment.group,
             "GROUP_WORLD_SIZE": assignment.groups,
-            "ROLE_RANK": assigned.rank,
+            "ROLE_RANK": given.rank,
             "ROLE_WORLD_SIZE": size,
             "MASTER_ADDR": at.address,
             "MASTER_PORT": at.port,
             "PAFT_REPLICA": assignment.replica,
         }
         devices = [other.device for other in assignment.ranks]
-        return {k: str(v) for k, v in variables.items()} | self.slot_variables(
-            assigned.slot, devices
-        )
+        return {k: str(v) for k, v in variables.items()} | self.slot_variables(given.slot, devices)
 
     def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
         """With these, ``LOCAL_RANK`` selects the slot's GPU. Surplus slots share the GPUs."""

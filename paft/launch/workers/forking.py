@@ -13,7 +13,7 @@ class Script(msgspec.Struct, tag=True):
     stacks, and for rank 0 perhaps a listener."""
 
     spec: WorkerSpec
-    store_file: str | None  # where the replica's ranks meet, if they are all on this machine
+    store_file: str | None  # the ranks' rendezvous, if they are all on this machine
 
 
 class HealthCheck(msgspec.Struct, tag=True):
@@ -49,14 +49,10 @@ class Delayed(msgspec.Struct, tag=True):
     text: str
 
 
-class Forked(msgspec.Struct, tag=True):
+class Alive(msgspec.Struct, tag=True):
     key: int
     pid: int
-
-
-class Paused(msgspec.Struct, tag=True):
-    key: int
-    stopped: bool
+    stopped: bool = False
 
 
 class Reaped(msgspec.Struct, tag=True):
@@ -65,4 +61,4 @@ class Reaped(msgspec.Struct, tag=True):
 
 
 ToServer = Fork | Signal | Ping
-FromServer = Ping | Complaint | Delayed | Forked | Paused | Reaped
+FromServer = Ping | Complaint | Delayed | Alive | Reaped

@@ -6,11 +6,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paft.fleet.messages import Assignment, Exited, RankAssignment, RendezvousAddress, Running
-from paft.fleet.worker import WorkerSpec
+from paft.fleet.messages import Assignment, Exited, RendezvousAddress, Running
 from paft.launch.host.machine import Machine, reserve_port
 from paft.launch.loop import Loop
-from paft.launch.options import Options
 from paft.launch.output import Logs, Terminal
 from paft.launch.workers.processes import Processes
 from paft.launch.workers.worker import Worker
@@ -27,19 +25,12 @@ class _LocalRanks:
 
 class WorkerGroup:
     def __init__(
-        self,
-        options: Options,
-        machine: Machine,
-        processes: Processes,
-        loop: Loop,
-        terminal: Terminal,
+        self, machine: Machine, processes: Processes, loop: Loop, terminal: Terminal
     ) -> None:
-        self._options, self._machine, self._processes = options, machine, processes
+        self._machine, self._processes = machine, processes
         self._loop, self._terminal = loop, terminal
         self._parts: dict[int, _LocalRanks] = {}  # by life
-        self._dead: dict[Worker, None] = {}  # in the order of their deaths
         self._short = False  # the last start failed
-        self.changed = False
 
     def workers(self, life: int | None = None, rank: int | None = None) -> Iterator[Worker]:
         for number, part in self._parts.items():
@@ -50,7 +41,8 @@ class WorkerGroup:
         return tuple(worker.state() for worker in self.workers() if not worker.exited)
 
     def exited(self) -> tuple[Exited, ...]:
-        return tuple(worker.exited for worker in self._dead if worker.exited)
+        in_order = sorted(self.workers(), key=lambda worker: worker.death)
+        return tuple(worker.exited for worker in in_order if worker.exited)
 
     def rendezvous(self) -> dict[int, RendezvousAddress]:
         return {life: part.rendezvous for life, part in self._parts.items() if part.port}
@@ -66,8 +58,8 @@ class WorkerGroup:
             return
         occupied = self._processes.occupied()
         for assignment in map(wanted.__getitem__, new):
-            can_meet = assignment.rendezvous or assignment.group == 0
-            if can_meet and occupied.isdisjoint(assigned.slot for assigned in assignment.ranks):
+            addressed = assignment.rendezvous or assignment.group == 0
+            if addressed and occupied.isdisjoint(given.slot for given in assignment.ranks):
                 try:
                     self._start(assignment, coordinator, logs)
                 except OSError as error:
@@ -79,54 +71,28 @@ class WorkerGroup:
         """Starts all of its ranks, or raises ``OSError`` and starts none."""
         machine = self._machine
         with ExitStack() as undo:
+            address, port = assignment.rendezvous, None
             if assignment.group == 0:
                 port = undo.enter_context(reserve_port(machine.address))
                 file = machine.store_file(assignment.life)
-                part = _LocalRanks(
-                    RendezvousAddress(machine.address, port.getsockname()[1], file), port
-                )
-            else:
-                assert assignment.rendezvous
-                part = _LocalRanks(assignment.rendezvous, None)
-            for assigned in assignment.ranks:
+                address = RendezvousAddress(machine.address, port.getsockname()[1], file)
+            assert address
+            part = _LocalRanks(address, port)
+            for given in assignment.ranks:
                 listener = None
-                if assigned.rank == 0 and not part.rendezvous.file:
+                if given.rank == 0 and not part.rendezvous.file:
                     listener = reserve_port(machine.address, part.rendezvous.port)
-                part.workers.append(self._worker(assignment, assigned, coordinator, logs))
+                spec = machine.spec(assignment, given, coordinator)
+                part.workers.append(Worker(spec, logs, self._loop, self._terminal))
                 part.workers[-1].prepare(undo, listener)
             undo.pop_all()
         self._parts[assignment.life] = part
-        for assigned, worker in zip(assignment.ranks, part.workers, strict=True):
-            variables = machine.rank_variables(assignment, assigned, part.rendezvous)
+        for given, worker in zip(assignment.ranks, part.workers, strict=True):
+            variables = machine.rank_variables(assignment, given, part.rendezvous)
             worker.start(self._processes, variables, part.rendezvous.file)
-        self.changed, self._short = True, False
-
-    def _worker(
-        self, assignment: Assignment, assigned: RankAssignment, coordinator: str, logs: Logs
-    ) -> Worker:
-        machine, life = self._machine, assignment.life
-        spec = WorkerSpec(
-            coordinator=coordinator,
-            life=life,
-            replica=assignment.replica,
-            rank=assigned.rank,
-            replica_size=self._options.settings.layout.replica_size,
-            first_leader=assignment.first_leader,
-            host=machine.name,
-            address=machine.address,
-            memory_dir=str(machine.memory),
-            failpoints=assigned.failpoints,
-        )
-        return Worker(spec, logs, self._loop, self._terminal, self._notice)
-
-    def _notice(self, worker: Worker) -> None:
-        self.changed = True
-        if worker.exited:
-            self._dead[worker] = None
+        self._loop.report_due, self._short = True, False
 
     def _discard(self, part: _LocalRanks) -> None:
-        for worker in part.workers:
-            del self._dead[worker]
         if part.port:
             part.port.close()
             if part.rendezvous.file:

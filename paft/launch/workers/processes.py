@@ -153,9 +153,8 @@ class Processes:
                     self._complaint = text
                 case forking.Delayed(text):
                     self._terminal.say(f"cannot fork a worker ({text}); waiting")
-                case forking.Forked(key, pid):
+                case forking.Alive(key, pid, stopped):
                     self._living[key].pid = pid
-                case forking.Paused(key, stopped):
                     self._living[key].stopped_at = self._loop.now if stopped else None
                 case forking.Reaped(key, code):
                     self._living.pop(key).on_end(code)

@@ -1,26 +1,19 @@
 """One rank's process, as its launcher sees it: its output, its messages and its end."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
 import socket
-from collections.abc import Callable
 
 import msgspec
 
 from paft.events import Cause, CauseKind
 from paft.faults.kinds import Failpoint
+from paft.fleet import worker as wire
 from paft.fleet.messages import Exited, Running
-from paft.fleet.worker import (
-    FromWorker,
-    Imported,
-    Leading,
-    Raised,
-    Release,
-    WorkerProgress,
-    WorkerSpec,
-)
+from paft.fleet.worker import Release, WorkerSpec
 from paft.launch.backoff import ending
 from paft.launch.loop import Loop
 from paft.launch.output import STDERR, STDOUT, Logs, Terminal
@@ -29,37 +22,31 @@ from paft.launch.workers.forking import PACKET_BYTES, Script
 from paft.launch.workers.process_tree import close_all
 from paft.launch.workers.processes import FROZEN_AFTER, Processes
 
+_DEATHS = itertools.count()
 _STACK_WAIT = 2.0
 _LAST_WORDS = 4000  # bytes of stderr
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|Dist(Network|Store)Error"
     r"|ncclRemoteError"
 )
-_MESSAGES: msgspec.json.Decoder[FromWorker] = msgspec.json.Decoder(FromWorker)
+_MESSAGES: msgspec.json.Decoder[wire.FromWorker] = msgspec.json.Decoder(wire.FromWorker)
 
 
 class Worker:
-    def __init__(
-        self,
-        spec: WorkerSpec,
-        logs: Logs,
-        loop: Loop,
-        terminal: Terminal,
-        on_change: Callable[["Worker"], None],
-    ) -> None:
+    def __init__(self, spec: WorkerSpec, logs: Logs, loop: Loop, terminal: Terminal) -> None:
         self.spec = spec
         self.exited: Exited | None = None
+        self.death = 0  # its place in the order of deaths
         self.saving_stack = False
         self.has_imported = False  # and waits to hear that it may go on
         self._ending = False
-        self._loop, self._terminal, self._on_change = loop, terminal, on_change
-        self._logs = logs
+        self._logs, self._loop, self._terminal = logs, loop, terminal
         self._name = f"replica{spec.replica}-life{spec.life}-rank{spec.rank}"
         self._leads = spec.first_leader and spec.rank == 0
         self._arrived = False
         self._waits_at: Failpoint | None = None
         self._hits = 0
-        self._raised: Raised | None = None
+        self._raised: wire.Raised | None = None
         self._last_words = b""
         self._pipes: dict[int, int] = {}  # by the stream that each stands for
 
@@ -101,10 +88,8 @@ class Worker:
         frozen = None
         if (since := self.process.stopped_at) is not None and self._loop.now - since > FROZEN_AFTER:
             frozen = self._cause("frozen", "it is stopped", unnoticed=self._loop.now - since)
-        spec, arrived = self.spec, self._has_arrived()
-        return Running(
-            spec.life, spec.rank, arrived, self._leads, frozen, self._waits_at, self._hits
-        )
+        state = self._has_arrived(), self._leads, frozen, self._waits_at, self._hits
+        return Running(self.spec.life, self.spec.rank, *state)
 
     def release(self, serial: int, release: Release) -> None:
         if self._waits_at and self._hits == serial and not self.exited:
@@ -179,15 +164,15 @@ class Worker:
                 self._loop.forget(self._channel.fileno())
                 return
             match _MESSAGES.decode(packet):
-                case Leading(leads):
+                case wire.Leading(leads):
                     self._leads = leads
                 case Failpoint() as failpoint:
                     self._waits_at, self._hits = failpoint, self._hits + 1
-                case Imported():
+                case wire.Imported():
                     self.has_imported = True
-                case Raised() as raised:
+                case wire.Raised() as raised:
                     self._raised = raised
-            self._on_change(self)
+            self._loop.report_due = True
 
     def _log(self, data: bytes) -> None:
         self._logs.append(f"{self._name}.log", data)
@@ -202,7 +187,7 @@ class Worker:
         if stacks := _contents(self._stacks):
             self._logs.replace(f"{self._name}.stack", stacks)
         close_all([self._stacks, self._progress])
-        self._on_change(self)
+        self.death, self._loop.report_due = next(_DEATHS), True
 
     def _explain(self, code: int) -> Exited:
         last_words = self._last_words.decode(errors="replace")
@@ -227,7 +212,7 @@ class Worker:
         cause = Cause(kind, text, self.spec.rank, traceback=trace, unnoticed=unnoticed)
         line = _contents(self._progress).partition(b"\n")[0]
         try:
-            progress = msgspec.json.decode(line, type=WorkerProgress)
+            progress = msgspec.json.decode(line, type=wire.WorkerProgress)
         except msgspec.DecodeError:
             return cause
         return msgspec.structs.replace(cause, **msgspec.structs.asdict(progress))

@@ -4,6 +4,7 @@ from collections import Counter
 import msgspec
 import pytest
 
+from paft.fleet.topology import placement
 from paft.fleet.topology.layout import Layout, LayoutError
 from paft.fleet.topology.placement import Fleet, FleetState
 
@@ -12,9 +13,13 @@ def racks(count=2, slice=2, spares=1, **flags):
     return Layout.from_flags(platform="clemente", racks=count, slice=slice, spares=spares, **flags)
 
 
-def running(layout, **options):
+def every_slot(layout):
+    return [layout.slot_at(index) for index in range(layout.size)]
+
+
+def running(layout):
     """A fleet in which each replica is placed, as its own holder."""
-    fleet = Fleet(layout, **options)
+    fleet = Fleet(layout)
     assert all(fleet.place(replica, replica) for replica in range(layout.replicas))
     fleet.changes()
     return fleet
@@ -97,8 +102,9 @@ def test_a_replica_changes_building_whole_or_not_at_all():
     assert {layout.building(layout.locate(slot)[0]) for slot in fleet.slots(0)} == {1}
 
 
-def test_a_slot_that_keeps_failing_is_retired_until_it_is_forgiven():
-    fleet = running(racks(), retire_after=2)
+def test_a_slot_that_keeps_failing_is_retired_until_it_is_forgiven(monkeypatch):
+    monkeypatch.setattr(placement, "RETIRE_AFTER", 2)
+    fleet = running(racks())
     for count, state in ((False, "spare"), (True, "spare"), (True, "retired")):
         fleet.fail("0/2", count=count)
         fleet.repair("0/2")
@@ -134,18 +140,19 @@ def test_slots_are_used_only_while_their_launcher_is_present():
     assert changed(fleet) == {"0/0": "away", "0/1": "away"}
 
 
-def test_a_new_coordinator_rebuilds_the_same_fleet_from_a_snapshot_and_reports():
+def test_a_new_coordinator_rebuilds_the_same_fleet_from_a_snapshot_and_reports(monkeypatch):
+    monkeypatch.setattr(placement, "RETIRE_AFTER", 2)
     layout = racks(reserve_racks=2)
-    old = running(layout, retire_after=2)
+    old = running(layout)
     old.fail("0/0", "0/1", "1/0")
     old.fail("0/0")
     old.drain("3/1")
     assert old.place(0, 0) and old.place(1, 1)
     state = msgspec.json.decode(msgspec.json.encode(old.snapshot()), type=FleetState)
-    new = Fleet(layout, retire_after=2, state=state)
+    new = Fleet(layout, state=state)
     for replica in (0, 1):
         new.adopt(replica, replica, old.slots(replica))
-    assert list(map(new.state, layout.slots())) == list(map(old.state, layout.slots()))
+    assert list(map(new.state, every_slot(layout))) == list(map(old.state, every_slot(layout)))
     assert new.slots(1) == ["1/2", "1/1"]
     new.fail("1/0")
     assert new.state("1/0") == "retired"
@@ -161,13 +168,14 @@ def test_a_wrong_name_changes_nothing():
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 6, 8])
-def test_random_histories_keep_the_rules(size):
+def test_random_histories_keep_the_rules(size, monkeypatch):
+    monkeypatch.setattr(placement, "RETIRE_AFTER", 10**6)
     layout = racks(4, slice=4, spares=2, replica_size=size, reserve_racks=1)
-    rng, fleet = random.Random(size), Fleet(layout, retire_after=10**6)
+    rng, fleet = random.Random(size), Fleet(layout)
     held, told = {}, {}
     verbs = [fleet.fail, fleet.drain, fleet.leave] + [fleet.repair, fleet.undrain, fleet.arrive] * 4
     for _ in range(500):
-        name = rng.choice([*layout.slots(), "0", "1", "2", "3", "4"])
+        name = rng.choice([*every_slot(layout), "0", "1", "2", "3", "4"])
         hit = rng.choice(verbs)(name)
         if hit is not None:
             assert set(hit) == {h for h, slots in held.items() if {*slots} & {*layout.slots(name)}}
@@ -187,5 +195,5 @@ def test_random_histories_keep_the_rules(size):
             max(Counter(rack for rack, _ in tenants).values(), default=0) <= layout.replicas_a_rack
         )
         told |= changed(fleet)
-        assert told == {slot: fleet.state(slot) for slot in layout.slots()}
+        assert told == {slot: fleet.state(slot) for slot in every_slot(layout)}
         assert {slot for slot, state in told.items() if state == "active"} <= set(taken)

@@ -13,7 +13,7 @@ def test_a_platform_is_found_however_its_name_is_typed(typed):
 
 
 def test_a_plain_layout_is_one_rack_that_just_holds_the_job():
-    assert Layout.from_flags().slots() == ["0/0"]
+    assert (Layout.from_flags().size, Layout.from_flags().slots("0")) == (1, ["0/0"])
     layout = Layout.from_flags(replicas=3, replica_size=2, spares=1)
     assert (layout.racks, layout.size, layout.platform) == (1, 7, None)
 

@@ -8,8 +8,8 @@ import zmq
 from paft.fleet.messages import Assignment, LaunchSettings, Probe, RankAssignment, RendezvousAddress
 from paft.fleet.topology.layout import Layout
 from paft.launch.host import health
+from paft.launch.host.checks import Prober
 from paft.launch.host.machine import Machine, reserve_port
-from paft.launch.host.probes import Prober
 from paft.launch.loop import Loop
 from paft.launch.options import Options, Torchrun
 

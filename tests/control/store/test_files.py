@@ -129,7 +129,7 @@ class Coordinator:
         self.codes, self._addresses = [], []
         self._context = stack.enter_context(zmq.Context())
         self._stack, folder = stack, RunFolder(run_dir)
-        stack.callback(folder.close)
+        stack.callback(os.close, folder.descriptor)
 
         def serve():
             self.codes.append(service.serve("127.0.0.1:0", folder, self._addresses.append))
