@@ -12,19 +12,19 @@ import zmq
 from paft import events
 from paft.control import sockets
 from paft.control.server import Server
-from paft.control.store.files import Record
-from paft.control.store.run_files import OvertakenError, RunFiles
-from paft.control.store.run_folder import RunFolder
-from paft.control.store.stand_in import StandIn
-from paft.fleet import messages as fleet
-from paft.fleet import supervisor
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Record
+from paft.control.store.recorder import LeaseLostError, Recorder
+from paft.fleet import state
+from paft.fleet.messages import Envelope, ToSupervisor
+from paft.fleet.supervisor import Supervisor
 from paft.protocol import signals
-from paft.protocol.coordinator.state import Effect, Send
 from paft.protocol.messages import Plan
+from paft.protocol.coordinator.state import Effect, Send
 
 LINGER_MS = 1000
 
-_DECODER: msgspec.msgpack.Decoder[fleet.ToSupervisor] = msgspec.msgpack.Decoder(fleet.ToSupervisor)
+_DECODER: msgspec.msgpack.Decoder[ToSupervisor] = msgspec.msgpack.Decoder(ToSupervisor)
 
 
 def serve(
@@ -38,58 +38,54 @@ def serve(
         context = zmq.Context()
         stack.callback(context.destroy, LINGER_MS)
         router, address = sockets.listen(context, address)
-        stand_in = stack.enter_context(closing(StandIn(router)))
-        files = stack.enter_context(closing(RunFiles(folder, address, stand_in)))
+        recorder = stack.enter_context(closing(Recorder(folder, router)))
         try:
-            epoch = files.claim(after)
+            epoch = recorder.claim(address, after)
             ready(address)
-            while _Service(router, epoch, files, stand_in).run():
-                epoch = files.claim(epoch)
-        except OvertakenError:
+            while _Service(router, epoch, recorder).run():
+                epoch = recorder.claim(address, epoch)
+        except LeaseLostError:
             print("paft: another coordinator has taken this run over", file=sys.stderr)
             return 1
         return 0
 
 
 class _Service:
-    def __init__(
-        self, router: sockets.Socket, epoch: int, files: RunFiles, stand_in: StandIn
-    ) -> None:
-        self._files, self._stand_in = files, stand_in
-        self._switchboard = Server(router, epoch, files.stored.protocol)
-        self._supervisor = supervisor.Supervisor(epoch, files.stored.supervisor, 0.0)
-        self._pending: deque[Effect | supervisor.Effect] = deque()
-        restarted = files.stored != Record()
+    def __init__(self, router: sockets.Socket, epoch: int, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._server = Server(router, epoch, recorder.stored.protocol)
+        self._supervisor = Supervisor(epoch, recorder.stored.supervisor, 0.0)
+        self._pending: deque[Effect | state.Effect] = deque()
+        restarted = recorder.stored != Record()
         self._pending.append(events.CoordinatorStarted(epoch, restarted))
-        self._last_commit = files.last_commit() if restarted else None
+        self._last_commit = recorder.last_commit() if restarted else None
 
     def run(self) -> bool:
         """Whether the launch has given way to another, which then starts with a clean record."""
-        switchboard = self._switchboard
+        server = self._server
         while not self._supervisor.done and not self._supervisor.relaunched:
-            while self._stand_in.kept:
-                switchboard.tell(self._stand_in.kept.pop(0))
-            for sender, data in switchboard.poll():
+            while self._recorder.told:
+                server.tell(self._recorder.told.pop(0))
+            for sender, data in server.poll():
                 try:
                     message = _DECODER.decode(data)
                 except msgspec.DecodeError:
                     continue
-                self._pending += self._supervisor.receive(sender, message, switchboard.now)
-            if switchboard.crawling:
-                self._supervisor.congested(switchboard.now)
-            for told in switchboard.told, self._files.notes:
-                self._pending += told
-                told.clear()
-            self._pending += self._supervisor.tick(switchboard.now)
+                self._pending += self._supervisor.receive(sender, message, server.now)
+            if server.crawling:
+                self._supervisor.congested(server.now)
+            self._pending += server.told
+            server.told.clear()
+            self._pending += self._supervisor.tick(server.now)
             self._act()
-        self._files.end()
+        self._recorder.end()
         return self._supervisor.relaunched
 
     def _act(self) -> None:
         """Let the two machines settle; then store, check the epoch, and only then be heard."""
-        protocol, now, pending = self._switchboard.protocol, self._switchboard.now, self._pending
+        protocol, now, pending = self._server.protocol, self._server.now, self._pending
         logged: list[events.Event] = []
-        sends: list[Send | fleet.Send] = []
+        sends: list[Send | Envelope] = []
         decided = False
         while True:
             if not pending:
@@ -97,7 +93,7 @@ class _Service:
             if not pending:
                 break
             effect = pending.popleft()
-            if isinstance(effect, Send | fleet.Send):
+            if isinstance(effect, Send | Envelope):
                 sends.append(effect)
                 decided |= isinstance(effect, Send) and isinstance(effect.order, Plan)
                 continue
@@ -114,11 +110,10 @@ class _Service:
                 protocol.observe(effect, now)
             else:
                 pending += self._supervisor.observe(effect, now)
-        files = self._files
-        record = Record(protocol.record(), self._supervisor.memo()) if decided else files.stored
-        files.keep(record, logged)
+        ours = protocol.record() if decided else self._recorder.stored.protocol
+        self._recorder.keep(Record(ours, self._supervisor.record()), logged)
         for send in sends:
             if isinstance(send, Send):
-                self._switchboard.order(send)
+                self._server.order(send)
             else:
-                self._switchboard.send(send.to, send.message)
+                self._server.send(send.to, send.message)

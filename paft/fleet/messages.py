@@ -4,15 +4,14 @@ A launcher reports its whole state, and is told its whole desired state. Both ar
 lost message or a new coordinator needs no special care.
 """
 
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec import Struct
 
 from paft.events import AnyEvent, Cause
-from paft.fleet.fault import Fault
+from paft.faults.kinds import Failpoint, Fault
 from paft.fleet.topology.layout import Layout
-from paft.fleet.worker import Phase, Release, Tripwire
+from paft.fleet.worker import Release
 
 HEARTBEAT = 0.25  # seconds between a launcher's reports
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
@@ -63,19 +62,14 @@ class ExitStatus(Struct, frozen=True):
 # From a launcher.
 
 
-class Trip(Struct, frozen=True):
-    serial: int  # of this worker's trips
-    step: int
-    phase: Phase
-
-
 class Running(Struct, frozen=True, omit_defaults=True):
     life: int
     rank: int
     arrived: bool = False  # its script has reached the step loop
     leads: bool = False
     frozen: Cause | None = None
-    trip: Trip | None = None
+    waits_at: Failpoint | None = None
+    hits: int = 0  # failpoints at which it has stopped; a release names the count as its serial
 
 
 class Exited(Struct, frozen=True, omit_defaults=True):
@@ -97,7 +91,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     sources: dict[str, str] = {}  # a digest of each file that has run, until all are vouched for
     running: tuple[Running, ...] = ()
     exited: tuple[Exited, ...] = ()  # in the order of their deaths
-    meetings: dict[int, RendezvousAddress] = {}  # by life
+    rendezvous: dict[int, RendezvousAddress] = {}  # by life
     checked: dict[int, str] = {}  # by check: the flaw, or nothing
     probed: dict[int, tuple[int, ...]] = {}  # by probe: the hosts that did not answer
     acted: tuple[int, ...] = ()
@@ -121,7 +115,7 @@ class RankAssignment(Struct, frozen=True, omit_defaults=True):
     rank: int
     slot: str
     device: int  # the slot's number on its host
-    tripwires: tuple[Tripwire, ...] = ()
+    failpoints: tuple[Failpoint, ...] = ()
 
 
 class Assignment(Struct, frozen=True, omit_defaults=True):
@@ -129,11 +123,11 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
 
     life: int
     replica: int
-    seats: tuple[RankAssignment, ...]
+    ranks: tuple[RankAssignment, ...]
     group: int = 0  # this host's place among the life's hosts
     groups: int = 1
     first_leader: bool = False
-    meeting: RendezvousAddress | None = None
+    rendezvous: RendezvousAddress | None = None
 
 
 class Check(Struct, frozen=True):
@@ -166,7 +160,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     checks: tuple[Check, ...] = ()
     probes: tuple[Probe, ...] = ()
     actions: tuple[Action, ...] = ()
-    verdict: ExitStatus | None = None
+    exit_status: ExitStatus | None = None
     vouched: int = 0  # how many of the host's sources, in their order, are the job's
 
 
@@ -192,7 +186,6 @@ class Draining(Struct, frozen=True, tag=True):
 FromSupervisor = Orders | LoggedEvent | Stalled | Draining
 
 
-@dataclass(frozen=True)
-class Send:
+class Envelope(Struct, frozen=True):
     to: str
     message: FromSupervisor

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paft import events
-from paft.control.store.files import is_live
+from paft.control.store import is_live
 from paft.goodput.blame import Blame, Mean
 from paft.goodput.log import find_run, precedes_launch, run_state
 from paft.goodput.steps import ProductiveTime, StepPace

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from paft import events
-from paft.control.store.files import is_live
+from paft.control.store import is_live
 from paft.goodput.log import ReplicaState, ReplicaStates, Tail, run_state
 from paft.goodput.summary import RunState
 from paft.goodput.views.lines import describe

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from paft.control import sockets
-from paft.control.store.run_folder import RunFolder
+from paft.control.store.files import RunFolder
+from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
 from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
-from paft.launch.output.terminal import Terminal
-from paft.launch.restarts import STOPPED_AFTER, STUCK_AFTER, Restarts, ending
+from paft.launch.output import Terminal
 from paft.launch.workers import process_tree
 from paft.system.shortage import summary
 
@@ -33,7 +33,7 @@ class CoordinatorProcess:
             ) from None
         self.address = f"{host}:{self._port.getsockname()[1]}"
         self._output = terminal.inlets if terminal else (None, None)
-        self._restarts = Restarts("the coordinator", patience, terminal.say if terminal else print)
+        self._backoff = Backoff("the coordinator", patience, terminal.say if terminal else print)
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
 
@@ -57,24 +57,19 @@ class CoordinatorProcess:
             if code == _OVERTAKEN:
                 raise LaunchError(f"another job has taken over the run directory {run_dir}.")
             if heard > self._started:
-                self._restarts.worked()
+                self._backoff.worked()
             else:
-                self._restarts.failed(ending(code), now)
-        if self._process or now < self._restarts.due:
+                self._backoff.failed(ending(code), now)
+        if self._process or now < self._backoff.due:
             return
         self._started = now
         arguments = os.getpid(), self.address, run_dir, held or "", epoch
         try:
-            self._process = subprocess.Popen(
-                [*process_tree.python("paft.launch.coordinator"), *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=self._output[0],
-                stderr=self._output[1],
-                pass_fds=[held] if held else [],
-                start_new_session=True,
+            self._process = process_tree.spawn(
+                "paft.launch.coordinator", arguments, self._output, [held] if held else []
             )
         except OSError as error:
-            self._restarts.failed(summary(error), now)
+            self._backoff.failed(summary(error), now)
 
     def close(self) -> None:
         if self._process:
@@ -84,9 +79,9 @@ class CoordinatorProcess:
 
     def _has_died(self, process: subprocess.Popen[bytes], heard: float, now: float) -> bool:
         silence = now - max(heard, self._started)
-        if process.poll() is None and silence > STOPPED_AFTER:  # noqa: SIM102
-            if silence > STUCK_AFTER or process_tree.is_stopped(process.pid):
-                process.kill()
+        overdue = process.poll() is None and silence > STOPPED_AFTER
+        if overdue and (silence > STUCK_AFTER or process_tree.is_stopped(process.pid)):
+            process.kill()
         return process.poll() not in (None, 0)
 
 

@@ -11,7 +11,7 @@ import msgspec
 import zmq
 
 from paft.control import sockets
-from paft.control.store import files
+from paft.control.store import open_store
 from paft.fleet.messages import Drain, Draining
 
 _ANSWER_WAIT = 15.0  # seconds; enough for a coordinator to restart
@@ -24,8 +24,8 @@ class DrainError(Exception):
 
 class Drainer:
     def __init__(self, run_dir: Path, timeout: float) -> None:
-        self._run_dir, self._timeout = run_dir, timeout
-        if not files.is_live(run_dir):
+        self._run_dir, self._store, self._timeout = run_dir, open_store(run_dir), timeout
+        if not self._store.is_live():
             raise DrainError(f"no job is running in {run_dir}; give the run directory of one.")
 
     def drain(self, *names: str) -> None:
@@ -37,13 +37,12 @@ class Drainer:
             )
 
     def undo(self, *names: str) -> None:
-        self._until(Drain(names, undo=True), lambda _: True)
+        self._ask(Drain(names, undo=True))
 
     def upgrade(self, names: list[str], command: str, say: Callable[[str], None]) -> None:
         """Drain each place in turn, run the command, and give it back. No names: all racks."""
-        first = self._until(Drain(), lambda _: True)
-        assert first
-        for name in names or map(str, range(first.racks)):
+        racks = self._ask(Drain()).racks
+        for name in names or map(str, range(racks)):
             if not self._until(Drain(), lambda answer: answer.settled):
                 raise DrainError(f"replicas were still healing after {self._timeout:g} s.")
             say(f"draining {name}")
@@ -57,20 +56,21 @@ class Drainer:
             self.undo(name)
             say(f"{name} is back in use")
 
-    def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> Draining | None:
+    def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> bool:
         deadline = time.monotonic() + self._timeout
-        while not reached(answer := self._ask(request)):
+        while not reached(self._ask(request)):
             if time.monotonic() > deadline:
-                return None
+                return False
             time.sleep(_PAUSE)
-        return answer
+        return True
 
     def _ask(self, request: Drain) -> Draining:
         deadline = time.monotonic() + _ANSWER_WAIT
-        while time.monotonic() < deadline and files.is_live(self._run_dir):
+        while time.monotonic() < deadline and self._store.is_live():
             # Anew each time, since the coordinator may have moved.
             context: sockets.Context = zmq.Context()
-            with context, self._connect(context) as socket:
+            address, name = self._store.address() or "", f"client:{secrets.token_hex(8)}"
+            with context, sockets.connect(context, address, name) as socket:
                 if socket.poll(1000, zmq.POLLOUT):
                     sockets.offer(socket, msgspec.msgpack.encode(request))
                 if socket.poll(1000):
@@ -79,7 +79,3 @@ class Drainer:
                         raise DrainError(answer.error)
                     return answer
         raise DrainError(f"the job in {self._run_dir} has ended, or does not answer.")
-
-    def _connect(self, context: sockets.Context) -> sockets.Socket:
-        address = files.address(self._run_dir) or ""
-        return sockets.connect(context, address, f"client:{secrets.token_hex(8)}")

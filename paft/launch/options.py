@@ -1,10 +1,12 @@
 """What one launcher is to do, and whether it can."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from paft.fleet.fault import Fault
+from paft.faults.kinds import Fault
+from paft.fleet.injection import slots_hit
 from paft.fleet.messages import LaunchSettings
 from paft.fleet.topology.layout import Layout
 from paft.system.shortage import is_shortage
@@ -76,10 +78,29 @@ class Options:
         if fault.dir and "://" in fault.dir:
             return "dir must be a local folder."
         try:
-            if fault.host:
-                layout.tray(fault.host)
-            elif fault.slot or fault.rack is not None:
-                layout.locate(fault.slot or str(fault.rack))
+            slots_hit(fault, layout)
         except ValueError as error:
             return str(error)
         return None
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    """This launcher's place among torchrun's children, by their variables."""
+
+    hosts: int
+    host: int
+    neighbour: int
+    address: str
+
+    @classmethod
+    def detect(cls, environment: Mapping[str, str]) -> "Torchrun | None":
+        if "TORCHELASTIC_RUN_ID" not in environment:
+            return None
+        hosts = int(environment["WORLD_SIZE"])
+        one_machine = int(environment["LOCAL_WORLD_SIZE"]) == hosts
+        # torchrun holds its own port, and another job may hold the next. The kernel never hands
+        # these out by itself.
+        port = 20_000 + int(environment["MASTER_PORT"]) % 9000
+        address = f"{'127.0.0.1' if one_machine else environment['MASTER_ADDR']}:{port}"
+        return cls(hosts, int(environment["RANK"]), int(environment["LOCAL_RANK"]), address)

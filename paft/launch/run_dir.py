@@ -4,24 +4,25 @@ import fcntl
 import itertools
 import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO
 
-import msgspec
-
 from paft.control.sockets import split_address
-from paft.control.store import files
+from paft.control.store import open_store
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Store
 from paft.fleet.messages import ExitStatus
-from paft.fleet.state import SupervisorRecord
+from paft.fleet.records import SupervisorRecord
 from paft.launch.options import LaunchError, Options, refusal
-from paft.launch.output import logs
+from paft.launch.output import LOG_FOLDER
 
 DEFAULT_PARENT = Path("paft-runs")
 
 
 def create(run_dir: Path) -> Path:
     try:
-        (run_dir / logs.FOLDER).mkdir(parents=True, exist_ok=True)
+        (run_dir / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _unwritable(run_dir, error) from None
     return run_dir.absolute()
@@ -43,38 +44,34 @@ def fresh() -> Path:
 
 def claim(run_dir: Path, options: Options) -> IO[bytes]:
     """Begin a launch here. The directory is this launcher's while the returned file is open."""
-    path = run_dir / "launcher.lock"
-    taken = _answers(files.address(run_dir) or "") and files.is_live(run_dir)
+    path, store = run_dir / "launcher.lock", open_store(run_dir)
+    taken = _answers(store.address() or "") and store.is_live()
     try:
-        lock = path.open("ab")
+        with ExitStack() as undo:
+            lock = undo.enter_context(path.open("ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:  # some shared filesystems have no locks; epochs still hold
+                taken |= isinstance(error, BlockingIOError)
+            if taken:
+                raise LaunchError(
+                    f"a live job is using {run_dir}; end it, or give another --run-dir."
+                )
+            if not _goes_on(store, options):
+                store.reset()
+            undo.pop_all()
     except OSError as error:
-        raise _unwritable(run_dir, error) from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        taken = True
-    except OSError:  # some shared filesystems have no locks; the coordinators' epochs still hold
-        pass
-    if taken:
-        lock.close()
-        raise LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
-    try:
-        if not _goes_on(run_dir, options):
-            files.reset(run_dir)
-    except OSError as error:
-        lock.close()
         raise _unwritable(run_dir, error) from None
     return lock
 
 
-def verdict(run_dir: Path, sender: str) -> ExitStatus | None:
+def exit_status(run_dir: RunFolder, sender: str) -> ExitStatus | None:
     """How this launcher's run ended, if the coordinator's record is in this directory."""
     try:
-        stored = files.memo(run_dir)
+        record = SupervisorRecord.decode(open_store(run_dir).last().supervisor)
     except OSError:
         return None
-    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord) if stored else None
-    return memo.verdict if memo and sender in memo.senders.values() else None
+    return record.exit_status if record and sender in record.senders.values() else None
 
 
 def _answers(address: str) -> bool:
@@ -85,13 +82,13 @@ def _answers(address: str) -> bool:
     return True
 
 
-def _goes_on(run_dir: Path, options: Options) -> bool:
+def _goes_on(store: Store, options: Options) -> bool:
     """Whether other hosts may still be running the job that this host coordinated."""
-    if options.settings.hosts == 1 or not (stored := files.memo(run_dir)):
+    stored = store.last().supervisor if options.settings.hosts > 1 else None
+    if not (record := SupervisorRecord.decode(stored)):
         return False
-    memo = msgspec.msgpack.decode(stored, type=SupervisorRecord)
-    same = (memo.settings, memo.command) == (options.settings, options.command)
-    return same and not (memo.verdict or memo.preempting or memo.over)
+    same = (record.settings, record.command) == (options.settings, options.command)
+    return same and not (record.exit_status or record.preempting or record.over)
 
 
 def _unwritable(run_dir: Path, error: OSError) -> LaunchError:

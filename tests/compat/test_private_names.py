@@ -13,12 +13,6 @@ import paft
 ROOT = Path(paft.__file__).parent
 # The checkpointer stands alone, and keeps its own.
 APART = ("compat", "checkpoint")
-# Each is to use its accessor in paft/compat/, and then to leave this list.
-REMAINING = {
-    ("launch/forkserver.py", "torch._dynamo"),
-    ("training/recovery/restoring.py", "_buffers"),
-    ("training/recovery/restoring.py", "_non_persistent_buffers_set"),
-}
 TORCHS = {*dir(torch.Tensor), *dir(torch.nn.Module())}
 # Of the standard library, and numpy.
 OTHERS = {"_asdict", "_exit", "_fields", "_getframe", "_inst", "_rand", "_registry", "_replace"}
@@ -66,7 +60,7 @@ def test_only_compat_uses_torchs_private_names():
     trees = {f: ast.parse((ROOT / f).read_text()) for f in files if f.parts[0] not in APART}
     ours = {name for tree in trees.values() for name in defined(tree) if is_private(name)}
     found = {(str(file), name) for file, tree in trees.items() for name in foreign(tree, ours)}
-    assert found == REMAINING
+    assert not found
 
 
 @pytest.mark.parametrize(

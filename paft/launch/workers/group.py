@@ -6,55 +6,46 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from paft.fleet.messages import Assignment, Exited, RankAssignment, RendezvousAddress, Running
-from paft.fleet.worker import WorkerSpec
+from paft.fleet.messages import Assignment, Exited, RendezvousAddress, Running
 from paft.launch.host.machine import Machine, reserve_port
 from paft.launch.loop import Loop
-from paft.launch.options import Options
-from paft.launch.output.logs import Logs
-from paft.launch.output.terminal import Terminal
+from paft.launch.output import Logs, Terminal
 from paft.launch.workers.processes import Processes
 from paft.launch.workers.worker import Worker
 
 
 @dataclass
-class _Part:
+class _LocalRanks:
     """The ranks of one life that run here."""
 
-    meeting: RendezvousAddress
+    rendezvous: RendezvousAddress
     port: socket.socket | None  # held here if rank 0 is
     workers: list[Worker] = field(default_factory=list)
 
 
 class WorkerGroup:
     def __init__(
-        self,
-        options: Options,
-        machine: Machine,
-        processes: Processes,
-        loop: Loop,
-        terminal: Terminal,
+        self, machine: Machine, processes: Processes, loop: Loop, terminal: Terminal
     ) -> None:
-        self._options, self._machine, self._processes = options, machine, processes
+        self._machine, self._processes = machine, processes
         self._loop, self._terminal = loop, terminal
-        self._parts: dict[int, _Part] = {}  # by life
-        self._dead: dict[Worker, None] = {}  # in the order of their deaths
+        self._parts: dict[int, _LocalRanks] = {}  # by life
         self._short = False  # the last start failed
-        self.changed = False
 
     def workers(self, life: int | None = None, rank: int | None = None) -> Iterator[Worker]:
         for number, part in self._parts.items():
             if life in (None, number):
-                yield from (w for w in part.workers if rank in (None, w.ticket.rank))
+                yield from (w for w in part.workers if rank in (None, w.spec.rank))
 
     def running(self) -> tuple[Running, ...]:
         return tuple(worker.state() for worker in self.workers() if not worker.exited)
 
     def exited(self) -> tuple[Exited, ...]:
-        return tuple(worker.exited for worker in self._dead if worker.exited)
+        in_order = sorted(self.workers(), key=lambda worker: worker.death)
+        return tuple(worker.exited for worker in in_order if worker.exited)
 
-    def meetings(self) -> dict[int, RendezvousAddress]:
-        return {life: part.meeting for life, part in self._parts.items() if part.port}
+    def rendezvous(self) -> dict[int, RendezvousAddress]:
+        return {life: part.rendezvous for life, part in self._parts.items() if part.port}
 
     def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Logs) -> None:
         wanted = {assignment.life: assignment for assignment in assignments}
@@ -67,8 +58,8 @@ class WorkerGroup:
             return
         occupied = self._processes.occupied()
         for assignment in map(wanted.__getitem__, new):
-            can_meet = assignment.meeting or assignment.group == 0
-            if can_meet and occupied.isdisjoint(seat.slot for seat in assignment.seats):
+            addressed = assignment.rendezvous or assignment.group == 0
+            if addressed and occupied.isdisjoint(given.slot for given in assignment.ranks):
                 try:
                     self._start(assignment, coordinator, logs)
                 except OSError as error:
@@ -80,59 +71,31 @@ class WorkerGroup:
         """Starts all of its ranks, or raises ``OSError`` and starts none."""
         machine = self._machine
         with ExitStack() as undo:
+            address, port = assignment.rendezvous, None
             if assignment.group == 0:
                 port = undo.enter_context(reserve_port(machine.address))
                 file = machine.store_file(assignment.life)
-                part = _Part(RendezvousAddress(machine.address, port.getsockname()[1], file), port)
-            else:
-                assert assignment.meeting
-                part = _Part(assignment.meeting, None)
-            for seat in assignment.seats:
+                address = RendezvousAddress(machine.address, port.getsockname()[1], file)
+            assert address
+            part = _LocalRanks(address, port)
+            for given in assignment.ranks:
                 listener = None
-                if seat.rank == 0 and not part.meeting.file:
-                    listener = reserve_port(machine.address, part.meeting.port)
-                part.workers.append(self._worker(assignment, seat, coordinator, logs))
+                if given.rank == 0 and not part.rendezvous.file:
+                    listener = reserve_port(machine.address, part.rendezvous.port)
+                spec = machine.spec(assignment, given, coordinator)
+                part.workers.append(Worker(spec, logs, self._loop, self._terminal))
                 part.workers[-1].prepare(undo, listener)
             undo.pop_all()
         self._parts[assignment.life] = part
-        for seat, worker in zip(assignment.seats, part.workers, strict=True):
-            variables = machine.rank_variables(assignment, seat, part.meeting)
-            worker.start(self._processes, variables, part.meeting.file)
-        self.changed, self._short = True, False
+        for given, worker in zip(assignment.ranks, part.workers, strict=True):
+            variables = machine.rank_variables(assignment, given, part.rendezvous)
+            worker.start(self._processes, variables, part.rendezvous.file)
+        self._loop.report_due, self._short = True, False
 
-    def _worker(
-        self, assignment: Assignment, seat: RankAssignment, coordinator: str, logs: Logs
-    ) -> Worker:
-        machine, life = self._machine, assignment.life
-        ticket = WorkerSpec(
-            coordinator=coordinator,
-            life=life,
-            replica=assignment.replica,
-            rank=seat.rank,
-            replica_size=self._options.settings.layout.replica_size,
-            first_leader=assignment.first_leader,
-            host=machine.name,
-            address=machine.address,
-            memory_dir=str(machine.memory),
-            beacon=-1,  # only the forked process knows the numbers of its descriptors
-            channel=-1,
-            tripwires=seat.tripwires,
-        )
-
-        def on_change() -> None:
-            self.changed = True
-            if worker.exited:
-                self._dead[worker] = None
-
-        worker = Worker(ticket, logs, self._loop, self._terminal, on_change)
-        return worker
-
-    def _discard(self, part: _Part) -> None:
-        for worker in part.workers:
-            del self._dead[worker]
+    def _discard(self, part: _LocalRanks) -> None:
         if part.port:
             part.port.close()
-            if part.meeting.file:
+            if part.rendezvous.file:
                 with suppress(OSError):
-                    for file in self._machine.scratch.glob(f"{Path(part.meeting.file).name}.*"):
+                    for file in self._machine.scratch.glob(f"{Path(part.rendezvous.file).name}.*"):
                         file.unlink(missing_ok=True)

@@ -1,65 +1,52 @@
 """One rank's process, as its launcher sees it: its output, its messages and its end."""
 
 import contextlib
+import itertools
 import os
 import re
 import signal
 import socket
-from collections.abc import Callable
 
 import msgspec
 
 from paft.events import Cause, CauseKind
-from paft.fleet.messages import Exited, Running, Trip
-from paft.fleet.worker import (
-    FromWorker,
-    Imported,
-    Leading,
-    Raised,
-    Release,
-    Tripped,
-    WorkerProgress,
-    WorkerSpec,
-)
+from paft.faults.kinds import Failpoint
+from paft.fleet import worker as wire
+from paft.fleet.messages import Exited, Running
+from paft.fleet.worker import Release, WorkerSpec
+from paft.launch.backoff import ending
 from paft.launch.loop import Loop
-from paft.launch.output.logs import Logs
-from paft.launch.output.terminal import STDERR, STDOUT, Terminal
-from paft.launch.restarts import ending
+from paft.launch.output import STDERR, STDOUT, Logs, Terminal
 from paft.launch.workers.entry import STACK_SIGNAL
 from paft.launch.workers.forking import PACKET_BYTES, Script
+from paft.launch.workers.process_tree import close_all
 from paft.launch.workers.processes import FROZEN_AFTER, Processes
 
+_DEATHS = itertools.count()
 _STACK_WAIT = 2.0
 _LAST_WORDS = 4000  # bytes of stderr
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|Dist(Network|Store)Error"
     r"|ncclRemoteError"
 )
-_MESSAGES: msgspec.json.Decoder[FromWorker] = msgspec.json.Decoder(FromWorker)
+_MESSAGES: msgspec.json.Decoder[wire.FromWorker] = msgspec.json.Decoder(wire.FromWorker)
 
 
 class Worker:
-    def __init__(
-        self,
-        ticket: WorkerSpec,
-        logs: Logs,
-        loop: Loop,
-        terminal: Terminal,
-        on_change: Callable[[], None],
-    ) -> None:
-        self.ticket = ticket
+    def __init__(self, spec: WorkerSpec, logs: Logs, loop: Loop, terminal: Terminal) -> None:
+        self.spec = spec
         self.exited: Exited | None = None
+        self.death = 0  # its place in the order of deaths
         self.saving_stack = False
         self.has_imported = False  # and waits to hear that it may go on
         self._ending = False
-        self._loop, self._terminal, self._on_change = loop, terminal, on_change
-        self._logs = logs
-        self._name = f"replica{ticket.replica}-life{ticket.life}-rank{ticket.rank}"
-        self._leads = ticket.first_leader and ticket.rank == 0
+        self._logs, self._loop, self._terminal = logs, loop, terminal
+        self._name = f"replica{spec.replica}-life{spec.life}-rank{spec.rank}"
+        self._leads = spec.first_leader and spec.rank == 0
         self._arrived = False
-        self._trip: Trip | None = None
-        self._trips = 0
-        self._raised: Raised | None = None
+        self._waits_at: Failpoint | None = None
+        self._hits = 0
+        self._raised: wire.Raised | None = None
         self._last_words = b""
         self._pipes: dict[int, int] = {}  # by the stream that each stands for
 
@@ -82,11 +69,11 @@ class Worker:
             streams.append(writing)
         self._channel.setblocking(False)
         for near in (self._channel.fileno(), *self._pipes.values()):
-            self._loop.watch(near, self._listen)
+            self._loop.watch(near, self._read)
         # Not in /dev/shm, which may be full.
-        self._beacon = held(os.memfd_create("paft-beacon"))
+        self._progress = held(os.memfd_create("paft-progress"))
         self._stacks = held(os.memfd_create("paft-stacks"))
-        files = [held(os.dup(file)) for file in (self._beacon, self._stacks)]
+        files = [held(os.dup(file)) for file in (self._progress, self._stacks)]
         self._far[:0] = [*streams, channel, *files]
 
     def start(
@@ -94,21 +81,19 @@ class Worker:
     ) -> None:
         self._processes = processes
         self._log(b"")
-        task = Script(msgspec.json.encode(self.ticket), store_file)
+        task = Script(self.spec, store_file)
         self.process = processes.fork(task, environment, self._far, self._ended)
 
     def state(self) -> Running:
         frozen = None
         if (since := self.process.stopped_at) is not None and self._loop.now - since > FROZEN_AFTER:
             frozen = self._cause("frozen", "it is stopped", unnoticed=self._loop.now - since)
-        ticket = self.ticket
-        return Running(
-            ticket.life, ticket.rank, self._has_arrived(), self._leads, frozen, self._trip
-        )
+        state = self._has_arrived(), self._leads, frozen, self._waits_at, self._hits
+        return Running(self.spec.life, self.spec.rank, *state)
 
     def release(self, serial: int, release: Release) -> None:
-        if self._trip and self._trip.serial == serial and not self.exited:
-            self._trip = None
+        if self._waits_at and self._hits == serial and not self.exited:
+            self._waits_at = None
             self._answer(release)
 
     def vouch(self) -> None:
@@ -139,9 +124,6 @@ class Worker:
     def _kill(self) -> None:
         self.saving_stack = False
         self._processes.signal(self.process, signal.SIGKILL)
-
-    def _listen(self) -> None:
-        self._read()
 
     def _read(self) -> bool:
         # Output is read first: a change of leadership that came before it has then arrived too.
@@ -182,16 +164,15 @@ class Worker:
                 self._loop.forget(self._channel.fileno())
                 return
             match _MESSAGES.decode(packet):
-                case Leading(leads):
+                case wire.Leading(leads):
                     self._leads = leads
-                case Tripped(step, phase):
-                    self._trips += 1
-                    self._trip = Trip(self._trips, step, phase)
-                case Imported():
+                case Failpoint() as failpoint:
+                    self._waits_at, self._hits = failpoint, self._hits + 1
+                case wire.Imported():
                     self.has_imported = True
-                case Raised() as raised:
+                case wire.Raised() as raised:
                     self._raised = raised
-            self._on_change()
+            self._loop.report_due = True
 
     def _log(self, data: bytes) -> None:
         self._logs.append(f"{self._name}.log", data)
@@ -205,9 +186,8 @@ class Worker:
         self.exited, self.saving_stack = self._explain(code), False
         if stacks := _contents(self._stacks):
             self._logs.replace(f"{self._name}.stack", stacks)
-        os.close(self._stacks)
-        os.close(self._beacon)
-        self._on_change()
+        close_all([self._stacks, self._progress])
+        self.death, self._loop.report_due = next(_DEATHS), True
 
     def _explain(self, code: int) -> Exited:
         last_words = self._last_words.decode(errors="replace")
@@ -222,21 +202,20 @@ class Worker:
         else:
             cause = self._cause("error", "the script ended before the job was over")
         echo = bool(_ECHO.search(cause.text if self._raised else cause.traceback))
-        return Exited(self.ticket.life, code, cause, self._has_arrived(), echo)
+        return Exited(self.spec.life, code, cause, self._has_arrived(), echo)
 
     def _has_arrived(self) -> bool:
-        self._arrived = self._arrived or os.fstat(self._beacon).st_size > 0
+        self._arrived = self._arrived or os.fstat(self._progress).st_size > 0
         return self._arrived
 
     def _cause(self, kind: CauseKind, text: str, trace: str = "", unnoticed: float = 0.0) -> Cause:
-        cause = Cause(kind, text, self.ticket.rank, traceback=trace, unnoticed=unnoticed)
+        cause = Cause(kind, text, self.spec.rank, traceback=trace, unnoticed=unnoticed)
+        line = _contents(self._progress).partition(b"\n")[0]
         try:
-            beacon = msgspec.json.decode(
-                _contents(self._beacon).partition(b"\n")[0], type=WorkerProgress
-            )
+            progress = msgspec.json.decode(line, type=wire.WorkerProgress)
         except msgspec.DecodeError:
             return cause
-        return msgspec.structs.replace(cause, **msgspec.structs.asdict(beacon))
+        return msgspec.structs.replace(cause, **msgspec.structs.asdict(progress))
 
 
 def _contents(descriptor: int) -> bytes:

@@ -4,6 +4,7 @@ from torch import nn
 
 from paft.checkpoint import tiers
 from paft.checkpoint.errors import listing
+from paft.compat.modules import buffers_of, non_persistent
 from paft.protocol.messages import Cursor
 from paft.training.data.source import DataSource
 from paft.training.errors import JobError
@@ -103,8 +104,8 @@ class Restoring:
         unfilled = [
             f"{path}{name}"
             for path, module in self._state.inventory.modules.items()
-            for name in sorted(module._non_persistent_buffers_set)
-            if (buffer := module._buffers.get(name)) is not None
+            for name in sorted(non_persistent(module))
+            if (buffer := buffers_of(module).get(name)) is not None
             and not nn.parameter.is_lazy(buffer)
             and buffer.is_floating_point()
             and buffer.layout is self._state.parameters[0].layout

@@ -8,11 +8,10 @@ import zmq
 from paft.fleet.messages import Assignment, LaunchSettings, Probe, RankAssignment, RendezvousAddress
 from paft.fleet.topology.layout import Layout
 from paft.launch.host import health
+from paft.launch.host.checks import Prober
 from paft.launch.host.machine import Machine, reserve_port
-from paft.launch.host.probes import Prober
 from paft.launch.loop import Loop
-from paft.launch.options import Options
-from paft.launch.torchrun import Torchrun
+from paft.launch.options import Options, Torchrun
 
 OPTIONS = Options(
     LaunchSettings(Layout.from_flags(replicas=1, replica_size=2, spares=2)), ("a.py",)
@@ -28,9 +27,9 @@ def machine(monkeypatch):
 
 
 def test_local_rank_selects_the_gpu_of_the_ranks_slot(machine):
-    seats = RankAssignment(0, "0/0", 0), RankAssignment(1, "0/3", 3)
+    ranks = RankAssignment(0, "0/0", 0), RankAssignment(1, "0/3", 3)
     seen = machine.rank_variables(
-        Assignment(1, 0, seats), seats[1], RendezvousAddress("a", 1, None)
+        Assignment(1, 0, ranks), ranks[1], RendezvousAddress("a", 1, None)
     )
     assert seen["CUDA_VISIBLE_DEVICES"].split(",")[int(seen["LOCAL_RANK"])] == "7"
 
