@@ -12,8 +12,9 @@ from typing import Any
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
+from paft.timing import TORCHRUN_PATIENCE
+
 _PAUSE = 0.01
-_PATIENCE = 600.0
 
 _Create = Callable[[], Store]
 
@@ -72,7 +73,7 @@ def from_first(store: Store, rank: int, size: int, text: str) -> str:
         first, _, text = store.get(f"paft/answer/{token}").decode().partition(" ")
         store.set(f"paft/heard/{first}/{rank}", "")
         return text
-    waiting, deadline = list(range(1, size)), time.monotonic() + _PATIENCE
+    waiting, deadline = list(range(1, size)), time.monotonic() + TORCHRUN_PATIENCE
     while waiting:
         for peer in list(waiting):
             # Read first: once the peer has heard, its question may be for a later call.
@@ -82,6 +83,8 @@ def from_first(store: Store, rank: int, size: int, text: str) -> str:
             else:
                 store.set(f"paft/answer/{question}", f"{token} {text}")
         if waiting and time.monotonic() > deadline:
-            raise TimeoutError(f"waited {_PATIENCE:.0f} s for torchrun's ranks {waiting} to start")
+            raise TimeoutError(
+                f"waited {TORCHRUN_PATIENCE:.0f} s for torchrun's ranks {waiting} to start"
+            )
         time.sleep(_PAUSE)
     return text

@@ -14,12 +14,8 @@ from paft.control import sockets, wire
 from paft.protocol.member import Member, Notice, RankReport
 from paft.protocol.messages import Dismiss, Greeting, Plan
 from paft.system import threads
+from paft.timing import COORDINATOR_SILENCE, RANK_BEAT, RANK_SILENCE, RELAY_SILENCE, REPLICA_BEAT
 
-BEAT = 0.25
-RANK_BEAT = 1.0
-RANK_SILENCE = 5.0  # after this, a rank no longer counts as waiting for others
-COORDINATOR_SILENCE = 120.0
-RELAY_SILENCE = 600.0
 GREETING_BEATS = 240
 LINGER_MS = 500
 
@@ -147,7 +143,7 @@ class _Rank:
 
 
 class _Relay:
-    beat = BEAT
+    beat = REPLICA_BEAT
 
     def __init__(
         self,
@@ -205,10 +201,10 @@ class _Relay:
             for rank in range(1, self._info.size):
                 self.sockets[1].send_multipart([str(rank).encode(), wire.encode(Greeting(0))])
         for heard, last in self._ranks.values():
-            if (self._beats - heard) * BEAT > RANK_SILENCE:
+            if (self._beats - heard) * REPLICA_BEAT > RANK_SILENCE:
                 busy = msgspec.structs.replace(last.activity, waiting=False)
                 self._member.report(msgspec.structs.replace(last, activity=busy))
-        if (self._beats - self._answered) * BEAT > COORDINATOR_SILENCE:
+        if (self._beats - self._answered) * REPLICA_BEAT > COORDINATOR_SILENCE:
             self._answered = self._beats
             where = self._info.coordinator
             reason = f"waited {COORDINATOR_SILENCE:.0f} s for the coordinator at {where}"

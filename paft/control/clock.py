@@ -2,8 +2,7 @@
 
 import time
 
-TICK = 0.05  # seconds that a loop waits for input
-LONGEST_TICK = 0.5  # any more was spent stopped
+from paft.timing import LONGEST_TICK
 
 
 class Clock:

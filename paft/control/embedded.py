@@ -11,15 +11,13 @@ import zmq
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.clock import TICK
 from paft.control.server import Server
 from paft.protocol import signals
-from paft.protocol.messages import Dismiss
 from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.coordinator.state import Send
+from paft.protocol.messages import Dismiss
 from paft.system import threads
-
-FAREWELL_SECONDS = 10.0
+from paft.timing import FINAL_PLAN_PATIENCE, TICK
 
 log = logging.getLogger("paft")
 
@@ -37,7 +35,7 @@ class Embedded:
 
     def close(self, *, finished: bool) -> None:
         if finished:
-            self._settled.wait(FAREWELL_SECONDS)
+            self._settled.wait(FINAL_PLAN_PATIENCE)
         self._stop.set()
         self._thread.join()
         self._context.destroy(500)

@@ -8,10 +8,13 @@ import zmq
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.clock import TICK, Clock
+from paft.control.clock import Clock
 from paft.control.wire import Entries, Fetch, GroupId, Post
 from paft.protocol.coordinator.machine import Coordinator
+from paft.protocol.coordinator.recovery import ProtocolRecord
+from paft.protocol.coordinator.state import Send
 from paft.protocol.messages import Status
+from paft.timing import TICK
 
 _REMEMBERED = 256  # notices
 BATCH = 4096  # messages between two advances, so that a flood cannot starve the timers

@@ -7,23 +7,14 @@ or the first of a relaunch of all of it.
 
 from msgspec.structs import asdict
 
-from paft.fleet.messages import (
-    HEARTBEAT,
-    PREEMPTED,
-    SCRIPT,
-    Drain,
-    Draining,
-    ExitStatus,
-    HostReport,
-)
+from paft.fleet.messages import PREEMPTED, SCRIPT, Drain, Draining, ExitStatus, HostReport
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
 from paft.fleet.topology.layout import LayoutError
 from paft.protocol import signals
+from paft.timing import CONGESTED_SILENCE, HOST_BEAT, HOST_SILENCE
 
-SILENCE = 2.0  # seconds without a report, after which a host is silent
-CONGESTED_SILENCE = 30.0  # the same, while a slow transfer fills the links
 DRAINED = "its slot is drained"
 _NAMED = 4  # files, in a refusal
 
@@ -32,7 +23,7 @@ def fallen_silent(state: ClusterState) -> list[int]:
     # A job on one host has nowhere else to go, so it waits for its launcher.
     if state.settings.hosts == 1 and not state.record.exit_status:
         return []
-    limit = CONGESTED_SILENCE if state.congested else SILENCE
+    limit = CONGESTED_SILENCE if state.congested else HOST_SILENCE
     awaited = ((n, host) for n, host in state.hosts.items() if not host.silent and not host.gone)
     return [number for number, host in awaited if state.now - host.heard > limit]
 
@@ -125,7 +116,7 @@ class Admission:
 
     def _is_running(self) -> bool:
         return any(
-            host.report and not host.gone and self._state.now - host.heard < 2 * HEARTBEAT
+            host.report and not host.gone and self._state.now - host.heard < 2 * HOST_BEAT
             for number, host in self._state.hosts.items()
             if number not in self._state.record.fresh
         )

@@ -7,8 +7,8 @@ from paft.fleet.messages import HostReport, Probe
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
 from paft.protocol import signals
+from paft.timing import PROBE_PAUSE
 
-PAUSE = 1.0  # seconds between one host's probes
 MOST_TARGETS = 256  # of one probe
 
 
@@ -41,7 +41,7 @@ class Links:
         if not probe or probe.id not in report.probed:
             return
         del self.probes[host]
-        self._not_before[host] = state.now + PAUSE
+        self._not_before[host] = state.now + PROBE_PAUSE
         if state.congested and report.probed[probe.id]:
             return  # a full link loses probes too; a cut one soon stops the transfer
         self._cut[host] = {peer for peer in report.probed[probe.id] if self._audible(peer)}

@@ -13,7 +13,6 @@ from paft.faults.kinds import Failpoint, Fault
 from paft.fleet.topology.layout import Layout
 from paft.fleet.worker import Release
 
-HEARTBEAT = 0.25  # seconds between a launcher's reports
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
 SCRIPT = ""  # its name among the sources, where modules have their paths from its folder
 PREEMPTED = 143  # the exit code that a shell reports for SIGTERM
@@ -141,7 +140,7 @@ class Probe(Struct, frozen=True):
     targets: dict[int, str]  # addresses by host
 
 
-class Action(Struct, frozen=True, omit_defaults=True):
+class HostAction(Struct, frozen=True, omit_defaults=True):
     """Done once. ``break`` carries out ``fault``; ``stacks`` saves a life's stacks and ends it."""
 
     id: int
@@ -159,7 +158,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     assignments: tuple[Assignment, ...] = ()
     checks: tuple[Check, ...] = ()
     probes: tuple[Probe, ...] = ()
-    actions: tuple[Action, ...] = ()
+    actions: tuple[HostAction, ...] = ()
     exit_status: ExitStatus | None = None
     vouched: int = 0  # how many of the host's sources, in their order, are the job's
 

@@ -7,9 +7,9 @@ from paft.events import Cause
 from paft.fleet.messages import Check, HostReport
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
+from paft.timing import CHECK_PAUSE
 
 CHECK_TRIES = 6  # failed checks in a row that retire a slot; the pause between them doubles
-FIRST_PAUSE = 1.0
 LAGGING = "it is slow"
 _SLOTS_FAULT = ("killed", "frozen", "hang", "corrupt")
 
@@ -107,7 +107,7 @@ class Quarantine:
             return
         patient.failed += 1
         patient.check = None
-        patient.due = state.now + FIRST_PAUSE * 2 ** (patient.failed - 1)
+        patient.due = state.now + CHECK_PAUSE * 2 ** (patient.failed - 1)
         if patient.failed == 1:
             state.note(f"slot {slot} failed its health check ({flaw})")
         if patient.failed == CHECK_TRIES:

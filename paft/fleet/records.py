@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from paft.events import Cause
 from paft.fleet import messages
-from paft.fleet.messages import Action, ExitStatus, LaunchSettings
+from paft.fleet.messages import ExitStatus, HostAction, LaunchSettings
 from paft.fleet.topology.placement import FleetState
 from paft.protocol import signals
 
@@ -60,7 +60,7 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     failure: Cause | None = None  # the latest that was a strike
     progress: Mapping[int, FaultCount] = {}  # by index in settings.faults
     broken: Mapping[str, float | None] = {}  # slots failed by injection: for how long
-    actions: Mapping[int, tuple[Action, ...]] = {}  # by host, until it has done them
+    actions: Mapping[int, tuple[HostAction, ...]] = {}  # by host, until it has done them
     isolated: Mapping[int, frozenset[int]] = {}  # hosts that get no work: peers out of their reach
     preempting: bool = False
     over: signals.Over | None = None

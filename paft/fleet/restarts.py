@@ -9,15 +9,17 @@ from paft.fleet.records import Life, LifeReports
 from paft.fleet.state import ClusterState
 from paft.protocol import signals
 from paft.system.shortage import is_shortage
+from paft.timing import (
+    ECHO_WAIT,
+    EXIT_PATIENCE,
+    EXPECTED_FOR,
+    FIRST_BACKOFF,
+    LONGEST_BACKOFF,
+    START_UP_PAUSE,
+)
 
 STRIKES = 6  # lives in a row that never contribute, before a replica is given up
-FIRST_BACKOFF = 0.25  # seconds, after the second strike; it doubles
-LONGEST_BACKOFF = 8.0
-START_UP_PAUSE = 1.0
 ENDING_TRIES = 3
-ECHO_WAIT = 0.5  # seconds that a rank with a connection error waits for the one that caused it
-EXPECTED_FOR = 3.0  # seconds for which a replica with no slots is still waited for
-FAREWELL = 60.0  # seconds that scripts get to exit once the job has failed
 
 _STRIKING = ("killed", "error", "frozen", "hang", "corrupt", "fenced")
 
@@ -121,7 +123,7 @@ class Restarts:
         state, lives = self._state, self._state.lives
         if over.outcome == "failed":
             text, _, detail = over.text.partition("\n")
-            return ExitStatus(1, text, detail) if not lives or waited > FAREWELL else None
+            return ExitStatus(1, text, detail) if not lives or waited > EXIT_PATIENCE else None
         if over.outcome == "preempted":
             return None if lives else ExitStatus(PREEMPTED, "preempted; the same command resumes")
         if state.record.leader_done:

@@ -12,17 +12,16 @@ from msgspec.structs import replace
 
 from paft import events
 from paft.events import Cause
-from paft.fleet.messages import Action, Envelope, ExitStatus, HostReport, LoggedEvent
+from paft.fleet.messages import Envelope, ExitStatus, HostAction, HostReport, LoggedEvent
 from paft.fleet.records import FaultCount, Host, Life, LifeReports, SupervisorRecord
 from paft.fleet.topology.placement import Fleet
 from paft.protocol import signals
+from paft.timing import CONGESTION, RECONNECTION
 
 Effect = Envelope | signals.ToProtocol | events.AnyEvent
 
 # Each epoch numbers its own orders, and each launch its own lives, from a multiple of this.
 ID_STRIDE = 1_000_000
-RECONNECTION = 3.0  # seconds that launchers get to find a new coordinator
-CONGESTION = 5.0  # seconds after a slow transfer was last seen to move, until links are clear
 
 
 class ClusterState:
@@ -97,7 +96,7 @@ class ClusterState:
         return self._last_id
 
     def act(self, host: int, **fields: Any) -> None:
-        action = Action(self.new_id(), **fields)
+        action = HostAction(self.new_id(), **fields)
         self._put("actions", host, (*self.record.actions.get(host, ()), action))
 
     def seal(self) -> bool:

@@ -23,9 +23,7 @@ from paft.fleet.quarantine import LAGGING, Quarantine
 from paft.fleet.records import Life, SupervisorRecord
 from paft.fleet.state import ID_STRIDE, ClusterState, Effect
 from paft.protocol import signals
-
-TICK = 0.04  # seconds; a tick visits every life, so closer ones are skipped
-GATHERING = 2.0  # seconds that the first host waits for the others, so that replicas get their own
+from paft.timing import GATHER_HOSTS, SUPERVISOR_TICK
 
 
 class Supervisor:
@@ -117,7 +115,7 @@ class Supervisor:
         return effects
 
     def tick(self, now: float) -> list[Effect]:
-        if now - self._ticked < TICK or not self._at(now):
+        if now - self._ticked < SUPERVISOR_TICK or not self._at(now):
             return []
         state, self._ticked = self._state, now
         for host in hosts.fallen_silent(state):
@@ -242,6 +240,6 @@ class Supervisor:
             return
         if over := state.record.over:
             state.end(self._restarts.conclude(over, state.now - self._over_since))
-        elif len(state.hosts) == state.settings.hosts or state.now - self._since > GATHERING:
+        elif len(state.hosts) == state.settings.hosts or state.now - self._since > GATHER_HOSTS:
             state.end(self._restarts.replenish())
         self._expected = self._restarts.expected

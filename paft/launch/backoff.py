@@ -6,8 +6,6 @@ from collections.abc import Callable
 from paft.launch.options import LaunchError
 from paft.system.shortage import is_shortage
 
-STOPPED_AFTER = 1.5  # seconds for which either may be stopped
-STUCK_AFTER = 60.0  # seconds for which one that runs may fail to answer
 TRIES = 6  # for one that has never worked
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 4.0  # seconds; it doubles
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from paft.control import sockets
 from paft.control.store.files import RunFolder
-from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
+from paft.launch.backoff import Backoff, ending
 from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
 from paft.launch.output import Terminal
 from paft.launch.workers import process_tree
 from paft.system.shortage import summary
+from paft.timing import STOPPED_AFTER, STUCK_AFTER
 
 _OVERTAKEN = 3
 

@@ -13,8 +13,8 @@ import zmq
 from paft.control import sockets
 from paft.control.store import open_store
 from paft.fleet.messages import Drain, Draining
+from paft.timing import DRAIN_PATIENCE
 
-_ANSWER_WAIT = 15.0  # seconds; enough for a coordinator to restart
 _PAUSE = 0.05
 
 
@@ -65,7 +65,7 @@ class Drainer:
         return True
 
     def _ask(self, request: Drain) -> Draining:
-        deadline = time.monotonic() + _ANSWER_WAIT
+        deadline = time.monotonic() + DRAIN_PATIENCE
         while time.monotonic() < deadline and self._store.is_live():
             # Anew each time, since the coordinator may have moved.
             context: sockets.Context = zmq.Context()

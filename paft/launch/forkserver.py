@@ -22,10 +22,10 @@ from typing import NoReturn
 
 import msgspec
 
+from paft.compat import IMPORTED_BY_OPTIMIZERS
 from paft.fleet.worker import SPEC_VARIABLE
 from paft.launch.workers import entry, forking, process_tree
 from paft.launch.workers.process_tree import close_all
-from paft.compat import IMPORTED_BY_OPTIMIZERS
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources

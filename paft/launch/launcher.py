@@ -10,12 +10,11 @@ import msgspec
 import zmq
 
 from paft.control import sockets
-from paft.control.clock import TICK
 from paft.control.store.files import RunFolder
 from paft.events import Event
 from paft.faults.effects import LauncherFaults
 from paft.fleet import messages
-from paft.fleet.messages import HEARTBEAT, PREEMPTED, ExitStatus, Orders
+from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
 from paft.launch import run_dir
 from paft.launch.coordinator import CoordinatorProcess
 from paft.launch.host.checks import Checks, Prober
@@ -27,9 +26,8 @@ from paft.launch.workers import process_tree
 from paft.launch.workers.group import WorkerGroup
 from paft.launch.workers.processes import Processes
 from paft.system.sources import Sources
+from paft.timing import COORDINATOR_MISSED, HOST_BEAT, LAST_REPORT_PATIENCE, TICK
 
-_MISSED_AFTER = 10.0  # seconds without the coordinator, before the terminal says so
-_FAREWELL = 3.0  # seconds for the coordinator to hear that this host has gone
 _DECODER = msgspec.msgpack.Decoder(messages.FromSupervisor)
 
 Describe = Callable[[Event], str | None]
@@ -55,7 +53,7 @@ class _Launcher:
         self._status: ExitStatus | None = None
         self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
-        self._heard, self._reported = 0.0, -HEARTBEAT
+        self._heard, self._reported = 0.0, -HOST_BEAT
         self._stalled: tuple[str, float] | None = None  # why the coordinator is, and since when
         self._missed = self._leaving = False
         self._logs: Logs | None = None
@@ -137,7 +135,7 @@ class _Launcher:
         if self._status:
             return
         self._keep_time()
-        if self._loop.report_due or self._loop.now - self._reported >= HEARTBEAT:
+        if self._loop.report_due or self._loop.now - self._reported >= HOST_BEAT:
             self._loop.report_due = not self._report()
 
     def _receive(self) -> None:
@@ -184,7 +182,7 @@ class _Launcher:
         alone = self._options.settings.hosts == 1
         return alone or self._orders.vouched >= self._sources.count_used()
 
-    def _act(self, action: messages.Action) -> None:
+    def _act(self, action: messages.HostAction) -> None:
         workers = self._group.workers(action.life, action.rank)
         if fault := action.fault:
             pids = [worker.process.pid for worker in workers if not worker.exited]
@@ -217,7 +215,7 @@ class _Launcher:
         missed = f"the coordinator at {self._address} does not answer"
         if now - self._heard > patience and (not self._coordinator or self._coordinator.finished):
             raise LaunchError(f"{missed}; is it running, with the same {sockets.SECRET_VARIABLE}?")
-        if now - self._heard > _MISSED_AFTER and not self._missed:
+        if now - self._heard > COORDINATOR_MISSED and not self._missed:
             self._missed = True
             self._terminal.say(f"{missed}; waiting")
         if self._missed and self.run_dir:  # it may have ended the run unheard
@@ -248,7 +246,7 @@ class _Launcher:
 
     def _say_farewell(self) -> None:
         """The coordinator, if it is this launcher's, first tells the other hosts."""
-        deadline = self._loop.now + _FAREWELL
+        deadline = self._loop.now + LAST_REPORT_PATIENCE
         while self._orders.epoch and self._loop.now < deadline:
             sent = self._report()
             if sent and not self._coordinator:

@@ -12,15 +12,15 @@ from typing import Self, TypeVar
 
 import zmq
 
-from paft.control.clock import TICK, Clock
+from paft.control.clock import Clock
 from paft.control.sockets import Socket
 from paft.fleet.messages import PREEMPTED
 from paft.launch.options import LaunchError, ShortageError
+from paft.timing import OUTPUT_PATIENCE, TICK
 
 T = TypeVar("T")
 
 INTERRUPTED = 130
-_HURRY = 2.0  # seconds for output to be taken, once the launcher has been told to go
 
 
 class Loop(Clock):
@@ -107,7 +107,7 @@ class Interrupts:
         def patient() -> bool:
             nonlocal deadline
             if hurried or self._signalled:
-                deadline = min(deadline, time.monotonic() + min(_HURRY, self._grace))
+                deadline = min(deadline, time.monotonic() + min(OUTPUT_PATIENCE, self._grace))
             return time.monotonic() < deadline
 
         return patient

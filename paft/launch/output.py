@@ -13,10 +13,11 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from paft.control.store.files import MISSING_FOR, RunFolder
+from paft.control.store.files import RunFolder
 from paft.launch.loop import Loop
 from paft.system import threads
 from paft.text import printable_lines
+from paft.timing import MISSING_FOR
 
 K = TypeVar("K", bound=Hashable)
 

@@ -34,7 +34,7 @@ class Cursor(Struct, frozen=True, array_like=True):
         return Cursor(self.fresh + max(0, count - len(self.orphans)), orphans)
 
 
-class Branch(Struct, frozen=True, array_like=True):
+class BranchInfo(Struct, frozen=True, array_like=True):
     name: str
     serial: int
     parent: str | None
@@ -44,7 +44,7 @@ class Branch(Struct, frozen=True, array_like=True):
 class State(Struct, frozen=True, array_like=True):
     """A point of the committed history."""
 
-    branch: Branch
+    branch: BranchInfo
     step: int
     cursor: Cursor
 
@@ -134,7 +134,7 @@ class Found(Struct, frozen=True):
     source: str
     step: int = 0
     cursor: Cursor = Cursor()
-    branch: Branch | None = None
+    branch: BranchInfo | None = None
     latest_serial: int = 0
 
 

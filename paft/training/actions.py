@@ -11,17 +11,16 @@ from paft.checkpoint.errors import CheckpointError, listing
 from paft.collectives.transport.group import GroupError
 from paft.protocol.messages import Keep, State, StateId, Vote
 from paft.protocol.rank import Action, Fatal, Result, Script, Trouble, Voted
+from paft.timing import LONG_WAIT
 from paft.training.accumulation import Accumulation
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.connection.launcher import LauncherClient
 from paft.training.errors import JobError
+from paft.training.recovery.checkpointing import Checkpointing
 from paft.training.recovery.healing import Healing
-from paft.training.recovery.saving import Saving
 from paft.training.state import digests
 from paft.training.state.digests import Digests
 from paft.training.state.train_state import TrainState
-
-LONG_WAIT = 3600.0  # seconds allowed for a restore, or the code after a break
 
 T = TypeVar("T")
 
@@ -32,13 +31,18 @@ class Actions:
         coordinator: CoordinatorClient,
         launcher: LauncherClient,
         state: TrainState,
-        saving: Saving,
+        checkpointing: Checkpointing,
         work: Accumulation,
         *,
         launched: bool,
     ) -> None:
         self.coordinator, self.launcher, self._rank = coordinator, launcher, coordinator.rank
-        self._state, self._saving, self._work, self._launched = state, saving, work, launched
+        self._state, self._checkpointing, self._work, self._launched = (
+            state,
+            checkpointing,
+            work,
+            launched,
+        )
         self._healing = Healing(state, coordinator)
         self._digests: Digests | None = None
         self._left_at: StateId | None = None  # the digests are from when the script broke out
@@ -91,7 +95,7 @@ class Actions:
         plan = self._rank.plan
         self._rank.begin_batches()
         if plan.size == 1:  # there is nobody to compare the staged state with
-            self._saving.settle(agreed=True)
+            self._checkpointing.settle(agreed=True)
         if plan.keep == "storage":
             self.launcher.failpoint(plan.step - 1, "checkpoint")
 
@@ -109,7 +113,7 @@ class Actions:
         self._rank.work()
         with self._stalled():
             if plan.keep:
-                self._saving.wait_copied()
+                self._checkpointing.wait_copied()
             if self._digests and plan.size > 1:
                 self._digests.finish()
         self._reading = False
@@ -123,18 +127,18 @@ class Actions:
             plan.id,
             digest=digest,
             differs=differs,
-            uploading=self._saving.uploading,
-            unstaged=self._saving.unstaged,
+            uploading=self._checkpointing.uploading,
+            unstaged=self._checkpointing.unstaged,
             stall=self._stall,
-            snapshot_cost=self._stall + self._saving.copy_seconds if plan.keep else 0.0,
+            snapshot_cost=self._stall + self._checkpointing.copy_seconds if plan.keep else 0.0,
             **fields,
         )
 
     def committed(self) -> None:
         self._stall, self._digests = 0.0, None
         self._healing.release()
-        self._saving.settle(agreed=self._rank.plan.agreed)
-        self._saving.hold_gradients()
+        self._checkpointing.settle(agreed=self._rank.plan.agreed)
+        self._checkpointing.hold_gradients()
         self.speak()
 
     def leave(self, last_keep: Keep) -> None:
@@ -144,13 +148,13 @@ class Actions:
             self._left_at, self._digests = state.id, Digests(self._state, exact=self._work.exact)
             self._digests.finish()
             if self._rank.plan.leads and last_keep:
-                self._saving.stage(state, last_keep, stopped=True)
-                self._saving.wait_copied()
+                self._checkpointing.stage(state, last_keep, stopped=True)
+                self._checkpointing.wait_copied()
 
     def come_back(self) -> None:
         """Another loop goes on with the steps."""
         self._left_at = self._digests = None
-        self._saving.settle(agreed=False)
+        self._checkpointing.settle(agreed=False)
         self.coordinator.allow(0.0)
 
     @property
@@ -160,7 +164,7 @@ class Actions:
 
     def _restore(self) -> Result:
         def restore() -> Voted:
-            found = self._saving.restore(rollback=plan.rollback)
+            found = self._checkpointing.restore(rollback=plan.rollback)
             self._work.survey = True
             return Voted(Vote(plan.id, digests.whole(self._state) if plan.size > 1 else 0, found))
 
@@ -179,16 +183,16 @@ class Actions:
 
     def _prepare(self) -> Result:
         plan, state = self._rank.plan, self._planned
-        self._saving.adopt(state, leads=plan.leads)
+        self._checkpointing.adopt(state, leads=plan.leads)
         if plan.capture or plan.joiners:
             self._healing.capture()
         self._donate()
         try:
             if plan.kind == "train":
-                self._saving.check()
+                self._checkpointing.check()
             if plan.kind == "train" and plan.keep:
                 with self._stalled():
-                    self._saving.stage(state, plan.keep)
+                    self._checkpointing.stage(state, plan.keep)
         except CheckpointError as error:
             return self._fail(error)
         finally:
@@ -206,7 +210,7 @@ class Actions:
     def _close(self) -> Result:
         def vote() -> Voted:
             if plan.keep:
-                self._saving.save_last(state, plan.keep, stopped=plan.outcome == "done")
+                self._checkpointing.save_last(state, plan.keep, stopped=plan.outcome == "done")
                 self.launcher.failpoint(state.step, "checkpoint")
             self._rank.wait()
             return Voted(self.vote())
@@ -218,12 +222,14 @@ class Actions:
             return vote()
         # Saving bounds its own waits, by progress. A new process may have the memory for it.
         restarts = self._launched and plan.outcome != "failed"
-        return self._or_fail(vote, math.inf, unless=lambda: restarts and self._saving.unstaged)
+        return self._or_fail(
+            vote, math.inf, unless=lambda: restarts and self._checkpointing.unstaged
+        )
 
     def _finish_reading(self) -> None:
         if self._reading:
             self._reading = False
-            self._saving.wait_copied()
+            self._checkpointing.wait_copied()
             if self._healing.donating:
                 self._rank.wait()
                 with suppress(GroupError):  # the step's reduction will find the group ended

@@ -15,13 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from paft.checkpoint.errors import CheckpointError
 from paft.checkpoint.group import ReplicaRanks
+from paft.checkpoint.job_checkpointer import JobCheckpointer
 from paft.checkpoint.store.format import MAX_STEP
-from paft.checkpoint.tiers import Tiers
 from paft.compat import data_access
 from paft.fleet.messages import PREEMPTED
 from paft.protocol.member import RankReport
 from paft.protocol.messages import JobSettings
 from paft.protocol.rank import Ended, Rank
+from paft.timing import UPLOAD_PATIENCE
 from paft.training import fingerprints
 from paft.training.accumulation import Accumulation
 from paft.training.actions import Actions
@@ -34,13 +35,11 @@ from paft.training.data.source import open_source
 from paft.training.errors import JobError
 from paft.training.inner_loop import InnerLoop
 from paft.training.leaving import Bodies, Watched
-from paft.training.recovery.saving import Saving
+from paft.training.recovery.checkpointing import Checkpointing
 from paft.training.state import settings
 from paft.training.state.train_state import TrainState
 from paft.training.step import Step
 from paft.training.stepper import Stepper
-
-UPLOAD_PATIENCE = 60.0  # seconds that a failing script without a launcher gives its last upload
 
 
 class Job:
@@ -122,8 +121,8 @@ class Job:
             "compress": str(bool(compress)),
             "gradients": str(bool(gradients)),
         }
-        self._saving = Saving(
-            lambda notify: Tiers(
+        self._checkpointing = Checkpointing(
+            lambda notify: JobCheckpointer(
                 None if checkpoint_dir is None else os.fspath(checkpoint_dir),
                 memory_dir=env.memory_dir,
                 rank=env.rank,
@@ -191,7 +190,7 @@ class Job:
         resources.callback(lambda: self._env.close(finished=self._finished))
         resources.callback(self._source.close)
         resources.callback(self._work.close)
-        resources.callback(self._saving.close)
+        resources.callback(self._checkpointing.close)
         for optimizer in self._state.inventory.optimizers:
             resources.callback(optimizer.register_step_pre_hook(self._before_update).remove)
             resources.callback(optimizer.register_step_post_hook(self._bodies.updated).remove)
@@ -208,13 +207,13 @@ class Job:
             try:
                 if error is None and self._stepper and not self._finished:
                     self._close_after_break(self._stepper)
-                elif isinstance(error, Exception) and not self._env.ticket:
+                elif isinstance(error, Exception) and not self._env.spec:
                     self._finish_upload()
             except Ended as ended:
                 error = ended
             if isinstance(error, Ended):
                 self._ended = True
-                if self._env.ticket:  # the launcher says why, once
+                if self._env.spec:  # the launcher says why, once
                     raise SystemExit(PREEMPTED if error.preempted else 1) from None
                 assert self._stepper
                 raise self._stepper.actions.failure or JobError(str(error)) from None
@@ -228,16 +227,18 @@ class Job:
         state.start()
         resources.enter_context(data_access.listening(state.before_access))
         resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
-        launcher = resources.enter_context(closing(LauncherClient(env.ticket, state.parameters)))
+        launcher = resources.enter_context(closing(LauncherClient(env.spec, state.parameters)))
         launcher.mark(0)
         own = msgspec.structs.replace(self._settings, steps=steps, described=self._describe())
         report = RankReport(env.rank, env.host, own, state.fingerprint)
         rank = Rank(report, leads=env.first_leader)
         coordinator = CoordinatorClient(env.connect(), rank, state.device, env.broadcast)
         resources.callback(coordinator.close)
-        self._saving.tell, self._saving.steps = coordinator.tell, steps
-        launched, ranks = env.ticket is not None, ReplicaRanks(env.rank, env.size)
-        actions = Actions(coordinator, launcher, state, self._saving, work, launched=launched)
+        self._checkpointing.tell, self._checkpointing.steps = coordinator.tell, steps
+        launched, ranks = env.spec is not None, ReplicaRanks(env.rank, env.size)
+        actions = Actions(
+            coordinator, launcher, state, self._checkpointing, work, launched=launched
+        )
         make_loop = partial(InnerLoop, actions, work, source, state, ranks)
         stepper = Stepper(actions, make_loop, source.seed, own.last_keep)
         return resources.enter_context(closing(stepper))
@@ -276,7 +277,7 @@ class Job:
             stepper.close_early()
             return
         text = f"an exception cut the body of step {loop.number} short, so it is not stored"
-        if self._env.ticket:
+        if self._env.spec:
             raise JobError(f"{text}; let exceptions leave the `with` block, or use job.stop()")
         warnings.warn(text, stacklevel=3)
         self._finish_upload()
@@ -296,7 +297,7 @@ class Job:
 
     def _finish_upload(self) -> None:
         with suppress(CheckpointError):
-            self._saving.flush(UPLOAD_PATIENCE)
+            self._checkpointing.flush(UPLOAD_PATIENCE)
 
     def _before_update(self, *_: object) -> None:
         if self._stepper and (loop := self._stepper.loop) and not loop.committed:

@@ -11,11 +11,11 @@ import psutil
 import torch
 
 from paft.checkpoint import Checkpointer
+from paft.checkpoint.job_checkpointer import JobCheckpointer
 from paft.checkpoint.store import catalog
 from paft.checkpoint.store.codec import Codec
 from paft.checkpoint.store.format import CHUNK_BYTES, Branch
 from paft.checkpoint.store.storage import Storage
-from paft.checkpoint.tiers import Tiers
 from scripts.benchmarks.checkpoint_states import Live, Tensors
 
 
@@ -49,10 +49,10 @@ def codec_speed(state: Tensors, base: Tensors | None) -> float:
 
 
 @contextlib.contextmanager
-def job_tiers(url: str | None) -> Iterator[Tiers]:
+def job_checkpointer(url: str | None) -> Iterator[JobCheckpointer]:
     """The checkpointer as `Job` uses it, with snapshots in host memory."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        tiers = Tiers(
+        job = JobCheckpointer(
             url,
             memory_dir=Path(memory),
             rank=0,
@@ -65,9 +65,9 @@ def job_tiers(url: str | None) -> Iterator[Tiers]:
             resume_from=None,
             notify=lambda notice: None,
         )
-        with contextlib.closing(tiers):
-            tiers.begin(Branch("benchmark", 1, None, 0))
-            yield tiers
+        with contextlib.closing(job):
+            job.begin(Branch("benchmark", 1, None, 0))
+            yield job
 
 
 @contextlib.contextmanager
@@ -102,13 +102,13 @@ def extra_memory(folder: Path, live: Live, states: list[Tensors], as_job: bool =
     """At its worst: saves come faster than storage takes them, so every buffer is in use."""
     with tempfile.TemporaryDirectory(dir=folder) as url, _peak_memory() as peak:
         if as_job:
-            with job_tiers(url) as tiers:
+            with job_checkpointer(url) as job:
                 for step in range(5):
                     live.become(states[step % 2])
-                    tiers.stage(step, live.state, durable=True, meta={})
-                    tiers.confirm(step)
-                    tiers.wait_copied()
-                tiers.flush(600)
+                    job.stage(step, live.state, durable=True, meta={})
+                    job.confirm(step)
+                    job.wait_copied()
+                job.flush(600)
                 return peak()
         with Checkpointer(url, keep=1) as saver:
             for step in range(3):

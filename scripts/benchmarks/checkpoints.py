@@ -105,7 +105,7 @@ def speed(folder: Path, states: list[Tensors], options: argparse.Namespace) -> N
     with contextlib.ExitStack() as stack:
         for contender in contenders.values():
             stack.callback(contender.close)
-        tiers = stack.enter_context(costs.job_tiers(None))
+        job = stack.enter_context(costs.job_checkpointer(None))
         for name, contender in contenders.items():  # The bases of the deltas.
             timings.save(name, contender)
         for index in range(WARM_UP_ROUNDS - 1 + options.rounds):
@@ -116,10 +116,10 @@ def speed(folder: Path, states: list[Tensors], options: argparse.Namespace) -> N
             live.become(states[1])
             for name, contender in contenders.items():
                 timings.save(name, contender)
-            tiers.stage(index, live.state, durable=False, meta={})
-            tiers.confirm(index)
-            tiers.wait_copied()
-            timings.load("paft memory", partial(tiers.restore, live.state))
+            job.stage(index, live.state, durable=False, meta={})
+            job.confirm(index)
+            job.wait_copied()
+            timings.load("paft memory", partial(job.restore, live.state))
             for name in ("paft", "paft delta", "DCP best", PEER):
                 if name in contenders:
                     timings.load(name, contenders[name].load)

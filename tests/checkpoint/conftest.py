@@ -26,7 +26,7 @@ def no_pauses(monkeypatch):
 
 @pytest.fixture
 def new():
-    """Makes a job's tiers, and closes them."""
+    """Makes jobs' checkpointers, and closes them."""
     from tests.checkpoint.jobs import make
 
     made = []

@@ -4,7 +4,7 @@ import queue
 
 import torch
 
-from paft.checkpoint.tiers import Branch, Tiers
+from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer
 
 FIRST = Branch("first", 1, None, 0)
 
@@ -23,7 +23,9 @@ def make(url=None, memory_dir=None, notices=None, branch=FIRST, **options):
     defaults = {"rank": 0, "size": 1, "keep": None, "keep_every": None, "storage_options": None}
     defaults |= {"compress": True, "gradients": False, "resume_from": None}
     notify = (notices or Notices()).put
-    made = Tiers(url and str(url), memory_dir=memory_dir, notify=notify, **defaults | options)
+    made = JobCheckpointer(
+        url and str(url), memory_dir=memory_dir, notify=notify, **defaults | options
+    )
     made.begin(branch)
     return made
 

@@ -18,7 +18,7 @@ context.set_forkserver_preload(
         "pytest",
         "hypothesis",
         "paft.checkpoint.checkpointer",
-        "paft.checkpoint.tiers",
+        "paft.checkpoint.job_checkpointer",
     ]
 )
 

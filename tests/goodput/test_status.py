@@ -13,7 +13,7 @@ def log(tmp_path):
     """A run whose coordinator counts as live for as long as any test takes."""
     open_store(tmp_path).claim("")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("paft.control.store.files.LIVE_SECONDS", 3600)
+        patch.setattr("paft.control.store.files.LEASE_LIVE", 3600)
         yield Log(tmp_path).launch()
 
 

@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paft.events import Cause
-from paft.protocol.messages import Branch, Cursor, Found, JobSettings, Vote
+from paft.protocol.messages import BranchInfo, Cursor, Found, JobSettings, Vote
 from paft.protocol.rules import agreement, cadence
 from paft.protocol.rules.shares import JOINER_COST, share_out, shrunk_count
 from paft.protocol.rules.stragglers import PATIENCE, StragglerDetector
@@ -57,8 +57,8 @@ def test_an_odd_replica_spoils_the_job_only_if_it_gave_an_unverified_gradient():
 
 
 def test_the_newest_state_follows_the_latest_branch_and_not_the_highest_step():
-    old = Found("memory", 700, branch=Branch("a", 1, None, 0), latest_serial=3)
-    new = Found("storage", 100, branch=Branch("b", 2, "a", 50), latest_serial=2)
+    old = Found("memory", 700, branch=BranchInfo("a", 1, None, 0), latest_serial=3)
+    new = Found("storage", 100, branch=BranchInfo("b", 2, "a", 50), latest_serial=2)
     found, same = agreement.newest({1: Vote(PLAN, 8, old), 2: Vote(PLAN, 9, new)})
     assert (found.step, found.latest_serial, same) == (100, 3, {2})
 
@@ -120,6 +120,6 @@ def test_one_error_in_the_bodies_of_nearby_steps_stops_the_job_and_a_rare_one_do
 
 
 def test_a_runs_own_snapshot_is_newer_than_the_run_that_it_was_forked_from():
-    fork = Found("resume_from", 1000, branch=Branch("old", 7, None, 0))
-    own = Found("memory", 1090, branch=Branch("new", 1, "old", 1000))
+    fork = Found("resume_from", 1000, branch=BranchInfo("old", 7, None, 0))
+    own = Found("memory", 1090, branch=BranchInfo("new", 1, "old", 1000))
     assert agreement.newest({1: Vote(PLAN, 8, fork), 2: Vote(PLAN, 9, own)})[1] == {2}

@@ -20,10 +20,11 @@ import torch.distributed as dist
 
 from paft.collectives.transport.interface import GroupError, Meet, Message, blames_peers
 from paft.compat import backends
+from paft.timing import CONNECT_PATIENCE
 
 # Runs only once every member has published its address, so it does not limit how late a peer may
 # be. It frees the thread of a member whose call to a peer is dropped in silence.
-CONNECT_TIMEOUT = timedelta(seconds=20)
+CONNECT_TIMEOUT = timedelta(seconds=CONNECT_PATIENCE)
 
 _DATA_TAG, _UNUSED_TAG = 0, 1
 # Through libc, since a Python socket around another's descriptor may change its mode or close it.

@@ -13,12 +13,11 @@ from pathlib import Path
 
 import msgspec
 
-from paft.control.store.interface import TOUCH_INTERVAL, Record
+from paft.control.store.interface import Record
+from paft.timing import LEASE_LIVE, LEASE_RENEWAL
 
 FOLDER = "coordinator"
-MISSING_FOR = 1.0  # seconds before anything is made again: `rm -r` may still be at work
-LIVE_SECONDS = 5.0
-WATCH_SECONDS = 2.5 * TOUCH_INTERVAL
+WATCH_SECONDS = 2.5 * LEASE_RENEWAL
 _RESERVE = 32 << 10  # bytes set aside for the next record, in case the disk fills up
 
 
@@ -69,7 +68,7 @@ class DirectoryStore:
         if not (touched := self._touched()):
             return False
         with suppress(OSError), tempfile.TemporaryFile(dir=self._folder) as probe:
-            if abs(os.fstat(probe.fileno()).st_mtime - touched) < LIVE_SECONDS:
+            if abs(os.fstat(probe.fileno()).st_mtime - touched) < LEASE_LIVE:
                 return True
         # Some filesystems take each writer's word for the time, and a reader may not write.
         deadline = time.monotonic() + WATCH_SECONDS

@@ -9,8 +9,6 @@ import msgspec
 
 from paft.protocol.coordinator.recovery import ProtocolRecord
 
-TOUCH_INTERVAL = 1.0  # seconds between a coordinator's renewals of its lease
-
 
 class Record(msgspec.Struct, frozen=True):
     protocol: ProtocolRecord = ProtocolRecord()

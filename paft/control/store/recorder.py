@@ -15,16 +15,16 @@ import msgspec
 from paft import events
 from paft.control import sockets, wire
 from paft.control.store import open_store
-from paft.control.store.files import MISSING_FOR, RunFolder
-from paft.control.store.interface import TOUCH_INTERVAL, Lease, Record
-from paft.fleet.messages import HEARTBEAT, HOST_PREFIX, Stalled
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Lease, Record
+from paft.fleet.messages import HOST_PREFIX, Stalled
 from paft.protocol.messages import Greeting
 from paft.system import threads
+from paft.timing import HOST_BEAT, LEASE_RENEWAL, MISSING_FOR, STAND_IN_AFTER
 
 T = TypeVar("T")
 
 PAUSE = 0.1  # seconds between tries
-AFTER = 1.0  # seconds of waiting, after which the thread stands in
 
 
 class LeaseLostError(Exception):
@@ -92,7 +92,7 @@ class Recorder:
             raise LeaseLostError
 
     def _tend(self) -> None:
-        if self._lease and time.monotonic() - self._renewed >= TOUCH_INTERVAL:
+        if self._lease and time.monotonic() - self._renewed >= LEASE_RENEWAL:
             self._renewed = time.monotonic()
             with suppress(OSError):
                 self._lease.renew()
@@ -112,7 +112,7 @@ class Recorder:
                     self._trouble = f"cannot use {self._store.name} ({error.strerror})"
                 self._tend()
                 time.sleep(PAUSE)
-        if (waited := time.monotonic() - start) > AFTER:
+        if (waited := time.monotonic() - start) > STAND_IN_AFTER:
             self._note(f"the job waited {waited:.0f} s: {self._reason}")
         return result
 
@@ -134,9 +134,12 @@ class Recorder:
                 self._away_since = None
 
     def _stand_in(self) -> None:
-        while not self._stop.wait(HEARTBEAT):
+        while not self._stop.wait(HOST_BEAT):
             with self._turn:
-                if self._away_since is not None and time.monotonic() - self._away_since > AFTER:
+                if (
+                    self._away_since is not None
+                    and time.monotonic() - self._away_since > STAND_IN_AFTER
+                ):
                     self._answer()
 
     def _answer(self) -> None:

@@ -13,10 +13,9 @@ from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.launch.output import Logs
 from paft.launch.workers.forking import HealthCheck
-from paft.launch.workers.processes import FROZEN_AFTER, Process, Processes
+from paft.launch.workers.processes import Process, Processes
+from paft.timing import CHECK_PATIENCE, FROZEN_AFTER, PROBE_PATIENCE
 
-PATIENCE = 600.0  # seconds for the slot to fall vacant and the check to end
-PROBE_PATIENCE = 1.5  # seconds; enough for one lost packet to be sent again
 _MOST_OUTPUT = 1 << 20  # bytes, from its end
 
 
@@ -37,11 +36,11 @@ class Checks:
             if process := self._running.pop(number, None):
                 self._processes.signal(process, signal.SIGKILL)
         for check in checks:
-            deadline = self._deadlines.setdefault(check.id, self._loop.now + PATIENCE)
+            deadline = self._deadlines.setdefault(check.id, self._loop.now + CHECK_PATIENCE)
             if check.id in self.results:
                 continue
             if self._loop.now > deadline:
-                self._finish(check, f"no answer in {PATIENCE:g} s")
+                self._finish(check, f"no answer in {CHECK_PATIENCE:g} s")
             elif process := self._running.get(check.id):
                 stopped = process.stopped_at
                 if stopped is not None and self._loop.now - stopped > FROZEN_AFTER:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from paft.launch.backoff import STOPPED_AFTER, STUCK_AFTER, Backoff, ending
+from paft.launch.backoff import Backoff, ending
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.launch.options import LaunchError, Options
@@ -19,9 +19,8 @@ from paft.launch.output import Terminal
 from paft.launch.workers import forking, process_tree
 from paft.system.shortage import is_shortage, summary
 from paft.system.sources import Sources
+from paft.timing import FORK_SERVER_PING, STOPPED_AFTER, STUCK_AFTER
 
-FROZEN_AFTER = 1.5  # seconds for which a worker or a check may be stopped
-_PING_INTERVAL = 1.0
 _REPLIES: msgspec.msgpack.Decoder[forking.FromServer] = msgspec.msgpack.Decoder(forking.FromServer)
 
 
@@ -92,7 +91,7 @@ class Processes:
             server.send_signal(signal.SIGCONT)  # to replace it would cost every worker
         if self.ready and now - self._heard > STUCK_AFTER:
             self._replace_server(f"no answer for {STUCK_AFTER:g} s")
-        elif self.ready and now - self._pinged > _PING_INTERVAL:
+        elif self.ready and now - self._pinged > FORK_SERVER_PING:
             self._pinged = now
             self._send(forking.Ping())
         else:

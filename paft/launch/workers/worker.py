@@ -20,10 +20,10 @@ from paft.launch.output import STDERR, STDOUT, Logs, Terminal
 from paft.launch.workers.entry import STACK_SIGNAL
 from paft.launch.workers.forking import PACKET_BYTES, Script
 from paft.launch.workers.process_tree import close_all
-from paft.launch.workers.processes import FROZEN_AFTER, Processes
+from paft.launch.workers.processes import Processes
+from paft.timing import FROZEN_AFTER, STACK_WAIT
 
 _DEATHS = itertools.count()
-_STACK_WAIT = 2.0
 _LAST_WORDS = 4000  # bytes of stderr
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|Dist(Network|Store)Error"
@@ -107,7 +107,7 @@ class Worker:
         self._ending, self.saving_stack = True, save_stack
         if save_stack:
             self._processes.signal(self.process, STACK_SIGNAL)
-            self._loop.later(_STACK_WAIT, self._kill)
+            self._loop.later(STACK_WAIT, self._kill)
         else:
             self._kill()
 

@@ -9,7 +9,7 @@ from paft.protocol.coordinator import dismissals
 from paft.protocol.coordinator.planning import Planner
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState
-from paft.protocol.messages import Branch, State
+from paft.protocol.messages import BranchInfo, State
 from paft.protocol.rules import agreement
 
 
@@ -53,7 +53,7 @@ class Commits:
         found, same = agreement.newest(round_.votes)
         serial = max(found.latest_serial, reached.branch.serial if reached else 0) + 1
         parent = found.branch.name if found.branch else None
-        branch = Branch(self._name_branch(), serial, parent, found.step)
+        branch = BranchInfo(self._name_branch(), serial, parent, found.step)
         lost = max(0, reached.step - found.step) if reached else 0
         holders = [life for life in round_.shares if life in same]
         replicas = list(state.replicas(holders).values())

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from paft.events import Cause
 from paft.protocol.coordinator.state import CoordinatorState
-
-LAST_SILENCE = 30.0  # seconds to wait for the last intact replica's host, before a rollback
-UPLOAD_WAIT = 60.0  # seconds for which a retirement waits for that replica's upload
+from paft.timing import LAST_SILENCE, UPLOAD_WAIT
 
 
 class Dismissal(NamedTuple):

@@ -9,14 +9,12 @@ from paft.protocol import signals
 from paft.protocol.coordinator.dismissals import Dismissal, most_expendable
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Peer
+from paft.timing import FIRST_HANG_TIMEOUT, MIN_HANG_TIMEOUT, REGROUP_PAUSE
 
-MIN_TIMEOUT = 30.0
-FIRST_TIMEOUT = 600.0  # a life's first step may compile and warm up
 FIRST_FACTOR = 4  # the same allowance, for a timeout that the user chose
 STEP_FACTOR = 10
 LAST_FACTOR = 10  # dropping the last intact replica costs a rollback, so slowness is not enough
 HEAL_FACTOR = 10  # no data moves while a joiner makes room for the state, or loads it
-FIRST_PAUSE = 0.5  # seconds for news of a death to explain a failed group; it doubles each try
 TRIES = 4
 
 
@@ -47,7 +45,7 @@ class HangDetector:
             peer = self._state.peers[life]
             activity = peer.status.activity
             idle = now - (peer.heard if activity.waiting else peer.moved)
-            least = self._state.config.hang_timeout or MIN_TIMEOUT
+            least = self._state.config.hang_timeout or MIN_HANG_TIMEOUT
             if idle >= least and idle >= self._limit(peer, last=self._state.is_last(life)):
                 where = activity.microbatch, activity.samples
                 text = f"no progress for {idle:.0f} s"
@@ -60,12 +58,12 @@ class HangDetector:
         if not round_.plans or round_.voted or round_.kind == "restore":
             return
         since, what = self._trouble or (now, "")
-        failed = now - since >= FIRST_PAUSE * 2**self._tries
+        failed = now - since >= REGROUP_PAUSE * 2**self._tries
         overdue = now - self._probed >= 1.0 + 2 * (self._steps[-1] if self._steps else 1.0)
         if len(round_.shares) > 1 and (failed or overdue):
             self._probed = now
             self._state.emit(signals.Overdue(tuple(round_.shares)))
-        patience = max(self._timeout, MIN_TIMEOUT) * (HEAL_FACTOR if round_.joiners else 1)
+        patience = max(self._timeout, MIN_HANG_TIMEOUT) * (HEAL_FACTOR if round_.joiners else 1)
         peers = (self._state.peers[life] for life in round_.shares)
         if not failed and (
             now - self._issued < patience
@@ -84,7 +82,7 @@ class HangDetector:
 
     @property
     def _timeout(self) -> float:
-        adapted = max(MIN_TIMEOUT, STEP_FACTOR * max(self._steps, default=0.0))
+        adapted = max(MIN_HANG_TIMEOUT, STEP_FACTOR * max(self._steps, default=0.0))
         return self._state.config.hang_timeout or adapted
 
     def _limit(self, peer: Peer, *, last: bool) -> float:
@@ -93,5 +91,5 @@ class HangDetector:
             self._state.config.hang_timeout,
         )
         if peer.commits < 2:  # its first step's body comes after its first commit
-            limit = max(limit, FIRST_FACTOR * chosen if chosen else FIRST_TIMEOUT)
+            limit = max(limit, FIRST_FACTOR * chosen if chosen else FIRST_HANG_TIMEOUT)
         return max(limit, peer.status.activity.allowance)

@@ -17,13 +17,14 @@ from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Effect, Peer, Send
 from paft.protocol.messages import Dismiss, Greeting, Status
 from paft.protocol.rules import agreement
-
-GREETING_INTERVAL = 1.0
-WATCH_INTERVAL = 0.05
-GATHER_AT_LAUNCH = 30.0  # seconds to wait for replicas that are starting, once one is ready
-GATHER_AT_ROLLBACK = 2.0
-LAST_HEAL = 2.0  # seconds for a joiner to show that it had everything when its last donor died
-SHORT_HANDED = 3600.0  # seconds to wait for --min-replicas
+from paft.timing import (
+    GATHER_AT_LAUNCH,
+    GATHER_AT_ROLLBACK,
+    GREETING_INTERVAL,
+    HANG_CHECK,
+    LAST_HEAL,
+    SHORT_HANDED,
+)
 
 
 class Coordinator:
@@ -89,7 +90,7 @@ class Coordinator:
             self._take_over(now)
         if state.config.replicas and not state.awaited:
             self._dismiss(dismissals.silent(state, now), now)
-            if now - self._watched >= WATCH_INTERVAL:
+            if now - self._watched >= HANG_CHECK:
                 self._watched = now
                 if state.round:
                     self._dismiss(self._hangs.hung(state.round, now), now)

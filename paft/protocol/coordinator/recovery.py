@@ -8,9 +8,7 @@ from msgspec import Struct
 from paft.events import Outcome
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.messages import JobSettings, Status
-
-WAIT_FOR_ALL = 10.0  # seconds to wait for missing members once an intact one has reported
-WAIT_FOR_ANY = 30.0  # seconds to wait for an intact one before a rollback
+from paft.timing import WAIT_FOR_ALL, WAIT_FOR_ANY
 
 
 class Ending(Struct, frozen=True):

@@ -16,10 +16,10 @@ from paft.control import sockets
 from paft.control.client import RankInfo
 from paft.control.embedded import Embedded
 from paft.fleet.worker import SPEC_VARIABLE, WorkerSpec
+from paft.timing import TORCHRUN_PATIENCE
 from paft.training.errors import JobError
 
 LOOPBACK = "127.0.0.1"
-RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 _joined = itertools.count()
 
@@ -30,18 +30,18 @@ class Environment:
         grouped = dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
         text = os.environ.get(SPEC_VARIABLE)
-        self.ticket = msgspec.json.decode(text, type=WorkerSpec) if text else None
+        self.spec = msgspec.json.decode(text, type=WorkerSpec) if text else None
         self._embedded: Embedded | None = None
         self._store: object = None
-        if ticket := self.ticket:
-            if ticket.replica_size != self.size:
+        if spec := self.spec:
+            if spec.replica_size != self.size:
                 raise JobError(
-                    f"this replica has {ticket.replica_size} ranks, but its default process group "
+                    f"this replica has {spec.replica_size} ranks, but its default process group "
                     f"has {self.size}: call torch.distributed.init_process_group() before "
                     "making the Job, or leave --replica-size out"
                 )
-            self._replica, self._replicas = ticket.replica, 0
-            self.host, self.first_leader = ticket.host, ticket.first_leader
+            self._replica, self._replicas = spec.replica, 0
+            self.host, self.first_leader = spec.host, spec.first_leader
         else:
             # Under torchrun, a process that has not joined a group is a replica by itself.
             self._replica = 0 if grouped else int(os.environ.get("RANK", 0))
@@ -50,23 +50,23 @@ class Environment:
 
     @property
     def memory_dir(self) -> Path | None:
-        return Path(self.ticket.memory_dir) if self.ticket else None
+        return Path(self.spec.memory_dir) if self.spec else None
 
     def connect(self) -> RankInfo:
         """Without a launcher, the first rank of the first replica serves as the coordinator."""
-        if ticket := self.ticket:
+        if spec := self.spec:
             if next(_joined):
                 raise JobError(
                     "a script under `paft run` can run one Job, because a restarted replica must "
                     "be able to rejoin it; launch each stage of training by itself"
                 )
             return RankInfo(
-                ticket.coordinator,
-                ticket.life,
-                ticket.replica,
+                spec.coordinator,
+                spec.life,
+                spec.replica,
                 self.rank,
                 self.size,
-                ticket.address,
+                spec.address,
             )
         processes = self._replicas * self.size
         one_host = int(os.environ.get("LOCAL_WORLD_SIZE", processes)) >= processes
@@ -94,6 +94,6 @@ class Environment:
         self._embedded = self._store = None
 
     def _through_store(self, coordinator: str) -> str:
-        store, _, _ = next(rendezvous("env://", timeout=RENDEZVOUS_TIMEOUT))
+        store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=TORCHRUN_PATIENCE)))
         self._store = store  # rank 0 may be its server
         return from_first(store, self._replica, self._replicas, coordinator)

@@ -13,8 +13,7 @@ from paft.faults.effects import WorkerFaults
 from paft.faults.kinds import Failpoint, Phase
 from paft.fleet.worker import Imported, Leading, Release, WorkerProgress, WorkerSpec
 from paft.system import imports
-
-RELEASE_TIMEOUT = 600.0
+from paft.timing import LAUNCHER_SILENCE
 
 
 class LauncherClient:
@@ -27,7 +26,7 @@ class LauncherClient:
         self._socket = self._progress = None
         if spec:
             self._socket = socket.socket(fileno=os.dup(spec.channel))
-            self._socket.settimeout(RELEASE_TIMEOUT)
+            self._socket.settimeout(LAUNCHER_SILENCE)
             self._progress = os.dup(spec.progress)
 
     def mark(self, step: int, microbatch: int | None = None, samples: tuple[int, ...] = ()) -> None:
@@ -84,4 +83,4 @@ class LauncherClient:
         try:
             return msgspec.json.decode(self._socket.recv(4096), type=Release)
         except TimeoutError:
-            raise TimeoutError(f"waited {RELEASE_TIMEOUT:.0f} s for the launcher") from None
+            raise TimeoutError(f"waited {LAUNCHER_SILENCE:.0f} s for the launcher") from None

@@ -5,8 +5,7 @@ import threading
 from paft.collectives.transport.group import GroupError
 from paft.control import wire
 from paft.control.client import Connection
-
-FETCH_AGAIN = 1.0  # seconds; a request or a post may have been lost
+from paft.timing import FETCH_AGAIN
 
 
 class RendezvousClient:

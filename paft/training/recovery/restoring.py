@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from paft.checkpoint import tiers
 from paft.checkpoint.errors import listing
+from paft.checkpoint.job_checkpointer import Restored
 from paft.compat.modules import buffers_of, non_persistent
 from paft.protocol.messages import Cursor
 from paft.training.data.source import DataSource
@@ -19,7 +19,7 @@ class Restoring:
         self._state, self._source, self._steps = state, source, steps
         self._training = [model for model in state.inventory.models if model.training]
 
-    def finish(self, restored: tiers.Restored | None, *, rollback: bool) -> Cursor:
+    def finish(self, restored: Restored | None, *, rollback: bool) -> Cursor:
         state = self._state
         self._check_filled()
         if restored is None:
@@ -42,7 +42,7 @@ class Restoring:
             self._tell_of_resume(restored)
         return cursor
 
-    def _cursor(self, restored: tiers.Restored) -> Cursor:
+    def _cursor(self, restored: Restored) -> Cursor:
         source, forked = self._source, restored.source == "resume_from"
         if "data" not in restored.meta:  # from a plain loop, or imported
             return Cursor(restored.step * source.microbatches)
@@ -69,7 +69,7 @@ class Restoring:
             )
         return cursor
 
-    def _compare_settings(self, restored: tiers.Restored) -> None:
+    def _compare_settings(self, restored: Restored) -> None:
         state, inventory = self._state, self._state.inventory
         loaded = settings.of_optimizers(inventory) | settings.of_state(inventory)
         # Without a record of the first values, those that no schedule moves are the stored ones.
@@ -84,7 +84,7 @@ class Restoring:
         if state.overridden:
             state.warn(settings.explain(state.settings, state.overridden))
 
-    def _tell_of_resume(self, restored: tiers.Restored) -> None:
+    def _tell_of_resume(self, restored: Restored) -> None:
         state = self._state
         if state.replaced:
             state.warn(

@@ -6,8 +6,8 @@ import torch
 from paft import checkpoint
 from paft.checkpoint import Checkpointer, CheckpointError, timing
 from paft.checkpoint.errors import OvertakenError, StorageError
+from paft.checkpoint.job_checkpointer import Branch
 from paft.checkpoint.store import chunks
-from paft.checkpoint.tiers import Branch
 from tests.checkpoint.disks import Faulty, steps_in
 from tests.checkpoint.jobs import Notices, found, keep
 

@@ -69,7 +69,7 @@ def test_liveness_does_not_depend_on_clocks_that_agree(tmp_path, monkeypatch, sk
     lease, now = open_store(tmp_path).claim("a:1"), time.time()
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: now + skew)
-        patch.setattr(files, "LIVE_SECONDS", 600)
+        patch.setattr(files, "LEASE_LIVE", 600)
         assert is_live(tmp_path)
 
     def touch(_):  # by a coordinator whose own clock goes into the file's time

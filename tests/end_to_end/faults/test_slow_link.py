@@ -14,7 +14,7 @@ SCRIPT = """
 import torch, paft
 from paft.protocol.coordinator import hangs
 
-hangs.MIN_TIMEOUT = 1.5
+hangs.MIN_HANG_TIMEOUT = 1.5
 torch.manual_seed(0)
 model = torch.nn.Linear(600, 1000)  # each of its two exchanges needs 2.5 s
 with paft.Job(model, torch.optim.SGD(model.parameters(), lr=0.1), 2) as job:

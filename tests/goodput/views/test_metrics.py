@@ -40,6 +40,17 @@ def test_scrapes_follow_the_log_from_before_it_exists(tmp_path):
     assert all(second[key] >= value for key, value in first.items() if key[0].endswith("_total"))
 
 
+def test_the_names_are_those_that_dashboards_rely_on(tmp_path):
+    with serve(tmp_path, 0) as port:
+        log = Log(tmp_path)
+        log.launch().commit(count=2).lose(1).commit(3, replicas=2, retries=1)
+        names = {name for name, *_ in scrape(port)}
+    gauges = "goodput step mtbi_slot_hours time_seconds replicas slots"
+    counters = "wall_seconds commits retried_steps lost_steps rollbacks checkpoints interruptions"
+    pinned = [*gauges.split(), *(f"{name}_total" for name in counters.split())]
+    assert names == {f"paft_{name}" for name in pinned}
+
+
 def test_it_listens_on_loopback_only_and_leaves_nothing_behind(tmp_path):
     def addresses(port):
         sockets = psutil.Process().net_connections()

@@ -23,10 +23,10 @@ from .store.retention import Retention
 from .store.storage import Storage
 from .write.saver import WriterSettings
 
-__all__ = ["Branch", "Notice", "Restored", "Tiers"]
+__all__ = ["Branch", "JobCheckpointer", "Notice", "Restored"]
 
 
-class Tiers:
+class JobCheckpointer:
     """Making one costs nothing. `notify` is also called from background threads."""
 
     def __init__(

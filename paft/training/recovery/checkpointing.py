@@ -7,30 +7,34 @@ import msgspec
 from torch import Tensor
 
 from paft import events
-from paft.checkpoint import tiers
 from paft.checkpoint.errors import CheckpointError, StorageError
-from paft.protocol.messages import Branch, Found, Keep, State, StateId
+from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer, Notice, Restored
+from paft.protocol.messages import BranchInfo, Found, Keep, State, StateId
+from paft.timing import STORAGE_PATIENCE
 from paft.training.data.source import DataSource
 from paft.training.recovery.restoring import Restoring
 from paft.training.state.train_state import TrainState
 
-STORAGE_PATIENCE = 300.0  # seconds for which a rollback or the last save waits for storage
 STORAGE_PAUSE = 0.5
 
 
-class Saving:
+class Checkpointing:
     def __init__(
         self,
-        make_tiers: Callable[[Callable[[tiers.Notice], None]], tiers.Tiers],
+        make_checkpointer: Callable[[Callable[[Notice], None]], JobCheckpointer],
         state: TrainState,
         source: DataSource,
         *,
         gradients: bool,
     ) -> None:
-        self._tiers, self._state, self._source = make_tiers(self._notice), state, source
+        self._checkpointer, self._state, self._source = (
+            make_checkpointer(self._notice),
+            state,
+            source,
+        )
         self._keeps_gradients = gradients
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
-        self._branch: Branch | None = None
+        self._branch: BranchInfo | None = None
         self._prepared = False
         self._staged: tuple[StateId, Keep] | None = None
         self._confirmed: tuple[StateId, Keep] | None = None
@@ -44,32 +48,35 @@ class Saving:
 
     @property
     def unstaged(self) -> bool:
-        return self._tiers.unstaged
+        return self._checkpointer.unstaged
 
     @property
     def copy_seconds(self) -> float:
-        return self._tiers.copy_seconds
+        return self._checkpointer.copy_seconds
 
     def restore(self, *, rollback: bool) -> Found:
         if not rollback:
-            self._tiers.probe()
+            self._checkpointer.probe()
         restoring = Restoring(self._state, self._source, self.steps)
         restored = self._restore(rollback=rollback)
-        cursor, serial = restoring.finish(restored, rollback=rollback), self._tiers.latest_serial()
+        cursor, serial = (
+            restoring.finish(restored, rollback=rollback),
+            self._checkpointer.latest_serial(),
+        )
         if restored is None:
             return Found("scratch", latest_serial=serial)
         if restored.source == "storage":
             self._stored = restored.step
-        branch = Branch(*msgspec.structs.astuple(restored.branch))
+        branch = BranchInfo(*msgspec.structs.astuple(restored.branch))
         return Found(restored.source, restored.step, cursor, branch, serial)
 
     def adopt(self, state: State, *, leads: bool) -> None:
         if leads and not self._prepared:
             self._prepared = True
-            self._tiers.prepare(self._state.entries())
+            self._checkpointer.prepare(self._state.entries())
         if state.branch != self._branch:
             self._branch = state.branch
-            self._tiers.begin(tiers.Branch(*msgspec.structs.astuple(state.branch)))
+            self._checkpointer.begin(Branch(*msgspec.structs.astuple(state.branch)))
             self._stored = self._stored if self._stored == state.step else -1
 
     def hold_gradients(self) -> None:
@@ -94,7 +101,7 @@ class Saving:
             "stopped": stopped and state.step < self.steps,
         }
         durable = keep == "storage"
-        if self._tiers.stage(state.step, self._state.entries(), durable=durable, meta=meta):
+        if self._checkpointer.stage(state.step, self._state.entries(), durable=durable, meta=meta):
             self._staged = state.id, keep
             self._uploading = state.step if durable else self._uploading
         for parameter in cleared:
@@ -102,20 +109,20 @@ class Saving:
 
     def check(self) -> None:
         """Raise if this job's checkpoints can no longer be stored."""
-        self._tiers.check()
+        self._checkpointer.check()
 
     def wait_copied(self) -> None:
-        self._tiers.wait_copied()
+        self._checkpointer.wait_copied()
 
     def settle(self, *, agreed: bool) -> None:
         if not self._staged:
             return
         (_, step), _ = self._staged
         if agreed:
-            self._tiers.confirm(step)
+            self._checkpointer.confirm(step)
             self._confirmed = self._staged
         else:
-            self._tiers.discard(step)
+            self._checkpointer.discard(step)
             self._uploading = -1
         self._staged = None
 
@@ -125,23 +132,23 @@ class Saving:
             return  # it was restored from there, and no step has been taken since
         self.stage(state, keep, stopped=stopped)
         self.settle(agreed=True)
-        self._tiers.wait_copied()
+        self._checkpointer.wait_copied()
         if self._confirmed != (state.id, keep):
             raise CheckpointError(f"the last state, of step {state.step}, could not be staged")
         if keep == "storage":
             self.flush(STORAGE_PATIENCE)
 
     def flush(self, seconds: float) -> None:
-        self._tiers.flush(seconds)
+        self._checkpointer.flush(seconds)
 
     def close(self) -> None:
-        self._tiers.close()
+        self._checkpointer.close()
 
-    def _restore(self, *, rollback: bool) -> tiers.Restored | None:
+    def _restore(self, *, rollback: bool) -> Restored | None:
         deadline, told = time.monotonic() + STORAGE_PATIENCE * rollback, False
         while True:
             try:
-                return self._tiers.restore(self._state.entries(), rollback=rollback)
+                return self._checkpointer.restore(self._state.entries(), rollback=rollback)
             except StorageError as error:
                 if time.monotonic() >= deadline:
                     raise
@@ -150,7 +157,7 @@ class Saving:
                 told = True
                 time.sleep(STORAGE_PAUSE)
 
-    def _notice(self, notice: tiers.Notice) -> None:
+    def _notice(self, notice: Notice) -> None:
         if notice.kind == "durable":
             self._stored = max(self._stored, notice.step)
         self.tell(events.Saving(*notice))

@@ -11,7 +11,7 @@ import torch
 from paft import checkpoint
 from paft.checkpoint import CheckpointError
 from paft.checkpoint.engine import newest_state
-from paft.checkpoint.tiers import Branch
+from paft.checkpoint.job_checkpointer import Branch
 from tests.checkpoint.disks import flip_a_bit, steps_in
 from tests.checkpoint.jobs import FIRST, Notices, found, keep, make
 from tests.checkpoint.ranks import context, on_ranks

@@ -1,0 +1,69 @@
+"""The time limits and heartbeats of a run, in seconds. A test holds their relations."""
+
+# Heartbeats
+TICK = 0.05  # A loop waits this long for input.
+LONGEST_TICK = 0.5  # Any more was spent stopped, and counts against nobody.
+REPLICA_BEAT = 0.25  # A status is also the retry of every lost message.
+RANK_BEAT = 1.0  # Slower, as up to 64 ranks report to one.
+GREETING_INTERVAL = 1.0  # Tells waiting members that the coordinator lives.
+HOST_BEAT = 0.25  # Between a launcher's reports.
+LEASE_RENEWAL = 1.0
+FORK_SERVER_PING = 1.0
+SUPERVISOR_TICK = 0.04  # A tick visits every life, so closer ones are skipped.
+HANG_CHECK = 0.05  # Likewise for every member.
+
+# Silence
+HOST_SILENCE = 2.0  # Every step waits this long for a dead host.
+CONGESTED_SILENCE = 30.0  # The same, while a slow transfer fills the links.
+CONGESTION = 5.0  # After that transfer last moved, until the links count as clear.
+FROZEN_AFTER = 1.5  # A worker or a check may be stopped, as by a profiler.
+STOPPED_AFTER = 1.5  # Likewise a fork server or a coordinator.
+STUCK_AFTER = 60.0  # One of those that runs may fail to answer.
+RANK_SILENCE = 5.0  # Then a rank no longer counts as waiting for others.
+LAST_SILENCE = 30.0  # For the last intact replica: its loss costs a rollback.
+COORDINATOR_MISSED = 10.0  # Then the terminal says so.
+COORDINATOR_SILENCE = 120.0  # Then a member exits.
+RELAY_SILENCE = 600.0  # For rank 0, which may hold the GIL through a compilation.
+LAUNCHER_SILENCE = 600.0
+
+# Hangs and links
+MIN_HANG_TIMEOUT = 30.0
+FIRST_HANG_TIMEOUT = 600.0  # A life's first step may compile and warm up.
+LONG_WAIT = 3600.0  # Allowed for a restore, or the code after a break.
+REGROUP_PAUSE = 0.5  # For news of a death to explain a failed group. It doubles.
+ECHO_WAIT = 0.5  # For the death that caused another rank's connection error.
+PROBE_PAUSE = 1.0  # Between one host's probes.
+PROBE_PATIENCE = 1.5  # Enough for one lost packet to be sent again.
+CONNECT_PATIENCE = 20.0  # For a gloo group. A dropped call must fail before it is taken for a hang.
+FETCH_AGAIN = 1.0  # A request or a post may have been lost.
+TORCHRUN_PATIENCE = 600.0  # For all its ranks to start.
+
+# Starts, rollbacks and new coordinators
+GATHER_HOSTS = 2.0  # So that replicas get hosts of their own.
+GATHER_AT_LAUNCH = 30.0  # For replicas that are starting, once one is ready.
+GATHER_AT_ROLLBACK = 2.0  # A late one can heal instead.
+EXPECTED_FOR = 3.0  # A replica with no slots is still waited for.
+LAST_HEAL = 2.0  # For a joiner to show that it had all when its last donor died.
+SHORT_HANDED = 3600.0  # For --min-replicas.
+RECONNECTION = 3.0  # For launchers to find a new coordinator.
+WAIT_FOR_ALL = 10.0  # For its missing members, once an intact one has reported.
+WAIT_FOR_ANY = 30.0  # For an intact one, before a rollback.
+LEASE_LIVE = 5.0  # A lease that was renewed since then is live.
+MISSING_FOR = 1.0  # Before a run directory is made again: `rm -r` may still be at work.
+STAND_IN_AFTER = 1.0  # Of waiting for the store, after which a thread answers for it.
+FIRST_BACKOFF = 0.25  # Before a replica's third try. It doubles.
+LONGEST_BACKOFF = 8.0
+START_UP_PAUSE = 1.0  # The same failure may await the other replicas.
+CHECK_PAUSE = 1.0  # After a slot's failed health check. It doubles.
+CHECK_PATIENCE = 600.0  # For the slot to fall vacant and the check to end.
+
+# Endings
+STORAGE_PATIENCE = 300.0  # A rollback or the last save waits for storage.
+UPLOAD_PATIENCE = 60.0  # A failing script without a launcher gives its last upload.
+UPLOAD_WAIT = 60.0  # A retirement waits for that replica's upload.
+DRAIN_PATIENCE = 15.0  # Enough for a coordinator to restart.
+EXIT_PATIENCE = 60.0  # For scripts to exit once the job has failed.
+FINAL_PLAN_PATIENCE = 10.0  # For all to hear an embedded coordinator's last word.
+LAST_REPORT_PATIENCE = 3.0  # For the coordinator to hear that this host has gone.
+STACK_WAIT = 2.0  # For a hung rank to write its stacks.
+OUTPUT_PATIENCE = 2.0  # For output to be taken, once the launcher has been told to go.
