@@ -51,6 +51,14 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in names, f"{file}#{anchor}"
 
 
+def test_the_architecture_page_names_files_that_exist():
+    text = (jobs.ROOT / "docs" / "architecture.md").read_text()
+    paths = set(re.findall(r"`(\w+/[\w/]+\.py)`", text))
+    missing = [p for p in paths if not any((jobs.ROOT / top / p).exists() for top in ("", "paft"))]
+    assert paths
+    assert not missing
+
+
 def test_help_imports_no_torch():
     code = "import sys, paft.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -43,7 +43,7 @@ def test_a_wheel_and_a_git_url_install_the_same_working_package(tmp_path):
         wheel.name.partition("-py3")[0] + ".dist-info",
     }
     assert files_under(site) == files_under(tmp_path / "from git")
-    assert {"paft/py.typed", "paft/checkpoint/tiers.py"} <= files_under(site)
+    assert {"paft/py.typed", "paft/checkpoint/job_checkpointer.py"} <= files_under(site)
 
     folder = tmp_path / "my project"
     folder.mkdir()
