@@ -11,7 +11,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from . import timing
+from . import private, timing
 from .errors import CheckpointError, DamagedError, MissingError, StorageError, cause_of, listing
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class RollCall:
         number = 0
         if call == "save":  # In the background, so checkpointers pair by their first saves' order.
             number = _savers[group] = _savers.get(group, 0) + 1
-        self._store = dist.PrefixStore(f"paft/{call}/{number}", group.get_group_store())  # type: ignore[attr-defined]
+        self._store = dist.PrefixStore(f"paft/{call}/{number}", private.store_of(group))  # type: ignore[attr-defined]
         self.group = ref(group)
         self._rank, self._size, self._call = group.rank(), group.size(), call
 

@@ -25,6 +25,11 @@ def local_offset(sharded: Any) -> tuple[int, ...]:
     return tuple(map(int, locate(sharded.shape, sharded.device_mesh, sharded.placements)[1]))
 
 
+def store_of(group: Any) -> Any:
+    """Old versions have no public way to it."""
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
+
+
 def takes_step_hooks(optimizer: object) -> bool:
     """A wrapper that skips `Optimizer.__init__` does not."""
     return "_optimizer_step_pre_hooks" in vars(optimizer)

@@ -1,13 +1,11 @@
 """What torch does not publish about tensors and meshes."""
 
-from collections.abc import Callable, Iterable
-from operator import methodcaller
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-root_mesh: Callable[[Any], Any] = methodcaller("_get_root_mesh")
 add_to_each = torch._foreach_add_
 
 

@@ -18,6 +18,7 @@ from paft.fleet.topology.layout import Layout
 from paft.launch.coordinator import CoordinatorProcess
 from paft.protocol.member import Member, Planned, RankReport
 from paft.protocol.messages import Dismiss, Found, JobSettings, Vote
+from paft.timing import HOST_BEAT
 from scripts.benchmarks.figures import paired, row
 
 FEW, MANY = 51, 512
@@ -79,7 +80,7 @@ class Fleet:
         while self.step < goal:
             if (now := time.monotonic()) > deadline:
                 sys.exit(f"the coordinator did not commit {steps} steps in {PATIENCE:.0f} s")
-            if now - self._reported >= fleet.HEARTBEAT:
+            if now - self._reported >= HOST_BEAT:
                 self._reported = now
                 report = fleet.HostReport(0, "host", self._layout, running=self._running)
                 self._launcher.send(wire.encode(report))

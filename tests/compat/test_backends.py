@@ -13,6 +13,8 @@ from paft.compat import backends
 def test_gloo_publishes_the_address_on_which_it_listens():
     store, device = dist.HashStore(), dist.ProcessGroupGloo.create_device("127.0.0.1")
     group = backends.gloo_group(store, 0, 1, device, timedelta(seconds=60))
+    if not hasattr(store, "list_keys"):
+        pytest.skip("this torch cannot list a store's keys")
     (key,) = store.list_keys()
     assert key.rpartition("/")[2] == str(group.rank())
     listening = [s.laddr for s in psutil.Process().net_connections() if s.status == "LISTEN"]

@@ -40,10 +40,6 @@ def test_a_collective_under_way_is_waited_for():
     assert type(tensors.local(AsyncCollectiveTensor(torch.ones(2)))) is torch.Tensor
 
 
-def test_a_slice_of_a_mesh_knows_the_whole(mesh):
-    assert tensors.root_mesh(mesh["tp"]).mesh_dim_names == ("dp", "tp")
-
-
 @pytest.mark.parametrize(
     ("use", "holds"),
     [
