@@ -14,7 +14,7 @@ import torch
 from .. import private
 from ..errors import CheckpointError, listing
 from ..store.chunks import Progress
-from . import dcp, folders
+from . import dcp, folders, lightning
 
 Tell = Callable[[str], None]
 
@@ -34,6 +34,7 @@ def read_source(
     ties: Mapping[str, str] | None = None,
     progress: Progress = lambda done, total: None,
     tell: Tell = lambda text: None,
+    found_step: Callable[[int], None] = lambda step: None,
 ) -> dict[str, Any]:
     """The state in a file or folder, in the form that `Checkpointer.restore` expects.
 
@@ -47,7 +48,11 @@ def read_source(
         if source.is_dir() and not (source / dcp.METADATA).is_file():
             value = _read_folder(source, entry or "model", skip, progress, tell)
         else:
-            value = _without(_read(source, skip, progress, tell), skip, source)
+            value = _read(source, skip, progress, tell)
+            if lightning.is_lightnings(value):
+                found_step(int(value.get("global_step", 0)))
+                value, entry = lightning.state_of(value, entry or "model", tell), None
+            value = _without(value, skip, source)
             if entry or _is_weights(value):
                 value = {entry or "model": value}
             _tell_of_neighbours(source, tell)
@@ -163,7 +168,8 @@ def _read_file(source: Path, progress: Progress, tell: Tell) -> Any:
             return _read_safetensors(source, progress, tell)
         file.seek(0)
         try:
-            with warnings.catch_warnings(action="ignore"):
+            harmless = torch.serialization.safe_globals(lightning.HARMLESS)
+            with warnings.catch_warnings(action="ignore"), harmless:
                 return torch.load(file, map_location="cpu", weights_only=True)
         except Exception as error:  # Bad bytes raise errors of many kinds.
             unsafe = str(error).partition("Unsupported global: GLOBAL ")[2].partition(" ")[0]

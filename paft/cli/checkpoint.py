@@ -181,13 +181,13 @@ def import_(
         str,
         typer.Argument(
             metavar="SOURCE",
-            help="Safetensors, a torch.save file, or a Trainer, accelerate or DCP folder.",
+            help="Safetensors, a torch.save or Lightning file, or a trainer's or DCP's folder.",
         ),
     ],
     url: Url,
     step: Annotated[
         int | None,
-        typer.Option(parser=count, metavar="N", help="Its step.", show_default="a Trainer's, or 0"),
+        typer.Option(parser=count, metavar="N", help="Its step.", show_default="a trainer's, or 0"),
     ] = None,
     entry: Annotated[
         str | None,
@@ -215,11 +215,18 @@ def import_(
         from paft.checkpoint import Checkpointer
         from paft.checkpoint.tools import folders, importing
 
+        found: list[int] = []
         with byte_bar("Reading") as bar:
             state = importing.read_source(
-                path, entry=entry, skip=skip or (), ties=ties, progress=bar, tell=tell
+                path,
+                entry=entry,
+                skip=skip or (),
+                ties=ties,
+                progress=bar,
+                tell=tell,
+                found_step=found.append,
             )
-        step = (folders.step_of(path) or 0) if step is None else step
+        step = (folders.step_of(path) or sum(found)) if step is None else step
         with byte_bar("Storing"), Checkpointer(url) as saver:
             # A restore proves that there is none, and then the save supersedes none that appears.
             if saver.restore({}) is not None:
