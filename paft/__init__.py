@@ -8,14 +8,25 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from paft import checkpoint
     from paft.training.data.batches import Batches
+    from paft.training.data.shuffled import Shuffled
+    from paft.training.data.stream import Stream
     from paft.training.errors import JobError
+    from paft.training.evaluation import Evaluation
     from paft.training.job import Job
     from paft.training.step import Step
 
-__all__ = ["Batches", "Job", "JobError", "Step", "checkpoint"]
+__all__ = ["Batches", "Evaluation", "Job", "JobError", "Shuffled", "Step", "Stream", "checkpoint"]
 
 # Lazy, so that the command and the checkpoint writer start without importing torch.
-_HOMES = {"Batches": "data.batches", "Job": "job", "JobError": "errors", "Step": "step"}
+_HOMES = {
+    "Batches": "data.batches",
+    "Evaluation": "evaluation",
+    "Job": "job",
+    "JobError": "errors",
+    "Shuffled": "data.shuffled",
+    "Step": "step",
+    "Stream": "data.stream",
+}
 
 
 def __getattr__(name: str) -> object:

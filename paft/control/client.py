@@ -32,6 +32,7 @@ class RankInfo:
     rank: int
     size: int
     address: str  # the IP address to listen on
+    job: int = 0  # which of the script's jobs
 
 
 class Listener(Protocol):
@@ -153,7 +154,7 @@ class _Relay:
         broadcast: Callable[[str], str],
     ) -> None:
         self._info, self._deliver = info, deliver
-        self._member = Member(info.life, info.replica, info.size)
+        self._member = Member(info.life, info.replica, info.size, info.job)
         name = f"{wire.MEMBER_PREFIX}{info.life}"
         self.sockets = [sockets.connect(context, info.coordinator, name)]
         if info.size > 1:

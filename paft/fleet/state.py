@@ -291,6 +291,9 @@ class ClusterState:
         for life in outsiders[leaderless:]:
             self.remove(life)
 
+    def return_to_loop(self) -> None:
+        self._amend(over=None, ending_tries=0)
+
     def fail_ending(self, cause: Cause) -> None:
         self._amend(failure=cause, ending_tries=self.record.ending_tries + 1)
 

@@ -86,6 +86,8 @@ class Supervisor:
             case signals.Over() if signal != state.record.over:
                 self._over_since = state.now
                 state.leave_loop(signal)
+            case signals.NextJob():
+                state.return_to_loop()
             case signals.Overdue(lives):
                 self._links.test(lives)
             case signals.Contributed(number) if number in state.lives:

@@ -1,5 +1,7 @@
 """What passes between a launcher and a worker that it started."""
 
+from collections.abc import Mapping
+
 import msgspec
 
 from paft.faults.kinds import Failpoint
@@ -19,10 +21,17 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     host: str  # the launcher's name: ranks with one name share their memory_dir
     address: str  # the IP address on which to listen for peers
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
+    replicas: int = 1  # at full strength
     failpoints: tuple[Failpoint, ...] = ()
     # Descriptors, whose numbers only the forked process knows.
     progress: int = -1  # a file in memory, which holds its ``WorkerProgress``
     channel: int = -1  # SOCK_SEQPACKET to the launcher: one JSON message a packet
+
+
+def launch_spec(variables: Mapping[str, str]) -> WorkerSpec | None:
+    """None without a launcher."""
+    text = variables.get(SPEC_VARIABLE)
+    return msgspec.json.decode(text, type=WorkerSpec) if text else None
 
 
 class WorkerProgress(msgspec.Struct, frozen=True):

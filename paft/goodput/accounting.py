@@ -120,6 +120,8 @@ class Accountant:
                 self._interrupt("rollback", f"rolled back to step {event.step}", self._now)
             self._blame.roll_back()
         self._pass(self._now, self._first)
+        if self._outcome and not event.rollback:  # the script's next job
+            self._history, self._outcome = ProductiveTime(), None
         self._move_to(event.step)
         self._blame.returning(event.replicas)
         self._phase = "under_way"

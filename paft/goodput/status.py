@@ -94,7 +94,7 @@ class StatusReader:
             case events.SlotChanged() if self._outcome is None and self._exit_code is None:
                 self.slots[event.slot] = event  # after the end, every slot is just given up
             case events.Began():
-                self._step, self._waiting_for = event.step, None
+                self._step, self._waiting_for, self._outcome = event.step, None, None
             case events.Waiting():
                 self._waiting_for = event.needed
             case events.Saving(kind="durable"):

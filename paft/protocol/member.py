@@ -8,7 +8,9 @@ from msgspec import Struct
 
 from paft.protocol.messages import (
     Activity,
+    Claim,
     Dismiss,
+    Grant,
     Introduction,
     JobSettings,
     Order,
@@ -46,6 +48,8 @@ class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     left: bool = False  # and it has broken out of the loop, so it cannot go on
     fatal: str = ""
     activity: Activity = Activity()
+    place: int = 0
+    claim: Claim | None = None
 
 
 class Planned(Struct, frozen=True, tag=True):
@@ -68,14 +72,14 @@ class Stopping(Struct, frozen=True, tag=True):
     together: bool
 
 
-Notice = Planned | Ready | Stopping | Dismiss
+Notice = Planned | Ready | Stopping | Dismiss | Grant
 
 
 class Member:
-    def __init__(self, life: int, replica: int, size: int) -> None:
-        self._life, self._replica, self._size = life, replica, size
+    def __init__(self, life: int, replica: int, size: int, job: int = 0) -> None:
+        self._life, self._replica, self._size, self._job = life, replica, size, job
         self._reports: dict[int, RankReport] = {}
-        self._sequence = 0
+        self._sequence = self._answered = 0
         self._holds: StateId | None = None
         self._ready: PlanId | None = None
         self._stopping: Stopping | None = None
@@ -88,11 +92,20 @@ class Member:
         self.epoch = order.epoch
         if isinstance(order, Dismiss):
             return [order]
-        if not isinstance(order, Plan) or (self._plan and order.id <= self._plan.id):
+        if isinstance(order, Grant):
+            if (claim := self._claim()) and claim.open and claim.serial == order.serial:
+                self._answered = order.serial
+                return [order]
+            return []
+        if not isinstance(order, Plan) or order.job != self._job:
+            return []
+        if self._plan and order.id <= self._plan.id:
             return []
         last, vote = self._plan, self._vote()
         commits = bool(last and vote and order.commits(last))
-        if order.state and order.state.id != self._holds:
+        if commits and order.heals:
+            self._holds = None  # it applies a step that counts for nothing
+        elif order.state and order.state.id != self._holds:
             if not (order.heals or commits):
                 return [Dismiss(order.epoch, "this replica missed a commit")]
             self._holds = None if order.heals else order.state.id
@@ -141,6 +154,9 @@ class Member:
             split=left and stopping is not None and not stopping.together,
             fatal=next((each.fatal for each in reports if each.fatal), ""),
             activity=self._activity(),
+            job=self._job,
+            place=min(each.place for each in reports),
+            claim=self._claim(),
             introduction=self._introduction() if stranger else None,
             plan=plan if stranger else None,
         )
@@ -154,6 +170,7 @@ class Member:
             vote and vote.plan,
             self._ready,
             self._stopping,
+            {each.claim and each.claim.serial for each in reports} - {None},
             {(each.trouble, each.fatal, each.left, each.activity.allowance) for each in reports},
         )
 
@@ -173,6 +190,7 @@ class Member:
             digest=None if all(vote.digest is None for vote in votes) else hash(digests),
             differs=next((vote.differs for vote in votes if vote.differs), ""),
             found=votes[0].found,
+            room=votes[0].room,
             stop=any(vote.stop for vote in votes),
             uploading=any(vote.uploading for vote in votes),
             unstaged=any(vote.unstaged for vote in votes),
@@ -180,6 +198,20 @@ class Member:
             stall=max(vote.stall for vote in votes),
             snapshot_cost=max(vote.snapshot_cost for vote in votes),
         )
+
+    def _claim(self) -> Claim | None:
+        """It is open once every rank has made it."""
+        claims = [report.claim for report in self._in_order() if report.claim]
+        if not claims:
+            return None
+        first = min(claims, key=lambda claim: claim.serial)
+        if (
+            first.serial <= self._answered
+            or sum(c.serial == first.serial for c in claims) < self._size
+        ):
+            return msgspec.structs.replace(first, results={}, open=False)
+        results = {i: tuple(claim.results[i][0] for claim in claims) for i in first.results}
+        return msgspec.structs.replace(first, results=results)
 
     def _activity(self) -> Activity:
         each = [report.activity for report in self._reports.values()]

@@ -96,6 +96,8 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     rollback: bool = False
     outcome: Outcome = "done"
     text: str = ""
+    job: int = 0  # which of the script's jobs
+    recall: int | None = None  # the job ended at this step, and a later one is under way
 
     @property
     def id(self) -> PlanId:
@@ -125,7 +127,29 @@ class Dismiss(Struct, frozen=True, tag=True):
     reason: str
 
 
-Order = Plan | Greeting | Dismiss
+class Claim(Struct, frozen=True, omit_defaults=True):
+    """A member is at a task that all share. It brings what it has done, and asks for more."""
+
+    task: str
+    count: int  # of items
+    serial: int
+    place: int  # as in ``Status``
+    results: dict[int, tuple[bytes, ...]] = {}  # by item, with one part a rank
+    for_leader: bool = False  # others step in only if the leader is lost, or has gone past it
+    open: bool = True  # it has had no answer
+
+
+class Grant(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Answers a claim with items to do, or with the results of all."""
+
+    epoch: int
+    serial: int
+    items: tuple[int, ...] = ()
+    results: tuple[tuple[bytes, ...], ...] = ()
+    leads: bool = False
+
+
+Order = Plan | Greeting | Dismiss | Grant
 
 
 class Found(Struct, frozen=True):
@@ -144,6 +168,7 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     found: Found | None = None
     differs: str = ""  # keys of the state that are not alike on all members
     stop: bool = False
+    room: int | None = None  # the most microbatches that the next step may take
     uploading: bool = False
     unstaged: bool = False  # it could not copy the last state that it was to store
     pace: float = 0.0  # seconds for a microbatch
@@ -182,6 +207,9 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     split: bool = False  # only some of its ranks stopped, so its state is of no use
     fatal: str = ""
     activity: Activity = Activity()
+    job: int = 0
+    place: int = 0  # rises when it begins a step's batches, and when it leaves that step's body
+    claim: Claim | None = None
     # Only for a coordinator that has not given it a plan yet:
     introduction: Introduction | None = None
     plan: Plan | None = None

@@ -5,14 +5,14 @@ or waits until a yielded condition holds. It passes on ``report`` whenever that 
 """
 
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from paft.protocol.member import MetricSums, Notice, Planned, RankReport, Ready, Stopping
-from paft.protocol.messages import Activity, Dismiss, Plan, StateId, Vote
+from paft.protocol.messages import Activity, Claim, Dismiss, Grant, Plan, StateId, Vote
 
 
 class Action(Enum):
@@ -25,6 +25,7 @@ class Action(Enum):
     DONATE_AGAIN = auto()  # to the joiners of a new generation
     REWIND = auto()  # undo what an uncommitted step has written
     CLOSE = auto()  # check or store the last state, and vote
+    RECALL = auto()  # load the last state of a job that ended before this life began
 
 
 class Voted(NamedTuple):
@@ -71,6 +72,8 @@ class Rank:
         self._plans: deque[Planned] = deque()
         self._ready: Ready | None = None
         self._stopping: Stopping | None = None
+        self._grant: Grant | None = None
+        self._claims = 0
         self._wants_to_stop = False
         self._allowance = 0.0
 
@@ -88,6 +91,8 @@ class Rank:
                 self._ready = notice
             case Stopping():
                 self._stopping = notice
+            case Grant():
+                self._grant = notice
             case Dismiss():
                 self.dismissal = notice
 
@@ -109,7 +114,11 @@ class Rank:
         self._wants_to_stop = True
 
     def begin_batches(self) -> None:
-        self.report = replace(self.report, started=self.plan.step)
+        self.report = replace(self.report, started=self.plan.step, place=2 * self.plan.step)
+
+    def release(self) -> None:
+        """It has left its task, so others may take what it was granted."""
+        self.report = replace(self.report, claim=None)
 
     # What the coordinator's search for hangs goes by.
 
@@ -132,6 +141,7 @@ class Rank:
 
     def next_step(self) -> Script[bool]:
         """Come to hold the state from which the next step starts. False if the job is done."""
+        self._leave_body()
         if first := self.plan is _NO_PLAN:
             yield from self._next_plan()
         elif self._wants_to_stop:
@@ -139,7 +149,7 @@ class Rank:
         if not (yield from self._until_step()):
             return False
         self.leads = self.plan.leads if first else self.leads
-        self.report = replace(self.report, entered=self.plan.step)
+        self.report = replace(self.report, entered=self.plan.step, place=2 * self.plan.step - 1)
         return True
 
     def outcome(self) -> Script[bool]:
@@ -148,7 +158,9 @@ class Rank:
         yield from self._next_plan()
         if self.plan.commits(last):
             assert self.plan.state
-            self.holds, self.leads = self.plan.state.id, self.plan.leads
+            # If another replica stopped before this step, it will bring this one back.
+            self.holds = None if self.plan.heals else self.plan.state.id
+            self.leads = self.plan.leads
             return True
         if self.plan.kind != "train":  # the job has failed: help to store the state before it
             yield Action.REWIND
@@ -159,8 +171,24 @@ class Rank:
 
     def leave(self) -> Script[None]:
         """The script has broken out of its loop: close the job."""
+        self._leave_body()
         yield from self._offer_to_stop(left=True)
         yield from self._until_step()
+
+    def claim(
+        self, task: str, count: int, done: Mapping[int, bytes], *, for_leader: bool
+    ) -> Script[Grant]:
+        """Hand in what is done of a task that all members share, and get more, or its results."""
+        serial = self._claims = self._claims + 1
+        results: dict[int, tuple[bytes, ...]] = {item: (result,) for item, result in done.items()}
+        self._say(claim=Claim(task, count, serial, self.report.place, results, for_leader))
+        yield from self._await(lambda: self._grant is not None and self._grant.serial == serial)
+        assert self._grant
+        self.leads |= self._grant.leads
+        return self._grant
+
+    def _leave_body(self) -> None:
+        self.report = replace(self.report, place=self.report.place + 1)
 
     def _until_step(self) -> Script[bool]:
         while (plan := self.plan).kind != "finish":
@@ -175,6 +203,9 @@ class Rank:
             if plan.kind == "restore" and self.plan.state:
                 self.holds = None if self.plan.heals else self.plan.state.id
         self.leads = plan.leads and plan.outcome == "done"
+        if plan.recall is not None and (not self.holds or self.holds[1] != plan.recall):
+            self.holds = None
+            yield Action.RECALL
         if plan.outcome != "done":
             raise Ended(plan.text or plan.outcome, preempted=plan.outcome == "preempted")
         return False

@@ -119,4 +119,9 @@ class Over:
     text: str = ""
 
 
-ToSupervisor = Contributed | Dismissed | Lagging | Overdue | Over
+@dataclass(frozen=True)
+class NextJob:
+    """Takes back ``Over``: the leader's script has begun another job."""
+
+
+ToSupervisor = Contributed | Dismissed | Lagging | Overdue | Over | NextJob

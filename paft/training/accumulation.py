@@ -12,14 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
 from paft.compat.backward import Scaling
+from paft.compat.modules import is_fsdp
+from paft.compat.versions import gloo_sums_for_a_mean
 from paft.protocol.member import MetricSums
-from paft.training import metrics
+from paft.training import metrics, sparse
 from paft.training.errors import JobError
 from paft.training.metrics import MicrobatchRecord, MicrobatchRecords
 from paft.training.state.train_state import TrainState
 from paft.training.state.writes import Run, WriteReport, Writes
 
-_NOTE = msgspec.msgpack.Decoder(tuple[list[MicrobatchRecord], WriteReport])
+_NOTE = msgspec.msgpack.Decoder(tuple[list[MicrobatchRecord], WriteReport, bytes])
 
 
 class Accumulation:
@@ -30,6 +32,16 @@ class Accumulation:
         for module in (part for model in state.inventory.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
                 self._watch(module)
+            elif (
+                is_fsdp(module)
+                and ranks > 1
+                and state.device.type == "cpu"
+                and gloo_sums_for_a_mean()
+            ):
+                state.warn(
+                    "with this torch, FSDP2 over gloo sums its ranks' gradients and does not "
+                    "average them, with or without paft; upgrade torch, or scale the loss"
+                )
         self._frozen: list[Tensor] | None = None
         self._reducer = Reducer([], exact=exact, sharded=self._sharded)
         self._committed: list[Tensor] | None = None  # the statistics, while a step is open
@@ -37,6 +49,10 @@ class Accumulation:
         self._runs: list[Run] = []
         self._run: list[int] = []
         self._scaling: Scaling | None = None
+        self._tables: set[Tensor] = set()  # whose gradients are sparse
+        self.averages = True  # or sums, for a trainer that divides its losses itself
+        self.heard: list[MicrobatchRecord] = []  # all the step's, in order, once it is reduced
+        self.data_notes: list[bytes] = []
         self.survey = False  # look for parameters that batches write, in the next step
         self.entry: MicrobatchRecord | None = None  # of the batch that is running
         self.records = MicrobatchRecords()
@@ -55,6 +71,8 @@ class Accumulation:
             self._reducer.close()
             self._reducer, self._frozen = self._make_reducer(set(frozen)), frozen
         self._reducer.begin_step(count)
+        for table in self._tables:
+            table.grad = None
         if self.survey:
             state.secure()
         state.parameter_writes.begin_step(state.rules, survey=self.survey)
@@ -86,7 +104,12 @@ class Accumulation:
         assert entry
         bypassed = self._scaling is not None and not self._scaling.reached
         self.interrupt()
-        entry.backward = self._reducer.take(position)
+        weight = 1.0 if entry.weight is None or self._sharded else entry.weight
+        entry.position, entry.sparse = (
+            position,
+            sparse.take(self._state.parameters, self._tables, weight),
+        )
+        entry.backward = self._reducer.take(position) or bool(entry.sparse)
         if bypassed and entry.backward:
             raise JobError(
                 "step.weight() could not weight this batch, whose gradient did not come from "
@@ -142,16 +165,20 @@ class Accumulation:
             self._scaling.close()
         self.entry = self._scaling = None
 
-    def reduce(self, peers: ReduceGroup, first: int, *, leads: bool) -> tuple[Reduced, MetricSums]:
+    def reduce(
+        self, peers: ReduceGroup, first: int, data_note: bytes, *, leads: bool
+    ) -> tuple[Reduced, MetricSums]:
         self._end_run()
         live = self._state.statistics.live
         statistics = self._first if self.exact and 0 in self.done else live()
         own = min(self._runs) if peers.group.index == first else None
-        note = self.records.entries(), self.writes.note(leads=leads, first=own)
+        note = self.records.entries(), self.writes.note(leads=leads, first=own), data_note
         reduced = self._reducer.reduce(peers, msgspec.msgpack.encode(note), statistics, first)
         notes = list(map(_NOTE.decode, reduced.notes))
-        self.writes.gather(peers.group, [note for _, note in notes])
-        entries = [entry for each, _ in notes for entry in each]
+        self.writes.gather(peers.group, [note for _, note, _ in notes])
+        entries = [entry for each, _, _ in notes for entry in each]
+        self.heard = sorted(entries, key=lambda entry: entry.position)
+        self.data_notes = [note for _, _, note in notes]
         sums = metrics.add_up(entries)
         if sums.weight and self.trains and not any(entry.backward for entry in entries):
             raise JobError(
@@ -161,7 +188,10 @@ class Accumulation:
         return reduced, sums
 
     def commit(self, reduced: Reduced, weight: float) -> None:
-        reduced.apply(weight or 1.0)
+        divisor = weight if weight and self.averages else 1.0
+        reduced.apply(divisor)
+        if taken := [entry.sparse for entry in self.heard if entry.sparse]:
+            sparse.apply(self._state.inventory, taken, divisor)
         self._state.statistics.load(reduced.extras)
         self.writes.commit()
         self._state.parameter_writes.end_step()
@@ -191,7 +221,9 @@ class Accumulation:
             parameter.grad = None
 
     def _make_reducer(self, frozen: set[Tensor]) -> Reducer:
-        summed = [parameter for parameter in self._state.parameters if parameter not in frozen]
+        self._tables = sparse.declared(self._state.inventory) - frozen
+        apart = frozen | self._tables
+        summed = [parameter for parameter in self._state.parameters if parameter not in apart]
         # Only a parameter that requires a gradient takes a hook.
         paused = [p.requires_grad_() for p in summed if not p.requires_grad]
         reducer = Reducer(summed, exact=self.exact, sharded=self._sharded)

@@ -15,6 +15,7 @@ from paft.timing import LONG_WAIT
 from paft.training.accumulation import Accumulation
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.connection.launcher import LauncherClient
+from paft.training.data.source import DataSource
 from paft.training.errors import JobError
 from paft.training.recovery.checkpointing import Checkpointing
 from paft.training.recovery.healing import Healing
@@ -33,6 +34,7 @@ class Actions:
         state: TrainState,
         checkpointing: Checkpointing,
         work: Accumulation,
+        source: DataSource,
         *,
         launched: bool,
     ) -> None:
@@ -43,7 +45,7 @@ class Actions:
             work,
             launched,
         )
-        self._healing = Healing(state, coordinator)
+        self._source, self._healing = source, Healing(state, coordinator)
         self._digests: Digests | None = None
         self._left_at: StateId | None = None  # the digests are from when the script broke out
         self._reading = False  # a snapshot or a donation reads the parameters in the background
@@ -58,6 +60,7 @@ class Actions:
             Action.DONATE_AGAIN: self._donate_again,
             Action.REWIND: work.rewind,
             Action.CLOSE: self._close,
+            Action.RECALL: self._recall,
         }
 
     def run(self, script: Script[T]) -> T:
@@ -143,7 +146,7 @@ class Actions:
 
     def leave(self, last_keep: Keep) -> None:
         """What follows a break may change the model, so take what closing needs now."""
-        if state := self._rank.plan.state:
+        if self._rank.holds and (state := self._rank.plan.state):
             self.coordinator.allow(LONG_WAIT)
             self._left_at, self._digests = state.id, Digests(self._state, exact=self._work.exact)
             self._digests.finish()
@@ -164,13 +167,24 @@ class Actions:
 
     def _restore(self) -> Result:
         def restore() -> Voted:
-            found = self._checkpointing.restore(rollback=plan.rollback)
+            found, source = self._checkpointing.restore(rollback=plan.rollback), self._source
+            if not plan.rollback:
+                source.verify(plan.index, plan.size)
             self._work.survey = True
-            return Voted(Vote(plan.id, digests.whole(self._state) if plan.size > 1 else 0, found))
+            digest = digests.whole(self._state) if plan.size > 1 else 0
+            return Voted(Vote(plan.id, digest, found, room=source.room(found.cursor)))
 
         plan = self._rank.plan
         self.launcher.failpoint(0, "restore")
         return self._or_fail(restore, LONG_WAIT)
+
+    def _recall(self) -> None:
+        step = self._rank.plan.recall or 0
+        if self._checkpointing.restore(rollback=True).step < step:
+            raise JobError(
+                f"an earlier job of this script ended at step {step}, and this host has no copy of "
+                "that state to restart from; give that job a checkpoint_dir"
+            )
 
     def _heal(self, *, again: bool) -> None:
         def midway() -> None:

@@ -16,6 +16,7 @@ from xxhash import xxh3_64
 from paft.checkpoint.state import generators
 from paft.collectives.digest import digest
 from paft.compat.modules import is_wrapper
+from paft.compat.versions import matmul_precision
 from paft.training.data import seeding
 from paft.training.state import settings
 
@@ -26,6 +27,11 @@ _DEEPEST = 4
 _PLAIN = {bytes, bool, int, float, type(None)}
 
 
+def of_dataset(dataset: Any, *, workers: int) -> dict[str, str]:
+    tables, samples = of_tables(dataset), _of_samples(dataset, in_worker=workers > 0)
+    return {"tables": tables} | ({"samples": samples} if samples else {})
+
+
 def of_tables(dataset: Any) -> str:
     """The indices, arrays and lists that a dataset holds for its samples. Runs none of its code."""
     state = xxh3_64()
@@ -34,7 +40,7 @@ def of_tables(dataset: Any) -> str:
     return state.hexdigest()[:8]
 
 
-def of_samples(dataset: Any, *, in_worker: bool) -> str | None:
+def _of_samples(dataset: Any, *, in_worker: bool) -> str | None:
     """Three samples. None if they cannot be loaded, or do not follow from paft's seeds."""
     if _is_tables_alone(dataset):
         return None
@@ -70,7 +76,7 @@ def of_arithmetic(device: torch.device) -> dict[str, str]:
     }
     if device.type == "cuda":
         found["the GPU"] = torch.cuda.get_device_name(device)
-        found["the precision of matmul"] = torch.backends.cuda.matmul.fp32_precision
+        found["the precision of matmul"] = matmul_precision()
     else:
         found["the number of threads"] = torch.get_num_threads()
         found["the CPU's instruction set"] = torch.backends.cpu.get_cpu_capability()

@@ -1,20 +1,21 @@
 """One step's batches on one rank: its share, its retries and its commit."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
 
 from paft.checkpoint.group import ReplicaRanks
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup
-from paft.protocol.messages import Plan
+from paft.protocol.messages import Cursor
 from paft.protocol.rank import Voted
 from paft.training import metrics
 from paft.training.accumulation import Accumulation
 from paft.training.actions import Actions
 from paft.training.data import seeding
-from paft.training.data.source import DataSource
+from paft.training.data.source import DataSource, forecast
 from paft.training.state.train_state import TrainState
 from paft.training.state.writes import Pair, Run
 
@@ -35,12 +36,14 @@ class InnerLoop:
         self._actions, self._rank, self._ranks = actions, actions.coordinator.rank, ranks
         self._launcher, self._source, self._state = actions.launcher, source, state
         self._plan = self._rank.plan  # the one under which the step is computed
+        assert self._plan.state
+        self._cursor = self._plan.state.cursor
         self.work, self.number = work, self._plan.step
         self.metrics: dict[str, float] | None = None  # known at the commit
         self._versions = state.parameters, state.versions()
         self._reduced: Reduced | None = None
         self._disputed: Pair | None = None
-        self._seconds = 0.0
+        self._seconds, self.position = 0.0, 0  # of the batch that is running
         self._batches: Generator[Batch] | None = None
 
     @property
@@ -53,7 +56,27 @@ class InnerLoop:
 
     @property
     def size(self) -> int:
-        return (self._plan.count - len(self._plan.missing)) * self._source.unit
+        plan = self._plan
+        computed = (position for position in range(plan.count) if position not in plan.missing)
+        return self._source.size(map(self._cursor.microbatch, computed))
+
+    @property
+    def microbatches(self) -> list[int]:
+        return list(map(self._cursor.microbatch, range(self._plan.count)))
+
+    @property
+    def epochs(self) -> tuple[int, int]:
+        """Of this step, and of the next."""
+        return self._source.epoch(self._cursor), self._source.epoch(self._after)
+
+    @property
+    def _after(self) -> Cursor:
+        return self._cursor.after(self._plan.count, self._plan.missing)
+
+    @property
+    def decided(self) -> bool:
+        """The coordinator has committed it, though some batches may yet be rehearsed."""
+        return self._rank.plan.commits(self._plan) or self.committed
 
     def begin(self) -> None:
         self._batches = self._run()
@@ -98,8 +121,9 @@ class InnerLoop:
         if rank.sums.disputed:
             yield from self._settle_disputes()
         work.commit(self._reduced, rank.sums.weight)
+        self._source.commit(self._after, work.data_notes)
         actions.committed()
-        self.metrics, self._reduced = metrics.means(rank.sums), None
+        self.metrics, self._reduced = metrics.means(rank.sums.metrics), None
         seeding.seed_all(seeding.derive(self._source.seed, "commit", self.number))
         self._launcher.failpoint(self.number, "optimizer")
 
@@ -116,7 +140,8 @@ class InnerLoop:
         remaining = [position for position in plan.share if position not in work.done]
         for done, position in enumerate(remaining, 1):
             start = time.perf_counter()
-            batch = self._load(position, _forecast(plan, remaining[done:]))
+            rest = map(self._cursor.microbatch, remaining[done:])
+            batch = self._load(position, chain(rest, forecast(self._after, plan.count, plan.share)))
             last = done == len(remaining) and not self._rank.superseded
             work.begin_batch(self._group if last else None)
             with self._launcher.batch_failpoints(self.number):
@@ -127,8 +152,8 @@ class InnerLoop:
         self._rank.work()
 
     def _load(self, position: int, ahead: Iterator[int]) -> Batch:
-        assert self._plan.state
-        source, microbatch = self._source, self._plan.state.cursor.microbatch(position)
+        source, microbatch = self._source, self._cursor.microbatch(position)
+        self.position = position
         samples = source.samples(microbatch)
         self._actions.coordinator.check()
         self._rank.work(microbatch, samples)
@@ -157,23 +182,13 @@ class InnerLoop:
 
     def _reduce(self) -> Voted:
         plan, work = self._plan, self.work
+        note, room = self._source.note(plan), self._source.room(self._after)
         self._rank.wait()
-        self._reduced, sums = work.reduce(self._group, plan.first, leads=plan.leads)
+        self._reduced, sums = work.reduce(self._group, plan.first, note, leads=plan.leads)
         self._rank.work()
         self._disputed = work.writes.dispute()
         if self._disputed:
             sums = msgspec.structs.replace(sums, disputed=True)
         self._launcher.failpoint(self.number, "vote")
-        pace = self._seconds / len(work.done)
-        return Voted(self._actions.vote(work.writes.corrupt, pace=pace), sums)
-
-
-def _forecast(plan: Plan, positions: Sequence[int]) -> Iterator[int]:
-    """The microbatches that this member will load next, if its share stays the same."""
-    assert plan.state
-    cursor = plan.state.cursor
-    yield from map(cursor.microbatch, positions)
-    cursor = cursor.after(plan.count, plan.missing)
-    while True:
-        yield from map(cursor.microbatch, plan.share)
-        cursor = cursor.after(plan.count)
+        pace = self._seconds / max(len(work.done), 1)
+        return Voted(self._actions.vote(work.writes.corrupt, pace=pace, room=room), sums)

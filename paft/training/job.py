@@ -1,21 +1,20 @@
 """The job, as the training script sees it."""
 
 import os
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import msgspec
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
 
 from paft.checkpoint.errors import CheckpointError
 from paft.checkpoint.group import ReplicaRanks
-from paft.checkpoint.job_checkpointer import JobCheckpointer
 from paft.checkpoint.store.format import MAX_STEP
 from paft.compat import data_access
 from paft.fleet.messages import PREEMPTED
@@ -23,23 +22,29 @@ from paft.protocol.member import RankReport
 from paft.protocol.messages import JobSettings
 from paft.protocol.rank import Ended, Rank
 from paft.timing import UPLOAD_PATIENCE
-from paft.training import fingerprints
+from paft.training import accelerated, fingerprints
 from paft.training.accumulation import Accumulation
 from paft.training.actions import Actions
 from paft.training.arguments import whole
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.connection.environment import Environment
 from paft.training.connection.launcher import LauncherClient
-from paft.training.data.batches import Batches
-from paft.training.data.source import open_source
+from paft.training.data.batches import Indexable
+from paft.training.data.choice import as_data
+from paft.training.data.global_batch import of_first_launch
+from paft.training.data.source import Data
 from paft.training.errors import JobError
+from paft.training.evaluation import Evaluation
 from paft.training.inner_loop import InnerLoop
-from paft.training.leaving import Bodies, Watched
-from paft.training.recovery.checkpointing import Checkpointing
+from paft.training.leaving import Bodies, Watched, close_after_break
+from paft.training.recovery.checkpointing import Checkpointing, StorageSettings
 from paft.training.state import settings
 from paft.training.state.train_state import TrainState
 from paft.training.step import Step
 from paft.training.stepper import Stepper
+from paft.training.tasks import Tasks
+
+T = TypeVar("T")
 
 
 class Job:
@@ -48,7 +53,10 @@ class Job:
     Args:
         model: A module, or a dict of several by name.
         optimizer: An optimizer, or a dict of several by name.
-        data: ``Batches``, or the number of microbatches a step, whose indices are then yielded.
+        data: ``Batches``, a ``Stream``, a ``DataLoader``, or the number of microbatches a step,
+            whose indices are then yielded.
+        microbatches: How many of a ``DataLoader``'s batches make a step. By default one for each
+            replica that the first launch asked for.
         state: Whatever else must survive, by name: objects with ``state_dict`` and
             ``load_state_dict``, or dicts. Change it only after the inner loop, on every replica.
         checkpoint_dir: A folder or fsspec URL. The job resumes from the newest checkpoint there.
@@ -73,8 +81,9 @@ class Job:
         self,
         model: nn.Module | Mapping[str, nn.Module],
         optimizer: Optimizer | Mapping[str, Optimizer],
-        data: Batches | int,
+        data: Data | DataLoader[Any] | int,
         *,
+        microbatches: int | None = None,
         state: Mapping[str, object] | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 100,
@@ -98,12 +107,24 @@ class Job:
                 "samples of a step; leave one of them out"
             )
         self._state = TrainState(model, optimizer, state or {})
-        env = self._env = Environment(self._state.device)
-        self._source = open_source(data, seed, self._state.parameters, env.rank, env.size)
+        env = self._env = Environment()
+        self._storage = StorageSettings(
+            None if checkpoint_dir is None else os.fspath(checkpoint_dir),
+            None if resume_from is None else os.fspath(resume_from),
+            None if keep is None else whole("keep", keep),
+            None if keep_every is None else whole("keep_every", keep_every),
+            bool(compress),
+            bool(gradients),
+            storage_options,
+        )
+        self._accumulates = microbatches is None and accelerated.is_prepared(data)
+        each = accelerated.accumulation() if self._accumulates else 1
+        data = as_data(data, microbatches, partial(of_first_launch, each, vars(self._storage)))
+        seed = None if seed is None else whole("seed", seed, None)
+        self._source = data._open(seed, self._state.parameters, env.rank, env.size)
+        self._state.carried |= {"data": self._source, **accelerated.scalers(optimizer)}
         every = whole("checkpoint_every", checkpoint_every)
         snapshots = None if snapshot_every is None else whole("snapshot_every", snapshot_every, 0)
-        keep = None if keep is None else whole("keep", keep)
-        keep_every = None if keep_every is None else whole("keep_every", keep_every)
         self._settings = JobSettings(
             steps=0,
             microbatches=self._source.microbatches,
@@ -113,32 +134,9 @@ class Job:
             snapshot_every=snapshots if env.memory_dir else 0,
             verify_every=whole("verify_every", verify_every, 0),
         )
-        self._storing = {
-            "checkpoint_dir": fingerprints.of_url(checkpoint_dir, storage_options),
-            "resume_from": fingerprints.of_url(resume_from, storage_options),
-            "keep": str(keep),
-            "keep_every": str(keep_every),
-            "compress": str(bool(compress)),
-            "gradients": str(bool(gradients)),
-        }
-        self._checkpointing = Checkpointing(
-            lambda notify: JobCheckpointer(
-                None if checkpoint_dir is None else os.fspath(checkpoint_dir),
-                memory_dir=env.memory_dir,
-                rank=env.rank,
-                size=env.size,
-                keep=keep,
-                keep_every=keep_every,
-                storage_options=storage_options,
-                compress=compress,
-                gradients=gradients,
-                resume_from=None if resume_from is None else os.fspath(resume_from),
-                notify=notify,
-            ),
-            self._state,
-            self._source,
-            gradients=gradients,
-        )
+        env.number_job()
+        self._checkpointing = Checkpointing(self._storage, env, self._state, self._source)
+        self._tasks = Tasks(ReplicaRanks(env.rank, env.size), env.job, launched=bool(env.spec))
         self._work = Accumulation(self._state, exact=exact, ranks=env.size)
         self._resources: ExitStack | None = None
         self._stepper: Stepper | None = None
@@ -147,7 +145,7 @@ class Job:
 
     @property
     def is_leader(self) -> bool:
-        """True on one rank of the job. It can change at a commit."""
+        """True on one rank of the job. It can change at a commit, and in ``once``."""
         return self.is_lead_replica and self._env.rank == 0
 
     @property
@@ -156,18 +154,35 @@ class Job:
         leads = self._stepper.rank.leads if self._stepper else self._env.first_leader
         return leads and not self._ended
 
-    def steps(self, n: int) -> Iterator[Step]:
-        """Yield those of the steps 1 to ``n`` that are still to do."""
-        if self._resources is None:
-            raise JobError("use the job as a context manager: `with paft.Job(...) as job:`")
-        if self._stepper:
-            raise JobError("job.steps() can be called once; give it the steps of all epochs")
-        steps = min(whole("the number of steps", n, 0), MAX_STEP)  # more is as good as endless
-        stepper = self._stepper = self._join(steps, self._resources)
+    def steps(self, n: int | None = None, *, epochs: int | None = None) -> Iterator[Step]:
+        """Yield those of the steps 1 to ``n``, or of ``epochs``, that are still to do."""
+        if n is None and epochs is None:
+            raise TypeError("give job.steps() a number of steps, or epochs=")
+        if epochs is not None:
+            self._source.end_after(whole("epochs", epochs, 0))
+        stepper = self._join(MAX_STEP if n is None else whole("the number of steps", n, 0))
         return Watched(self._steps(stepper), stepper.leave)
 
+    def evaluate(
+        self,
+        dataset: Indexable,
+        *,
+        microbatch_size: int,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> Evaluation:
+        """One pass over ``dataset``, shared among the replicas that call this at the same point."""
+        return Evaluation(self._tasks, self._source, dataset, microbatch_size, collate_fn)
+
+    def once(self, function: Callable[[], T], /) -> T | None:
+        """Have the lead replica call ``function``, or another if that dies before it is done.
+
+        Call this on every replica. In a step, they all wait, and get what it returned.
+        """
+        value: T | None = self._tasks.once(function, leads=self.is_lead_replica)
+        return value
+
     def stop(self) -> None:
-        """End the whole job after this step. Other ranks may take one more."""
+        """End the whole job after this step. A call on one replica is enough."""
         if not self._stepper:
             raise JobError("call job.stop() inside the loop over job.steps()")
         self._stepper.rank.stop()
@@ -187,7 +202,11 @@ class Job:
         if self._resources is not None:
             raise JobError("a job can be entered once; make a new one")
         resources = self._resources = ExitStack()
-        resources.callback(lambda: self._env.close(finished=self._finished))
+        resources.callback(
+            lambda: self._env.close(finished=self._finished, leads=self.is_lead_replica)
+        )
+        warn = None if self._accumulates else self._state.warn
+        resources.enter_context(accelerated.without_accumulation(warn))
         resources.callback(self._source.close)
         resources.callback(self._work.close)
         resources.callback(self._checkpointing.close)
@@ -206,7 +225,8 @@ class Job:
         with self._resources:
             try:
                 if error is None and self._stepper and not self._finished:
-                    self._close_after_break(self._stepper)
+                    launched = self._env.spec is not None
+                    close_after_break(self._stepper, self._bodies, self._finish_upload, launched)
                 elif isinstance(error, Exception) and not self._env.spec:
                     self._finish_upload()
             except Ended as ended:
@@ -222,8 +242,13 @@ class Job:
     def _finished(self) -> bool:
         return self._ended or bool(self._stepper and self._stepper.finished)
 
-    def _join(self, steps: int, resources: ExitStack) -> Stepper:
+    def _join(self, steps: int) -> Stepper:
+        if (resources := self._resources) is None:
+            raise JobError("use the job as a context manager: `with paft.Job(...) as job:`")
+        if self._stepper:
+            raise JobError("job.steps() can be called once; give it the steps of all epochs")
         env, state, source, work = self._env, self._state, self._source, self._work
+        steps = min(steps, MAX_STEP)  # more is as good as endless
         state.start()
         resources.enter_context(data_access.listening(state.before_access))
         resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
@@ -232,16 +257,20 @@ class Job:
         own = msgspec.structs.replace(self._settings, steps=steps, described=self._describe())
         report = RankReport(env.rank, env.host, own, state.fingerprint)
         rank = Rank(report, leads=env.first_leader)
-        coordinator = CoordinatorClient(env.connect(), rank, state.device, env.broadcast)
+        broadcast = partial(env.broadcast, state.device)
+        coordinator = CoordinatorClient(env.connect(), rank, state.device, broadcast)
         resources.callback(coordinator.close)
-        self._checkpointing.tell, self._checkpointing.steps = coordinator.tell, steps
-        launched, ranks = env.spec is not None, ReplicaRanks(env.rank, env.size)
+        saves = self._checkpointing
+        saves.tell, saves.steps = coordinator.tell, steps
         actions = Actions(
-            coordinator, launcher, state, self._checkpointing, work, launched=launched
+            coordinator, launcher, state, saves, work, source, launched=bool(env.spec)
         )
-        make_loop = partial(InnerLoop, actions, work, source, state, ranks)
-        stepper = Stepper(actions, make_loop, source.seed, own.last_keep)
-        return resources.enter_context(closing(stepper))
+        make_loop = partial(InnerLoop, actions, work, source, state, self._tasks.ranks)
+        self._stepper = self._tasks.stepper = Stepper(
+            actions, make_loop, source.seed, own.last_keep
+        )
+        resources.callback(setattr, self._tasks, "stepper", None)
+        return resources.enter_context(closing(self._stepper))
 
     def _describe(self) -> tuple[tuple[str, str], ...]:
         """All else that decides the result, or where it is stored."""
@@ -255,7 +284,7 @@ class Job:
             },
             "state": ", ".join(inventory.entries),
             **settings.of_optimizers(inventory),
-            **self._storing,
+            **self._storage.described(),
             **(fingerprints.of_arithmetic(self._state.device) if self._settings.exact else {}),
             "the model on rank 0": self._state.fingerprint,
             **fingerprints.of_modules(inventory.modules),
@@ -267,33 +296,6 @@ class Job:
             self._bodies.begin()
             yield Step(loop)
             stepper.end_step()
-
-    def _close_after_break(self, stepper: Stepper) -> None:
-        if (loop := stepper.loop) is None:
-            raise JobError("job.steps() was called, but the loop over it never ran")
-        if stepper.left is None:
-            self._leave_late(stepper, loop)
-        if stepper.left == "whole":
-            stepper.close_early()
-            return
-        text = f"an exception cut the body of step {loop.number} short, so it is not stored"
-        if self._env.spec:
-            raise JobError(f"{text}; let exceptions leave the `with` block, or use job.stop()")
-        warnings.warn(text, stacklevel=3)
-        self._finish_upload()
-
-    def _leave_late(self, stepper: Stepper, loop: InnerLoop) -> None:
-        """A wrapper that the script still holds has hidden the moment of its break."""
-        if loop.committed and not self._bodies.is_as_usual():
-            self._finish_upload()
-            raise JobError(
-                f"the model may have been changed after the loop was left in step {loop.number}, "
-                "so that step is not stored. The loop's iterator is still held, as by `bar = "
-                "tqdm(enumerate(...))`, so paft could not see the break. End the loop with "
-                "job.stop(), or change the model after the `with` block"
-            )
-        with self._bodies.modes_of_batches():
-            stepper.leave(raised=False)
 
     def _finish_upload(self) -> None:
         with suppress(CheckpointError):

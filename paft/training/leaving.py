@@ -4,12 +4,15 @@ import dis
 import inspect
 import operator
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Generic, TypeVar
 
+from paft.training.errors import JobError
 from paft.training.state.train_state import TrainState
+from paft.training.stepper import Stepper
 
 T = TypeVar("T")
 
@@ -74,6 +77,32 @@ class Bodies:
         yield
         for owner, mode in zip(owners, modes, strict=True):
             owner.holder.training = mode
+
+
+def close_after_break(
+    stepper: Stepper, bodies: Bodies, finish_upload: Callable[[], None], launched: bool
+) -> None:
+    if (loop := stepper.loop) is None:
+        raise JobError("job.steps() was called, but the loop over it never ran")
+    if stepper.left is None:  # a wrapper that the script still holds has hidden the break
+        if loop.committed and not bodies.is_as_usual():
+            finish_upload()
+            raise JobError(
+                f"the model may have been changed after the loop was left in step {loop.number}, "
+                "so that step is not stored. The loop's iterator is still held, as by `bar = "
+                "tqdm(enumerate(...))`, so paft could not see the break. End the loop with "
+                "job.stop(), or change the model after the `with` block"
+            )
+        with bodies.modes_of_batches():
+            stepper.leave(raised=False)
+    if stepper.left == "whole":
+        stepper.close_early()
+        return
+    text = f"an exception cut the body of step {loop.number} short, so it is not stored"
+    if launched:
+        raise JobError(f"{text}; let exceptions leave the `with` block, or use job.stop()")
+    warnings.warn(text, stacklevel=3)
+    finish_upload()
 
 
 def _callers() -> Iterator[FrameType]:

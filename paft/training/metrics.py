@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import SupportsFloat
 
 import msgspec
 from torch import Tensor
 
 from paft.protocol.member import MetricSums
+
+Sums = dict[str, tuple[float, float]]  # by name: the weighted sum, and the sum of weights
 
 
 class MicrobatchRecord(msgspec.Struct, array_like=True):
@@ -17,6 +19,9 @@ class MicrobatchRecord(msgspec.Struct, array_like=True):
     weight: float | None = None
     backward: bool = False
     metrics: list[tuple[str, float]] = []
+    position: int = 0
+    sparse: bytes = b""  # its sparse gradients
+    output: bytes = b""  # what a trainer wants every replica to have of it
 
 
 class MicrobatchRecords:
@@ -52,23 +57,28 @@ class MicrobatchRecords:
 
 def add_up(entries: Sequence[MicrobatchRecord]) -> MetricSums:
     weights = [1.0 if entry.weight is None else entry.weight for entry in entries]
-    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for entry, weight in zip(entries, weights, strict=True):
-        for name, value in entry.metrics:
-            terms[name].append((weight * value if weight else 0.0, weight))
-    metrics = {
-        name: (_sum([value for value, _ in pairs]), _sum([weight for _, weight in pairs]))
-        for name, pairs in sorted(terms.items())
-    }
+    metrics = pool(
+        {name: (weight * value if weight else 0.0, weight)}
+        for entry, weight in zip(entries, weights, strict=True)
+        for name, value in entry.metrics
+    )
     weighted = any(entry.weight is not None for entry in entries)
     return MetricSums(_sum(weights), weighted, metrics)
 
 
-def means(sums: MetricSums) -> dict[str, float]:
+def pool(parts: Iterable[Sums]) -> Sums:
+    terms: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for part in parts:
+        for name, pair in part.items():
+            terms[name].append(pair)
     return {
-        name: total / weight if weight else math.nan
-        for name, (total, weight) in sums.metrics.items()
+        name: (_sum([value for value, _ in pairs]), _sum([weight for _, weight in pairs]))
+        for name, pairs in sorted(terms.items())
     }
+
+
+def means(sums: Sums) -> dict[str, float]:
+    return {name: total / weight if weight else math.nan for name, (total, weight) in sums.items()}
 
 
 def _sum(values: list[float]) -> float:

@@ -1,9 +1,9 @@
 """One step, as the training script sees it."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
+from paft.training.arguments import weight_of
 from paft.training.errors import JobError
 from paft.training.inner_loop import InnerLoop
 
@@ -21,11 +21,21 @@ class Step:
 
     @property
     def size(self) -> int:
-        """The samples in the step over the whole job; microbatches, if ``data`` is an integer.
+        """The samples in the step over the whole job; microbatches, for a stream or a number.
 
-        It varies only with ``on_failure="shrink"``, and is final once the step is committed.
+        With ``on_failure="shrink"`` it is final only once the step is committed.
         """
         return self._loop.size
+
+    @property
+    def epoch(self) -> int:
+        """From 0, if the data is a ``DataLoader``."""
+        return self._loop.epochs[0]
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether this is the last step of its epoch. It is final when ``size`` is."""
+        return self._loop.epochs[1] > self._loop.epochs[0]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -43,9 +53,7 @@ class Step:
     def weight(self, weight: SupportsFloat, /) -> None:
         """Weight the current batch in the gradient and the metrics. Call it before backward."""
         self._require_batch("weight")
-        if not 0 <= (value := float(weight)) < math.inf:
-            raise ValueError(f"step.weight() takes a finite number from 0 up, not {value}")
-        self._loop.work.weigh(value)
+        self._loop.work.weigh(weight_of("step", weight))
 
     def __iter__(self) -> Iterator[Any]:
         if self._loop.begun:

@@ -57,8 +57,8 @@ class Stepper:
         if not self.loop:
             return
         # Before its commit a step has changed nothing that lasts, so it can simply be dropped.
-        committed = self.rank.holds is not None and self.rank.holds[1] == self.loop.number
-        self.left = "torn" if committed and (raised or not self.loop.committed) else "whole"
+        torn = self.loop.decided and (raised or not self.loop.committed)
+        self.left = "torn" if torn else "whole"
         with suppress(JobError) if raised else nullcontext():  # it may be what was raised
             self.loop.work.rewind()
         if self.left == "whole" and not raised:
@@ -76,4 +76,5 @@ class Stepper:
 
     def _finish(self) -> None:
         self.finished = True
+        seeding.seed_all(seeding.derive(self._seed, "end"))  # or a next job would depend on faults
         self.actions.launcher.failpoint(self.rank.holds[1] if self.rank.holds else 0, "end")

@@ -12,7 +12,8 @@ import paft
 
 ROOT = Path(paft.__file__).parent
 # The checkpointer stands alone, and keeps its own.
-APART = ("compat", "checkpoint")
+APART = ("compat", "checkpoint", "integrations")
+LOGGERS = {"_version"}  # which Lightning's have too
 TORCHS = {*dir(torch.Tensor), *dir(torch.nn.Module())}
 # Of the standard library, and numpy.
 OTHERS = {"_asdict", "_exit", "_fields", "_getframe", "_inst", "_rand", "_registry", "_replace"}
@@ -78,6 +79,13 @@ def test_only_compat_uses_torchs_private_names():
 )
 def test_the_scan_sees_each_way_to_reach_one(line):
     assert list(foreign(ast.parse(line), ours={"_parameters"}))
+
+
+def test_the_adapters_use_their_trainers_private_names_and_none_of_torchs():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "integrations").rglob("*.py")]
+    found = {name for tree in trees for name in foreign(tree, set())}
+    assert "_run_epoch" in found
+    assert not [name for name in found if name in TORCHS - LOGGERS or name.startswith("torch")]
 
 
 def test_the_launcher_and_the_package_itself_import_no_torch():

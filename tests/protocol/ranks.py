@@ -73,8 +73,11 @@ class Worker:
         try:
             while (yield from self.run(rank.next_step())):
                 yield from self.step()
-                yield from self.failpoint("optimizer", rank.holds[1])
-                ending = self.world.ending(self, rank.holds[1])
+                step = len(self.value)
+                yield from self.failpoint("optimizer", step)
+                for count, for_leader in self.world.tasks.get(step, ()) if rank.holds else ():
+                    yield from self.task(step, count, for_leader)
+                ending = self.world.ending(self, step)
                 if ending == "stop":
                     rank.stop()
                 elif ending == "break":
@@ -92,7 +95,7 @@ class Worker:
             plan = rank.plan
             self.world.check_holder(self, plan)
             microbatches = tuple(map(plan.state.cursor.microbatch, plan.share))
-            rank.work(microbatches[0])
+            rank.work(*microbatches[:1])
             yield from self.failpoint("forward", plan.step)
             yield from self.pause(self.world.pace(self) * len(microbatches) or None)
             self.world.offer(plan, self, "sum", microbatches)
@@ -109,7 +112,26 @@ class Worker:
         # Another generation's sum has other bytes, as it does without exact=True.
         result = plan.id, tuple(sorted(each for share in shares for each in share))
         self.value = (*self.value, result)
-        self.world.applied(rank.plan.state, self.value)
+        if rank.holds:
+            self.world.applied(rank.plan.state, self.value)
+
+    def task(self, step, count, for_leader):
+        name, done = f"{self.rank.holds} {count}", {}
+        while True:
+            grant = yield from self.run(self.rank.claim(name, count, done, for_leader=for_leader))
+            if grant.results:
+                break
+            done = {}
+            for item in grant.items:
+                self.rank.work()
+                yield from self.failpoint("task", step)
+                yield from self.pause()
+                self.world.did(self, name, item)
+                done[item] = bytes([item, self.index])
+        self.rank.release()
+        ranks = range(self.world.size)
+        whole = tuple(tuple(bytes([item, rank]) for rank in ranks) for item in range(count))
+        assert grant.results == whole, "a task's results are not whole"
 
     def run(self, script):
         result = None
@@ -163,7 +185,9 @@ class Worker:
     def vote(self):
         plan, world = self.rank.plan, self.world
         digest = hash((self.value, self.life in world.corrupt)) if plan.verify else None
-        return Voted(Vote(plan.id, digest, uploading=self.uploading, pace=world.pace(self)))
+        room = world.room(plan.state.cursor.after(plan.count, plan.missing))
+        pace = world.pace(self)
+        return Voted(Vote(plan.id, digest, room=room, uploading=self.uploading, pace=pace))
 
     def store(self, state):
         self.world.store(state, self.value)
@@ -177,7 +201,9 @@ class Worker:
         found = Found("scratch")
         if state:
             found = Found("memory", state.step, state.cursor, state.branch, state.branch.serial)
-        return Voted(Vote(self.rank.plan.id, hash(self.value), found))
+        return Voted(
+            Vote(self.rank.plan.id, hash(self.value), found, room=self.world.room(found.cursor))
+        )
 
     def heal(self):
         self.value = None

@@ -51,6 +51,8 @@ class World:
             for rank in pick([range(self.size), range(self.size), [0]])
         }
         self.storage_is_broken = self.chance(0.03)
+        self.epoch_length = pick([None, None, self.settings.microbatches + 1])
+        self.tasks = pick([{}, {}, {1: [(5, False)], 2: [(1, True)]}])  # after these steps
         self.faults_left = pick([1, 2, 3, 5])
         self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
         self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
@@ -231,6 +233,17 @@ class World:
     def ending(self, worker, step):
         return self.endings.get((worker.life.replica, worker.index)) if step == 2 else None
 
+    def room(self, cursor):
+        length = self.epoch_length
+        return length and len(cursor.orphans) + length - cursor.fresh % length
+
+    def did(self, worker, task, item):
+        pass
+
+    @property
+    def ending_heard(self):
+        return self.record.ending and self.record.ending.step < self.settings.steps
+
     def failpoint(self, worker, phase, step):
         """Seconds for which the worker stands still here."""
         return 0
@@ -247,6 +260,9 @@ class World:
             self.at(self.now + 1.0, self.exit, life)
         life.finished = True
         steps = (2, 3, self.settings.steps) if self.endings else (self.settings.steps,)
+        if self.size == 1 and set(self.endings.values()) == {"stop"} and self.ending_heard:
+            steps = (2,)
+        assert worker.value == self.history[worker.rank.holds], "a replica left with a stale state"
         assert len(worker.value) in steps, "a replica left the loop without the final state"
 
     def exit(self, life):
@@ -286,7 +302,8 @@ class World:
     def check_dismissal(self, life, cause):
         """The coordinator may drop an intact replica only while it believes in another."""
         status = life.trusted and life.member.status()
-        if status and status.holds and not status.split and not life.finished:
+        past_the_end = status and status.holds and status.holds[1] == 2 and self.ending_heard
+        if status and status.holds and not (status.split or life.finished or past_the_end):
             others = dict(self.record.members).keys() - {life.number}
             assert others, f"the last intact replica was dismissed: {cause}"
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint as recompute
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import paft
 from paft import checkpoint
@@ -324,8 +324,8 @@ def test_bad_arguments_are_refused_by_name():
         batches(microbatch_size=2.0)
     with pytest.raises(TypeError, match="For a stream"):
         paft.Batches(Stream(), batch_size=4, microbatch_size=2)
-    with pytest.raises(TypeError, match="not a DataLoader"):
-        paft.Job(model, optimizer, DataLoader(DATASET))
+    with pytest.raises(TypeError, match="not a TensorDataset"):
+        paft.Job(model, optimizer, DATASET)
     with pytest.raises(ValueError, match="exact=True cannot go with"):
         paft.Job(model, optimizer, 2, exact=True, on_failure="shrink")
     with pytest.raises(ValueError, match="keep must be at least 1"):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from paft.compat.tensors import dtensor_like, has_storage_alone, is_dtensor, local
+from paft.compat.versions import arrives_after_hook, grad_dtype
 
 # A quarter of the model, within these bounds: enough buckets to overlap, and few enough that
 # their latency does not count.
@@ -27,9 +28,9 @@ class Gradient:
         self.parameter: Any = parameter
         self._distributed = is_dtensor(parameter)
         # Inner DDP rewrites a plain parameter's gradient after the hooks have fired.
-        self.final_in_hook = self._distributed or not sharded
+        self.final_in_hook = not (arrives_after_hook(parameter) if self._distributed else sharded)
         part = local(parameter)
-        dtype = self.parameter.grad_dtype or part.dtype
+        dtype = grad_dtype(parameter) or part.dtype
         self._complex = dtype.is_complex
         layout = self._real(torch.empty_like(part, dtype=dtype, device="meta"))
         self.shape, self.strides, self.dtype = layout.shape, layout.stride(), layout.dtype
@@ -55,8 +56,8 @@ class Gradient:
             return None
         if grad.layout is not torch.strided:
             raise ValueError(
-                f"a parameter of shape {tuple(grad.shape)} has a sparse gradient, which paft "
-                "cannot reduce; build its Embedding or EmbeddingBag with sparse=False."
+                f"a parameter of shape {tuple(grad.shape)} has a gradient of layout "
+                f"{grad.layout}, which paft cannot sum; make it dense, or sparse COO"
             )
         return self.values(grad)
 

@@ -89,6 +89,7 @@ class Machine:
             host=self.name,
             address=self.address,
             memory_dir=str(self.memory),
+            replicas=self._options.settings.layout.replicas,
             failpoints=given.failpoints,
         )
 

@@ -1,6 +1,7 @@
 """What happens once every member of a round has voted."""
 
 from collections.abc import Callable
+from typing import Any
 
 from paft import events
 from paft.events import Cause
@@ -9,7 +10,7 @@ from paft.protocol.coordinator import dismissals
 from paft.protocol.coordinator.planning import Planner
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState
-from paft.protocol.messages import BranchInfo, State
+from paft.protocol.messages import BranchInfo, State, Vote
 from paft.protocol.rules import agreement
 
 
@@ -39,6 +40,10 @@ class Commits:
         self._unverified = set(round_.shares) if round_.state and not verdict.agreed else set()
         if round_.state is None:
             self._begin_branch(round_, now)
+        elif round_.kind == "train" and self._is_past_the_end(round_):
+            state.choose_leader(sorted(state.stopped))
+            back = round_.state
+            state.open(self._planner.next_round(round_, back, now, joiners=round_.shares))
         elif round_.kind == "train":
             self._commit_step(round_, round_.state, now, agreed=verdict.agreed)
         elif round_.kind == "check":
@@ -48,9 +53,23 @@ class Commits:
         state.committed()
         return True
 
+    def _is_past_the_end(self, round_: Round) -> bool:
+        """A loop cannot be left in the middle of a step, so its members take it, and heal back."""
+        ending = self._state.ending
+        return bool(ending and ending.outcome == "done" and ending.step < round_.step)
+
+    def _open_after(self, last: Round, vote: Vote, now: float, **fields: Any) -> None:
+        assert self._reached
+        if vote.room == 0:
+            self._state.end(self._reached.step)
+        self._state.open(
+            self._planner.next_round(last, self._reached, now, room=vote.room, **fields)
+        )
+
     def _begin_branch(self, round_: Round, now: float) -> None:
         state, reached = self._state, self._reached
-        found, same = agreement.newest(round_.votes)
+        preferred = sorted(round_.shares, key=lambda life: life != state.leader)
+        found, same = agreement.newest({life: round_.votes[life] for life in preferred})
         serial = max(found.latest_serial, reached.branch.serial if reached else 0) + 1
         parent = found.branch.name if found.branch else None
         branch = BranchInfo(self._name_branch(), serial, parent, found.step)
@@ -60,8 +79,7 @@ class Commits:
         state.emit(events.Began(found.step, branch.name, found.source, replicas, state.began, lost))
         state.choose_leader(holders)
         self._reached = State(branch, found.step, found.cursor)
-        joiners = set(round_.shares) - same
-        state.open(self._planner.next_round(round_, self._reached, now, joiners=joiners))
+        self._open_after(round_, round_.votes[holders[0]], now, joiners=set(round_.shares) - same)
 
     def _commit_step(self, round_: Round, before: State, now: float, *, agreed: bool) -> None:
         state = self._state
@@ -77,7 +95,7 @@ class Commits:
             state.dismiss(life, cause, now)
         members = list(round_.shares)
         state.choose_leader([life for life in members if life not in state.retiring] or members)
-        state.open(self._planner.next_round(round_, self._reached, now, agreed=agreed))
+        self._open_after(round_, round_.votes[members[0]], now, agreed=agreed)
 
     def _finish(self, round_: Round) -> None:
         state = self._state

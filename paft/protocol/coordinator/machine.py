@@ -15,7 +15,8 @@ from paft.protocol.coordinator.hangs import HangDetector
 from paft.protocol.coordinator.planning import Planner
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Effect, Peer, Send
-from paft.protocol.messages import Dismiss, Greeting, Status
+from paft.protocol.coordinator.tasks import Tasks
+from paft.protocol.messages import Dismiss, Greeting, Plan, Status
 from paft.protocol.rules import agreement
 from paft.timing import (
     GATHER_AT_LAUNCH,
@@ -35,9 +36,9 @@ class Coordinator:
         now: float,
         name_branch: Callable[[], str],
     ) -> None:
-        state = self._state = CoordinatorState(epoch, record)
-        self._planner, self._hangs = Planner(state), HangDetector(state)
-        self._commits = Commits(state, self._planner, name_branch)
+        self._state, self._name_branch = CoordinatorState(epoch, record), name_branch
+        self._tasks = Tasks()
+        self._learn_afresh()
         self._born = self._watched = now
         self._greeted: dict[int, float] = {}
         self._short_since: float | None = None
@@ -63,16 +64,24 @@ class Coordinator:
         elif status.epoch < state.epoch:
             # What it said before it promised to obey this epoch may be out of date.
             state.emit(Send(life, Greeting(state.epoch)))
+        elif status.epoch == state.epoch and status.job in state.earlier:
+            state.emit(*self._tasks.take(state, life, status.claim))
+            last = state.earlier[status.job]
+            plan = Plan(state.epoch, state.generation, 0, "finish", job=status.job, recall=last)
+            state.emit(Send(life, plan))
+        elif status.epoch == state.epoch and not self._is_at_job(status):
+            self._greet(life, now)
         elif status.epoch == state.epoch and (peer := self._peer(status, now)):
             peer.update(status, now)
             if state.round and life in state.round.shares:
                 self._take(state.round, status, now)
-            plan = state.final_plans.get(life) or (state.round and state.round.plans.get(life))
-            if plan and plan.id != status.heard:
-                state.emit(Send(life, plan))
-            elif now - self._greeted.get(life, -GREETING_INTERVAL) >= GREETING_INTERVAL:
-                self._greeted[life] = now
-                state.emit(Send(life, Greeting(state.epoch)))
+            if life in state.peers and not state.awaited:
+                state.emit(*self._tasks.take(state, life, status.claim))
+            due = state.final_plans.get(life) or (state.round and state.round.plans.get(life))
+            if due and due.id != status.heard:
+                state.emit(Send(life, due))
+            else:
+                self._greet(life, now)
 
     def observe(self, signal: signals.ToProtocol, now: float) -> None:
         self._state.observe(signal, now)
@@ -97,6 +106,25 @@ class Coordinator:
                     self._dismiss(self._hangs.stalled(state.round, now), now)
             self._keep_a_round_going(now)
         return state.take_effects()
+
+    def _learn_afresh(self) -> None:
+        self._planner, self._hangs = Planner(self._state), HangDetector(self._state)
+        self._commits = Commits(self._state, self._planner, self._name_branch)
+
+    def _is_at_job(self, status: Status) -> bool:
+        """The next job begins when the leader gets there, so that what it does between is done."""
+        state = self._state
+        done = state.over and state.ending and state.ending.outcome == "done"
+        first = not (state.settings or state.earlier)
+        if status.job != state.job and (first or (done and status.life == state.leader)):
+            state.begin_job(status.job)
+            self._learn_afresh()
+        return status.job == state.job
+
+    def _greet(self, life: int, now: float) -> None:
+        if now - self._greeted.get(life, -GREETING_INTERVAL) >= GREETING_INTERVAL:
+            self._greeted[life] = now
+            self._state.emit(Send(life, Greeting(self._state.epoch)))
 
     def _dismiss(self, decided: Iterator[dismissals.Dismissal], now: float) -> None:
         for life, cause, replica in decided:
@@ -127,7 +155,7 @@ class Coordinator:
             return
         plan = round_.plans.get(life)
         holds = round_.state is not None and status.holds == round_.state.id
-        if holds and life in round_.joiners:
+        if holds and life in round_.joiners and status.heard and status.heard[2] == round_.number:
             state.emit(round_.heal(life, status.replica, now))
         if holds and round_.kind == "train" and status.split:
             state.end(round_.step)
@@ -162,8 +190,7 @@ class Coordinator:
         round_ = resumed.round
         state.open(round_, resumed.stopped)
         self._commits.take_over(round_)
-        if resumed.stopped:
-            state.end(round_.step)
+        state.end_with_stopped()
         if round_.voted and not self._is_short(round_, resumed.planned):
             self._commit(round_, now)
         else:
@@ -222,7 +249,8 @@ class Coordinator:
         if config.replicas > settings.microbatches:
             state.fail(
                 f"{config.replicas} replicas cannot share {settings.microbatches} microbatches a "
-                "step: use fewer replicas, a larger batch_size or a smaller microbatch_size"
+                "step: use fewer replicas, a larger batch_size, a smaller microbatch_size or "
+                "more microbatches"
             )
             return
         waited = now - min(state.peers[life].arrived for life in ready)
@@ -240,8 +268,10 @@ class Coordinator:
 
     def _reinforce(self, round_: Round, now: float) -> None:
         state = self._state
-        if self._is_short(round_) and round_.intact:
-            round_.admit(state.newcomers()[: round_.count - len(round_.shares)], now)
+        if self._is_short(round_) and round_.intact and state.settings:
+            places = state.settings.microbatches if not state.settings.shrink else round_.count
+            places = max(places, state.config.min_replicas) - len(round_.shares)
+            round_.admit(state.newcomers()[:places], now)
         needed, present = state.config.min_replicas, len(round_.shares)
         if not self._is_short(round_):
             self._short_since = None

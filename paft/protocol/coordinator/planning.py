@@ -24,7 +24,8 @@ class Planner:
         if unable - self._unable and len(unable) < len(votes):
             self._state.store_again()
         self._unable = unable
-        return self._stragglers.record({life: vote.pace for life, vote in votes.items()})
+        paces = {life: vote.pace for life, vote in votes.items()}
+        return self._stragglers.record(paces) if all(paces.values()) else {}  # some had no batch
 
     def next_round(
         self,
@@ -34,17 +35,21 @@ class Planner:
         *,
         joiners: Iterable[int] = (),
         agreed: bool = False,
+        room: int | None = None,
     ) -> Round:
         """The round after a commit, with whoever has been waiting."""
         state, settings, config = self._state, self._settings, self._state.config
         kind: Kind = "train"
         if start.step >= settings.steps or (state.ending and start.step >= state.ending.step):
             kind = "save" if last.kind == "check" else "check"
-        waiting = [*sorted(state.stopped), *state.newcomers()]
-        room = settings.microbatches - len(last.shares) if kind == "train" else len(waiting)
-        admitted = dict.fromkeys([*joiners, *waiting[:room]], now)
-        members: Shares = dict.fromkeys([*last.shares, *admitted], ())
-        count = settings.microbatches if kind == "train" else 0
+        stopped, moved_on = sorted(state.stopped), start != last.state
+        waiting = [*(stopped if moved_on else ()), *state.newcomers()]
+        places = settings.microbatches - len(last.shares) if kind == "train" else len(waiting)
+        admitted = dict.fromkeys([*joiners, *waiting[:places]], now)
+        members: Shares = dict.fromkeys(
+            [*last.shares, *(() if moved_on else stopped), *admitted], ()
+        )
+        count = min(settings.microbatches, room or settings.microbatches) if kind == "train" else 0
         if settings.shrink:
             count = shrunk_count(count, max(len(members), config.min_replicas), config.replicas)
         keep: Keep = ""
@@ -83,7 +88,8 @@ class Planner:
             savers = self._savers(round_.intact, settings.last_keep)
             round_.close(savers, state.ending.outcome if state.ending else "done")
         replicas = state.replicas(round_.shares)
-        round_.issue(state.epoch, state.generation, state.leader, replicas, exact=settings.exact)
+        generation, exact = state.generation, settings.exact
+        round_.issue(state.epoch, generation, state.leader, replicas, exact=exact, job=state.job)
         state.emit(*(Send(life, plan) for life, plan in round_.plans.items()))
 
     @property

@@ -33,6 +33,8 @@ class ProtocolRecord(Struct, frozen=True):
     began: bool = False
     over: bool = False  # the members were told to finish
     strikes: tuple[tuple[int, int | None, int], ...] = ()
+    job: int = 0
+    earlier: dict[int, int] = {}  # the last step of each job that the script ran before
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         {life: plans[life].share if life in here else () for life in members},
         count=newest.count,
         missing=newest.missing,
+        # Their step was taken after another member had stopped, and counts for nothing.
+        joiners={k: now for k in members if k in behind & current and plans[k].kind == "train"},
         savers={life: plans[life].keep for life in here},
         verify=newest.verify,
         capture=newest.capture,

@@ -100,13 +100,14 @@ class Round:
         replicas: Mapping[int, int],
         *,
         exact: bool,
+        job: int,
     ) -> None:
         """Write each member's plan. Only an exact one grows with the number of members."""
         shares = tuple(self.shares.values())
         joiners = tuple(i for i, life in enumerate(self.shares) if life in self.joiners)
         donors = tuple(i for i, life in enumerate(self.shares) if life not in self.joiners)
         donors = donors[-MAX_DONORS:] if joiners else ()
-        first = min(range(len(shares)), key=lambda i: min(shares[i], default=0), default=0)
+        first = min(range(len(shares)), key=lambda i: min(shares[i], default=self.count), default=0)
         self.donors = [replicas[life] for life in self.intact[-MAX_DONORS:] if joiners]
         self.retries += self.failed_at is not None
         self.plans = {
@@ -132,6 +133,7 @@ class Round:
                 leads=life == leader,
                 rollback=self.rollback,
                 outcome=self.outcome,
+                job=job,
             )
             for index, life in enumerate(self.shares)
         }

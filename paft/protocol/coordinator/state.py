@@ -53,7 +53,15 @@ class CoordinatorState:
     def __init__(self, epoch: int, record: ProtocolRecord) -> None:
         self.epoch, self.config = epoch, signals.Configure(replicas=0, expected=0)
         self._effects: list[Effect] = []
-        # What outlives a coordinator.
+        self.gone: set[int] = set()
+        self.silent: dict[int, tuple[signals.Silent, float]] = {}
+        self.retiring: dict[int, tuple[str, float]] = {}
+        self.generation = 0
+        self._begin(record)
+
+    def _begin(self, record: ProtocolRecord) -> None:
+        """What belongs to one of the script's jobs. The first part outlives a coordinator."""
+        self.job, self.earlier = record.job, record.earlier
         self.settings: JobSettings | None = record.settings
         self.leader, self.began, self.ending = record.leader, record.began, record.ending
         self.strikes, self.over = Strikes(record.strikes), False
@@ -61,12 +69,8 @@ class CoordinatorState:
         # The members of the last coordinator, until they have reported or the wait is over.
         self.awaited = {} if record.over else dict(record.members)
         self.peers: dict[int, Peer] = {}
-        self.gone: set[int] = set()
-        self.silent: dict[int, tuple[signals.Silent, float]] = {}
-        self.retiring: dict[int, tuple[str, float]] = {}
         self.round: Round | None = None
         self.stopped: set[int] = set()  # at the round's state, while others go on
-        self.generation = 0
         self.unstored = False  # a checkpoint was lost with its saver
         self.final_plans: dict[int, Plan] = {}
         self._closer: int | None = None  # leads the script's ending
@@ -86,6 +90,8 @@ class CoordinatorState:
             self.began,
             self.over,
             self.strikes.stored(),
+            self.job,
+            self.earlier,
         )
 
     def in_order(self, lives: Iterable[int]) -> list[int]:
@@ -161,9 +167,15 @@ class CoordinatorState:
     def set_aside(self, life: int, now: float) -> None:
         """It has stopped at the round's state, and the others finish their step without it."""
         assert self.round
-        self.end(self.round.step)
         self.round.remove(life, now)
         self.stopped.add(life)
+        self.end_with_stopped()
+
+    def end_with_stopped(self) -> None:
+        """Their step counts only if nobody who stopped is still in the loop, to bring them back."""
+        assert self.round
+        for life in self.stopped:
+            self.end(self.round.step - (not self.peers[life].status.left))
 
     def choose_leader(self, able: list[int]) -> None:
         """A leader stays. If none is able, a dead one stays too, and is started again."""
@@ -222,6 +234,13 @@ class CoordinatorState:
 
     # How the job ends.
 
+    def begin_job(self, job: int) -> None:
+        earlier = self.earlier
+        if self.over and self.ending:
+            earlier = earlier | {self.job: self.ending.step}
+            self.emit(signals.NextJob())
+        self._begin(ProtocolRecord(leader=self.leader, job=job, earlier=earlier))
+
     def count_losses(self) -> None:
         for cause in self._losses:
             if cause.microbatch is not None:
@@ -262,6 +281,7 @@ class CoordinatorState:
                 leads=life == self.leader,
                 outcome=self.ending.outcome,
                 text=self.ending.text,
+                job=self.job,
             )
             self.emit(Send(life, self.final_plans[life]))
 

@@ -11,7 +11,7 @@ JOINER_COST = float("inf")  # a joiner starts late, so it gets one microbatch an
 def share_out(
     count: int, costs: Mapping[int, float], kept: Mapping[int, tuple[int, ...]], *, fill: bool
 ) -> Shares:
-    """Share positions ``0..count-1`` among the members in ``costs``, at least one each.
+    """Share positions ``0..count-1`` among the members in ``costs``, one each if it can.
 
     A member's cost is its relative time for a microbatch. It keeps what it has in ``kept``, as it
     may have computed that, and gets a contiguous run more, so that the exact sum ships few
@@ -24,7 +24,9 @@ def share_out(
         shares[member] = share if taken.isdisjoint(share) else ()
         taken.update(shares[member])
     free = [position for position in range(count) if position not in taken]
-    extra = {member: int(not share) for member, share in shares.items()}
+    idle = sorted((member for member in shares if not shares[member]), key=costs.__getitem__)
+    served = set(idle[: count - len(shares) + len(idle)])
+    extra = {member: int(member in served) for member in shares}
     while len(free) < sum(extra.values()):
         richest = max(shares, key=lambda member: len(shares[member]))
         free.append(shares[richest][-1])

@@ -6,7 +6,6 @@ import socket
 from datetime import timedelta
 from pathlib import Path
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
@@ -15,22 +14,27 @@ from paft.compat.rendezvous import from_first
 from paft.control import sockets
 from paft.control.client import RankInfo
 from paft.control.embedded import Embedded
-from paft.fleet.worker import SPEC_VARIABLE, WorkerSpec
+from paft.fleet.worker import launch_spec
 from paft.timing import TORCHRUN_PATIENCE
 from paft.training.errors import JobError
 
 LOOPBACK = "127.0.0.1"
 
-_joined = itertools.count()
+
+class _Process:
+    """What a script's jobs under one launcher pass on to each other."""
+
+    jobs = itertools.count()
+    leads: bool | None = None
+    busy = False
 
 
 class Environment:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self) -> None:
+        self.job, self._joined = 0, False
         grouped = dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if grouped else (0, 1)
-        text = os.environ.get(SPEC_VARIABLE)
-        self.spec = msgspec.json.decode(text, type=WorkerSpec) if text else None
+        self.spec = launch_spec(os.environ)
         self._embedded: Embedded | None = None
         self._store: object = None
         if spec := self.spec:
@@ -40,55 +44,60 @@ class Environment:
                     f"has {self.size}: call torch.distributed.init_process_group() before "
                     "making the Job, or leave --replica-size out"
                 )
-            self._replica, self._replicas = spec.replica, 0
-            self.host, self.first_leader = spec.host, spec.first_leader
+            self._replica, self.replicas = spec.replica, spec.replicas
+            self.host = spec.host
+            self.first_leader = spec.first_leader if _Process.leads is None else _Process.leads
         else:
             # Under torchrun, a process that has not joined a group is a replica by itself.
             self._replica = 0 if grouped else int(os.environ.get("RANK", 0))
-            self._replicas = 1 if grouped else int(os.environ.get("WORLD_SIZE", 1))
+            self.replicas = 1 if grouped else int(os.environ.get("WORLD_SIZE", 1))
             self.host, self.first_leader = socket.gethostname(), self._replica == 0
 
     @property
     def memory_dir(self) -> Path | None:
         return Path(self.spec.memory_dir) if self.spec else None
 
+    @property
+    def snapshot_dir(self) -> Path | None:
+        return (
+            self.memory_dir / f"job-{self.job}" if self.job and self.memory_dir else self.memory_dir
+        )
+
+    def number_job(self) -> None:
+        """A restarted replica makes the same jobs in the same order."""
+        self.job = next(_Process.jobs) if self.spec else 0
+
     def connect(self) -> RankInfo:
         """Without a launcher, the first rank of the first replica serves as the coordinator."""
         if spec := self.spec:
-            if next(_joined):
-                raise JobError(
-                    "a script under `paft run` can run one Job, because a restarted replica must "
-                    "be able to rejoin it; launch each stage of training by itself"
-                )
-            return RankInfo(
-                spec.coordinator,
-                spec.life,
-                spec.replica,
-                self.rank,
-                self.size,
-                spec.address,
-            )
-        processes = self._replicas * self.size
+            if _Process.busy:
+                raise JobError("leave one job's `with` block before the next job begins its steps")
+            _Process.busy = self._joined = True
+            where = self.rank, self.size, spec.address, self.job
+            return RankInfo(spec.coordinator, spec.life, spec.replica, *where)
+        processes = self.replicas * self.size
         one_host = int(os.environ.get("LOCAL_WORLD_SIZE", processes)) >= processes
         master = os.environ.get("MASTER_ADDR", LOOPBACK)
         address = LOOPBACK if one_host else sockets.address_towards(master)
         coordinator = ""
         if self._replica == self.rank == 0:
-            self._embedded = Embedded(address, self._replicas)
+            self._embedded = Embedded(address, self.replicas)
             coordinator = self._embedded.address
-        if self._replicas > 1:
+        if self.replicas > 1:
             coordinator = self._through_store(coordinator)
         return RankInfo(
             coordinator, self._replica + 1, self._replica, self.rank, self.size, address
         )
 
-    def broadcast(self, text: str) -> str:
+    def broadcast(self, device: torch.device, text: str) -> str:
         """Rank 0's short text, on every rank of the replica."""
-        data = torch.tensor(list(text.encode().ljust(256)), dtype=torch.uint8, device=self._device)
+        data = torch.tensor(list(text.encode().ljust(256)), dtype=torch.uint8, device=device)
         dist.broadcast(data, 0)
         return bytes(data.tolist()).decode().rstrip()
 
-    def close(self, *, finished: bool) -> None:
+    def close(self, *, finished: bool, leads: bool) -> None:
+        if self._joined:
+            _Process.busy, _Process.leads = False, leads
         if self._embedded:
             self._embedded.close(finished=finished)
         self._embedded = self._store = None
@@ -96,4 +105,4 @@ class Environment:
     def _through_store(self, coordinator: str) -> str:
         store, _, _ = next(rendezvous("env://", timeout=timedelta(seconds=TORCHRUN_PATIENCE)))
         self._store = store  # rank 0 may be its server
-        return from_first(store, self._replica, self._replicas, coordinator)
+        return from_first(store, self._replica, self.replicas, coordinator)

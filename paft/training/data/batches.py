@@ -52,7 +52,7 @@ class Batches(Data):
             raise TypeError(
                 f"Batches needs a dataset with __len__ and __getitem__, not an iterable such as "
                 f"this {type(dataset).__name__}: any replica must be able to load any sample. For "
-                "a stream, give Job the number of microbatches a step, and load each by its index"
+                "a stream, use paft.Stream"
             )
         assert isinstance(dataset, Sized)
         self._length = len(dataset)
@@ -95,11 +95,9 @@ class _Samples(DataSource, Dataset[Any]):
         self._batches = batches
         self.unit = batches._microbatch_size * where.data_ranks
         self.order = {"length": batches._length, "shuffle": batches._shuffle, "seed": batches._seed}
-        self.contents = {"tables": fingerprints.of_tables(batches._dataset)}
-        if samples := fingerprints.of_samples(batches._dataset, in_worker=batches._workers > 0):
-            self.contents["samples"] = samples
+        self.contents = fingerprints.of_dataset(batches._dataset, workers=batches._workers)
         self._latest: tuple[int, tuple[int, ...]] = (-1, ())
-        self._prefetch = Prefetch(self, batches._workers) if batches._workers else None
+        self._prefetch = Prefetch(self, num_workers=batches._workers) if batches._workers else None
 
     def samples(self, microbatch: int) -> tuple[int, ...]:
         if self._latest[0] != microbatch:

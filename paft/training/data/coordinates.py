@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from paft.compat.tensors import root_mesh
+from paft.compat.versions import root_mesh
 
 _PIPELINE_NAMES = ("pp", "pipe", "stage")
 _TENSOR_NAMES = ("tp", "tensor")

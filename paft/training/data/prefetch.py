@@ -10,32 +10,33 @@ from torch.utils.data import DataLoader, Dataset
 class Prefetch:
     """Bets that the forecast holds, and starts over when it has not."""
 
-    def __init__(self, microbatches: Dataset[Any], workers: int) -> None:
+    def __init__(self, microbatches: Dataset[Any], **options: Any) -> None:
+        """``options`` are those of a ``DataLoader`` for its workers."""
         self._sampler = _Sampler()
-        self._expected: Iterator[int] = iter(())
+        self._expected: Iterator[Any] = iter(())
         self._loaded: Iterator[Any] = iter(())
         self._loader = DataLoader(
             microbatches,
             batch_size=None,
             sampler=self._sampler,
-            num_workers=workers,
             collate_fn=_unchanged,
             persistent_workers=True,
+            **options,
         )
 
-    def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
-        if next(self._expected, None) != microbatch:
+    def load(self, key: Any, ahead: Iterator[Any]) -> Any:
+        if next(self._expected, None) != key:
             self._expected, wanted = itertools.tee(ahead)
-            self._sampler.microbatches = itertools.chain([microbatch], wanted)
+            self._sampler.keys = itertools.chain([key], wanted)
             self._loaded = iter(self._loader)
         return next(self._loaded)
 
 
 class _Sampler:
-    microbatches: Iterator[int]
+    keys: Iterator[Any]
 
-    def __iter__(self) -> Iterator[int]:
-        return self.microbatches
+    def __iter__(self) -> Iterator[Any]:
+        return self.keys
 
 
 def _unchanged(batch: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import random
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -26,6 +28,24 @@ def seed_all(value: int) -> None:
     if torch.cuda.is_initialized():
         for generator in torch.cuda.default_generators:
             generator.manual_seed(value)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Code that only some replicas run must leave the global generators as it found them."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]
+    python, numpy, states = (
+        random.getstate(),
+        np.random.get_state(),
+        [g.get_state() for g in generators],
+    )
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 def shuffled(offset: int, length: int, seed: int) -> int:

@@ -1,15 +1,16 @@
 """The seam for where microbatches come from. A new source implements the two classes here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
-from paft.protocol.messages import Cursor
-from paft.training.arguments import whole
+from paft.protocol.messages import Cursor, Plan
 from paft.training.data import coordinates
 from paft.training.errors import JobError
+
+NO_EPOCHS = "only a job whose data is a DataLoader has epochs"
 
 
 class Data(ABC):
@@ -39,8 +40,49 @@ class DataSource(ABC):
         """Their indices, to name a poisonous batch."""
         return ()
 
-    def close(self) -> None:  # noqa: B027
-        pass
+    def size(self, microbatches: Iterable[int]) -> int:
+        return sum(self.unit for _ in microbatches)
+
+    def close(self) -> None:
+        """End its loader workers."""
+        return
+
+    # For a source with epochs.
+
+    def end_after(self, epochs: int) -> None:
+        raise TypeError(f"{NO_EPOCHS}; give job.steps() a number of steps")
+
+    def epoch(self, cursor: Cursor) -> int:
+        """That of the step which starts here: the one under way, or the next."""
+        raise JobError(NO_EPOCHS)
+
+    def room(self, cursor: Cursor) -> int | None:
+        """The most microbatches that such a step may take. With 0 the job ends."""
+        return None
+
+    # For a source with a state, which heals and checkpoints carry.
+
+    def note(self, plan: Plan) -> bytes:
+        """What the other members must learn of this one's reading, if the plan's step commits."""
+        return b""
+
+    def commit(self, cursor: Cursor, notes: Sequence[bytes]) -> None:
+        """Move on to the position after a step."""
+        return
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return
+
+    def start_at(self, step: int) -> Cursor:
+        """The position after so many whole steps, where no checkpoint has one."""
+        return Cursor(step * self.microbatches)
+
+    def verify(self, member: int, members: int) -> None:
+        """At a launch: raise if this member's part of the data could not be taken over."""
+        return
 
     def position(self, cursor: Cursor) -> dict[str, Any]:
         """The data position as it is stored, in samples, so that microbatches may change size."""
@@ -77,18 +119,11 @@ class Indices(DataSource):
         return microbatch
 
 
-def open_source(
-    data: Data | int, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
-) -> DataSource:
-    seed = None if seed is None else whole("seed", seed, None)
-    if isinstance(data, Data):
-        return data._open(seed, parameters, rank, size)
-    if not isinstance(data, SupportsIndex):
-        raise TypeError(
-            f"data must be paft.Batches or a number of microbatches, not a {type(data).__name__}; "
-            "give Batches the dataset itself"
-        )
-    return Indices(whole("data", data), seed or 0, coordinates.of_model(parameters, rank, size))
+def forecast(cursor: Cursor, count: int, share: Sequence[int]) -> Iterator[int]:
+    """The microbatches that a member will load from here on, if its share stays the same."""
+    while share:
+        yield from map(cursor.microbatch, share)
+        cursor = cursor.after(count)
 
 
 def _spell(order: dict[str, Any]) -> str:

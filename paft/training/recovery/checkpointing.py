@@ -1,7 +1,9 @@
 """A job's snapshots and checkpoints. A state counts only once the replicas' digests agree on it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from torch import Tensor
@@ -11,6 +13,8 @@ from paft.checkpoint.errors import CheckpointError, StorageError
 from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer, Notice, Restored
 from paft.protocol.messages import BranchInfo, Found, Keep, State, StateId
 from paft.timing import STORAGE_PATIENCE
+from paft.training import fingerprints
+from paft.training.connection.environment import Environment
 from paft.training.data.source import DataSource
 from paft.training.recovery.restoring import Restoring
 from paft.training.state.train_state import TrainState
@@ -18,28 +22,45 @@ from paft.training.state.train_state import TrainState
 STORAGE_PAUSE = 0.5
 
 
+@dataclass(frozen=True)
+class StorageSettings:
+    """Those arguments of ``Job`` that say where and how its state is stored."""
+
+    checkpoint_dir: str | None
+    resume_from: str | None
+    keep: int | None
+    keep_every: int | None
+    compress: bool
+    gradients: bool
+    storage_options: Mapping[str, Any] | None
+
+    def described(self) -> dict[str, str]:
+        texts = {
+            name: str(value) for name, value in vars(self).items() if name != "storage_options"
+        }
+        urls = ("checkpoint_dir", "resume_from")
+        return texts | {
+            u: fingerprints.of_url(getattr(self, u), self.storage_options) for u in urls
+        }
+
+
 class Checkpointing:
     def __init__(
-        self,
-        make_checkpointer: Callable[[Callable[[Notice], None]], JobCheckpointer],
-        state: TrainState,
-        source: DataSource,
-        *,
-        gradients: bool,
+        self, settings: StorageSettings, env: Environment, state: TrainState, source: DataSource
     ) -> None:
-        self._checkpointer, self._state, self._source = (
-            make_checkpointer(self._notice),
-            state,
-            source,
+        options: dict[str, Any] = dict(
+            vars(settings), rank=env.rank, size=env.size, memory_dir=env.snapshot_dir
         )
-        self._keeps_gradients = gradients
+        url = options.pop("checkpoint_dir")
+        self._checkpointer = JobCheckpointer(url, notify=self._notice, **options)
+        self._state, self._source, self._keeps_gradients = state, source, settings.gradients
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._branch: BranchInfo | None = None
         self._prepared = False
         self._staged: tuple[StateId, Keep] | None = None
         self._confirmed: tuple[StateId, Keep] | None = None
         self._uploading = self._stored = -1  # steps
-        self.steps = 0
+        self.first = self.steps = 0  # the step of the script's own state, and the last to take
         self.tell: Callable[[events.Saving | events.Note], None] = lambda _: None
 
     @property
@@ -59,12 +80,10 @@ class Checkpointing:
             self._checkpointer.probe()
         restoring = Restoring(self._state, self._source, self.steps)
         restored = self._restore(rollback=rollback)
-        cursor, serial = (
-            restoring.finish(restored, rollback=rollback),
-            self._checkpointer.latest_serial(),
-        )
+        cursor = restoring.finish(restored, self.first, rollback=rollback)
+        serial = self._checkpointer.latest_serial()
         if restored is None:
-            return Found("scratch", latest_serial=serial)
+            return Found("scratch", self.first, cursor, latest_serial=serial)
         if restored.source == "storage":
             self._stored = restored.step
         branch = BranchInfo(*msgspec.structs.astuple(restored.branch))
@@ -95,10 +114,11 @@ class Checkpointing:
             parameter.grad = held
         meta = {
             "data": self._source.position(state.cursor),
+            "microbatches": self._source.microbatches,
             "model": self._state.fingerprint,
             "contents": self._source.contents,
             "settings": self._state.settings,
-            "stopped": stopped and state.step < self.steps,
+            "stopped": stopped and state.step < self.steps and self._source.room(state.cursor) != 0,
         }
         durable = keep == "storage"
         if self._checkpointer.stage(state.step, self._state.entries(), durable=durable, meta=meta):

@@ -19,11 +19,11 @@ class Restoring:
         self._state, self._source, self._steps = state, source, steps
         self._training = [model for model in state.inventory.models if model.training]
 
-    def finish(self, restored: Restored | None, *, rollback: bool) -> Cursor:
+    def finish(self, restored: Restored | None, first: int, *, rollback: bool) -> Cursor:
         state = self._state
         self._check_filled()
         if restored is None:
-            return Cursor()
+            return self._source.start_at(first)
         if restored.source == "resume_from" and restored.step >= self._steps:
             raise JobError(
                 f"resume_from is at step {restored.step}, and step numbers carry on from there, so "
@@ -45,14 +45,14 @@ class Restoring:
     def _cursor(self, restored: Restored) -> Cursor:
         source, forked = self._source, restored.source == "resume_from"
         if "data" not in restored.meta:  # from a plain loop, or imported
-            return Cursor(restored.step * source.microbatches)
+            return source.start_at(restored.step)
         try:
             cursor = source.restore(restored.meta["data"])
         except JobError:
             if not forked:
                 raise
             self._state.warn("resume_from was trained on other data: starting a first epoch")
-            return Cursor()
+            return source.start_at(0)
         stored = restored.meta.get("contents", {})
         changed = [name for name, now in source.contents.items() if stored.get(name, now) != now]
         if "tables" in changed and not forked:
@@ -92,7 +92,8 @@ class Restoring:
                 "script made, and they are used. To change them for the rest of the run, set them "
                 "in the step loop"
             )
-        if restored.meta.get("stopped") and restored.source != "resume_from":
+        stays_stopped = "trainer" in state.carried
+        if restored.meta.get("stopped") and restored.source != "resume_from" and not stays_stopped:
             state.warn(
                 f"the stored run was stopped by its script after step {restored.step}, and now "
                 "trains on. To keep it stopped, note that in `state`, and break if it says so"

@@ -1,11 +1,12 @@
 """Finds the modules, parameters and optimizers in what a script gives to its job."""
 
+import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from xxhash import xxh3_64_hexdigest
 
 from paft.checkpoint.read import moments
@@ -115,8 +116,13 @@ class Inventory:
         schedulers += [each for each in values if hasattr(each, "get_last_lr")]
         scheduled = {id(o) for each in schedulers for o in objects.optimizers_in(each)}
         scheduled |= {id(getattr(value, "optimizer", None)) for value in values + schedulers}
+        # This kind leaves no mark on its optimizer.
+        plateaus = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
+        given = {id(each) for each in held}
+        unmarked = {id(each.optimizer) for each in plateaus if id(each) not in given}
         for optimizer in values + self.optimizers:
-            if modules.has_scheduler(optimizer) and id(optimizer) not in scheduled:
+            left_out = modules.has_scheduler(optimizer) and id(optimizer) not in scheduled
+            if left_out or id(optimizer) in unmarked:
                 raise ValueError(
                     "the optimizer has a learning-rate scheduler that is not in `state`, so it "
                     "would not survive a fault; pass state={'scheduler': scheduler}"

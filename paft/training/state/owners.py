@@ -126,13 +126,23 @@ class Cell:
         return Gate(views=views, tensors=self.parts.tensors)
 
 
+class Partly(NamedTuple):
+    """An object's attributes, but for some."""
+
+    whole: object
+    apart: frozenset[str]
+
+
 class Owner:
     """``held`` is what it had when it was last settled. Plain values get a cell only on demand."""
 
     def __init__(self, holder: Any, path: str, name_of: Callable[[str, object], Form]) -> None:
         self.holder, self.path, self._name_of = holder, path, name_of
         self.is_module, self.is_dict = isinstance(holder, nn.Module), isinstance(holder, dict)
-        self._table: Table = holder if self.is_dict else vars(holder)
+        whole, self._apart = (
+            holder if isinstance(holder, Partly) else (holder, modules.OPTIMIZERS_OWN)
+        )
+        self._table: Table = holder if self.is_dict else vars(whole)
         self._has_extra = (
             self.is_module and type(holder).get_extra_state is not nn.Module.get_extra_state
         )
@@ -243,7 +253,7 @@ class Owner:
         elif self.is_dict:
             names = [name for name in names if type(name) in forms.ATOMS]
         else:
-            names = [name for name in names if name not in modules.OPTIMIZERS_OWN]
+            names = [name for name in names if name not in self._apart]
         return {name: self.read(name) for name in names}
 
 

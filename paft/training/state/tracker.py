@@ -288,7 +288,9 @@ def _in_place(old: Cell, new: Cell) -> bool:
 
 def _new_foreign(old: Cell, new: Cell) -> list[object]:
     known = set(map(id, old.parts.foreign))
-    return [part for part in new.parts.foreign if id(part) not in known]
+    devices = [part for part in old.parts.foreign if isinstance(part, torch.device)]
+    new_parts = (part for part in new.parts.foreign if id(part) not in known)
+    return [part for part in new_parts if not (isinstance(part, torch.device) and part in devices)]
 
 
 def _is_set_up(parts: Sequence[object]) -> bool:

@@ -38,6 +38,7 @@ class TrainState:
         self.overridden: dict[str, str] = {}  # settings that this launch's script has otherwise
         self.replaced: list[str] = []  # constants that the last load gave other values
         self.evaluating: list[nn.Module] = []  # models that a resume has put in eval mode
+        self.carried: dict[str, Any] = {}  # paft's own objects, which replicas do not compare
         self.warnings: list[str] = []  # that are yet to be told
         self.accesses = 0  # to a parameter's `data`
         self.secure: Callable[[], None] = lambda: None  # ends all reading in the background
@@ -169,6 +170,8 @@ class TrainState:
         if values:
             rules = dict(sorted(self.rules.items(), key=repr))
             record |= {"values": self.tracker.stored(), "rules": rules, "settings": self.overridden}
+            carried = {name: each.state_dict() for name, each in self.carried.items()}
+            record["carried"] = {name: part for name, part in carried.items() if part}
         record = {name: part for name, part in record.items() if part}
         return record and {"model": self.fingerprint, **record}
 
@@ -194,6 +197,9 @@ class TrainState:
         rules = record.get("rules", {})
         self.rules = {key: rules[key] for key in rules if key[0] in self.tracker.owners}
         self.overridden = dict(record.get("settings", {}))
+        for name, part in record.get("carried", {}).items():
+            if name in self.carried:
+                self.carried[name].load_state_dict(part)
 
     def _is_ours(self, record: Mapping[str, Any]) -> bool:
         return bool(record.get("model", self.fingerprint) == self.fingerprint)

@@ -267,7 +267,7 @@ def test_take_says_whether_there_was_a_gradient_and_refuses_sparse_ones():
         assert model[0].bias.grad is None
         reducer.overlap(ReduceGroup(member.group(), ()))
         model[1](torch.tensor([1])).sum().backward()
-        with pytest.raises(ValueError, match="sparse=False"):
+        with pytest.raises(ValueError, match="make it dense"):
             reducer.take(2)
 
     run(2, body)

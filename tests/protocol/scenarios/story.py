@@ -22,6 +22,7 @@ class Story(World):
         self.settings = JobSettings(steps, 6, **({"snapshot_every": 2} | settings))
         self.config = signals.Configure(replicas, replicas, min_replicas)
         self.endings, self.storage_is_broken = {}, False
+        self.epoch_length, self.tasks = None, {}
         self.loss = self.group_failures = 0
         self.paces, self.triggers, self.lines = {}, [], []
 
@@ -101,6 +102,10 @@ class Story(World):
             self.triggers.remove(trigger)
             seconds = trigger[3](worker.life, *trigger[4]) or seconds
         return seconds
+
+    def did(self, worker, task, item):
+        role = " as the leader" * worker.rank.leads
+        self.lines.append(f"replica {worker.life.replica} does item {item}{role}")
 
     def over(self, signal):
         reason = signal.text.partition(": something")[0]  # its advice is too long for a line

@@ -33,6 +33,37 @@ def test_a_drained_replica_leaves_at_a_step_boundary():
     """)
 
 
+def test_a_stop_on_one_replica_brings_the_others_back_to_its_step():
+    story = Story(3)
+    story.endings = {(0, 0): "stop"}
+    story.reads("""
+        began after step 0, from scratch, on [0, 1, 2]
+        step 1 on 3
+        step 2 on 3
+        replica 1 healed to step 2 from [0]
+        replica 2 healed to step 2 from [0]
+        over: done
+    """)
+
+
+def test_a_stop_holds_though_the_replica_that_stopped_dies():
+    story = Story(2, snapshot_every=1)
+    story.endings = {(0, 0): "stop"}
+    story.when("vote", 3, 1, lambda _: story.kill(story.lives[1]))
+    story.reads("""
+        began after step 0, from scratch, on [0, 1]
+        step 1 on 2
+        step 2 on 2
+        ! replica 0 is killed
+        replica 0 lost (killed): SIGKILL
+        replica 1 lost (rollback): the job rolls back
+        replica 0 lost (rollback): the job rolls back
+        rolled back after step 1, from memory, on [0, 1]
+        step 2 on 2
+        over: done
+    """)
+
+
 def test_a_break_on_every_replica_ends_the_job_at_that_step():
     story = Story(2)
     story.endings = {(0, 0): "break", (1, 0): "break"}

@@ -1,0 +1,35 @@
+"""Makes a source of whatever a script gives as its data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from paft.training.arguments import whole
+from paft.training.data import coordinates
+from paft.training.data.loader import Loader
+from paft.training.data.source import Data, DataSource, Indices
+
+
+def as_data(data: Any, microbatches: int | None, by_default: Callable[[], int]) -> Data:
+    if isinstance(data, DataLoader):
+        return Loader(data, by_default() if microbatches is None else microbatches)
+    if not isinstance(data, Data | SupportsIndex):
+        raise TypeError(
+            "data must be paft.Batches, paft.Stream, a DataLoader or a number of microbatches, "
+            f"not a {type(data).__name__}; give Batches the dataset itself"
+        )
+    if microbatches is not None:
+        raise TypeError("microbatches= goes with a DataLoader; other data has its own number")
+    return data if isinstance(data, Data) else _Count(whole("data", data))
+
+
+class _Count(Data):
+    def __init__(self, microbatches: int) -> None:
+        self._microbatches = microbatches
+
+    def _open(
+        self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
+    ) -> DataSource:
+        return Indices(self._microbatches, seed or 0, coordinates.of_model(parameters, rank, size))

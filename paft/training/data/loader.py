@@ -1,0 +1,176 @@
+"""A ``DataLoader`` as a job's data: its batches are the microbatches, and its epochs end steps."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from paft.protocol.messages import Cursor
+from paft.training import accelerated, fingerprints
+from paft.training.arguments import whole
+from paft.training.data import coordinates, seeding
+from paft.training.data.prefetch import Prefetch
+from paft.training.data.samplers import Orders
+from paft.training.data.source import Data, DataSource
+from paft.training.errors import JobError
+
+_OF_WORKERS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+_Key = tuple[int, Any]  # a seed, and the indices to load under it
+
+
+class Loader(Data):
+    def __init__(self, loader: DataLoader[Any], microbatches: int, most: int | None = None) -> None:
+        """``most`` cuts each epoch short, after so many microbatches."""
+        if isinstance(loader.dataset, IterableDataset):
+            raise TypeError(
+                f"this DataLoader reads an iterable, a {type(loader.dataset).__name__}, so another "
+                "replica could not load its batches by index; make it a shard of a paft.Stream"
+            )
+        self.loader, self.most = loader, most
+        self.microbatches = whole("microbatches", microbatches)
+
+    def _open(
+        self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
+    ) -> DataSource:
+        return _Epochs(self, seed or 0, coordinates.of_model(parameters, rank, size))
+
+
+class _Epochs(DataSource):
+    def __init__(self, data: Loader, seed: int, where: coordinates.Coordinates) -> None:
+        super().__init__(data.microbatches, seed, where)
+        loader = self._loader = data.loader
+        self._orders, self._most = Orders(loader, seed), data.most
+        if (shards := self._orders.shards) not in (1, where.data_ranks):
+            raise ValueError(
+                f"the loader's {self._orders.names} shares the data among {shards} processes, but "
+                f"a replica has {where.data_ranks}; paft does the sharing, so give it all the data"
+            )
+        self._stride = where.data_ranks // shards  # batches of the order in one microbatch
+        self._epoch = self._start = 0  # the one under way, and the number of its first microbatch
+        self._epochs: int | None = None
+        self._checksums: dict[int, str] = {}
+        self._expected = ""  # the checksum of that epoch's order in the process that began it
+        self.order = {"batch_size": loader.batch_size, "ranks": where.data_ranks}
+        if isinstance(loader.dataset, Sized) and len(loader.dataset):
+            self.order["length"] = len(loader.dataset)
+            self.contents = fingerprints.of_dataset(loader.dataset, workers=loader.num_workers)
+        if not self._length(0):
+            raise ValueError("the DataLoader gives no batch")
+        self.contents["order"] = self._checksums[0]
+        self._batches = _Batches(loader)
+        self._prefetch: Prefetch | None = None
+        if workers := loader.num_workers:
+            options = {name: getattr(loader, name) for name in (*_OF_WORKERS, "pin_memory")}
+            self._prefetch = Prefetch(self._batches, num_workers=workers, **options)
+
+    def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
+        if self._prefetch:
+            epoch, start = self._locate(microbatch)
+            end = start + self._length(epoch)
+            keys = map(self._key, itertools.takewhile(lambda later: later < end, ahead))
+            batch = self._prefetch.load(self._key(microbatch), keys)
+        else:
+            batch = self._batches[self._key(microbatch)]
+        return accelerated.place(batch, self._loader)
+
+    def samples(self, microbatch: int) -> tuple[int, ...]:
+        indices = self._indices(microbatch, self.coordinates.data_rank)
+        return tuple(i for i in _listed(indices) if type(i) is int)
+
+    def size(self, microbatches: Iterable[int]) -> int:
+        ranks = range(self.coordinates.data_ranks)
+        return sum(len(_listed(self._indices(m, rank))) for m in microbatches for rank in ranks)
+
+    def close(self) -> None:
+        self._prefetch = None
+
+    def end_after(self, epochs: int) -> None:
+        self._epochs = epochs
+
+    def epoch(self, cursor: Cursor) -> int:
+        return self._locate(cursor.microbatch(0))[0]
+
+    def room(self, cursor: Cursor) -> int:
+        epoch, start = self._locate(cursor.microbatch(0))
+        if self._epochs is not None and epoch >= self._epochs:
+            return 0
+        return len(cursor.orphans) + start + self._length(epoch) - cursor.fresh
+
+    def commit(self, cursor: Cursor, notes: Sequence[bytes]) -> None:
+        if (place := self._locate(cursor.microbatch(0))) != (self._epoch, self._start):
+            (self._epoch, self._start), self._expected = place, ""
+
+    def state_dict(self) -> dict[str, Any]:
+        order = self._checksums.get(self._epoch, self._expected)
+        return {"epoch": self._epoch, "start": self._start, "order": order}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "epoch" in state:
+            self._epoch, self._start, self._expected = (
+                state["epoch"],
+                state["start"],
+                state["order"],
+            )
+
+    def restore(self, position: dict[str, Any]) -> Cursor:
+        cursor = super().restore(position)
+        self._length(self._epoch)  # which compares its order
+        return cursor
+
+    def start_at(self, step: int) -> Cursor:
+        self._epoch, self._start, self._expected = 0, 0, ""
+        while step >= (steps := -(-self._length(self._epoch) // self.microbatches)):
+            self._start += self._length(self._epoch)
+            self._epoch, step = self._epoch + 1, step - steps
+        return Cursor(self._start + step * self.microbatches)
+
+    def _locate(self, microbatch: int) -> tuple[int, int]:
+        """Its epoch, which is the one under way or next to it, and that one's first microbatch."""
+        if microbatch < self._start:
+            return self._epoch - 1, self._start - self._length(self._epoch - 1)
+        end = self._start + self._length(self._epoch)
+        return (self._epoch, self._start) if microbatch < end else (self._epoch + 1, end)
+
+    def _length(self, epoch: int) -> int:
+        order = self._orders.of(epoch)
+        if epoch not in self._checksums:
+            self._checksums[epoch] = fingerprints.of_value(order)[:8]
+        if epoch == self._epoch and self._expected not in ("", self._checksums[epoch]):
+            raise JobError(
+                f"the loader's {self._orders.names} gives another order for epoch {epoch} than it "
+                "gave when that began. Seed any generator of its own, and leave it unchanged "
+                "during the run; or start a new run with resume_from= and another checkpoint_dir"
+            )
+        length = -(-len(order) // self._stride)
+        return length if self._most is None else min(length, self._most)
+
+    def _indices(self, microbatch: int, rank: int) -> Any:
+        """Ranks for which the epoch has no batch left take its first ones again."""
+        epoch, start = self._locate(microbatch)
+        order = self._orders.of(epoch)
+        return order[((microbatch - start) * self._stride + rank % self._stride) % len(order)]
+
+    def _key(self, microbatch: int) -> _Key:
+        rank = self.coordinates.data_rank
+        return seeding.derive(self.seed, "load", microbatch, rank), self._indices(microbatch, rank)
+
+
+class _Batches(Dataset[Any]):
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset, self._collate = loader.dataset, loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+
+    def __getitem__(self, key: _Key) -> Any:
+        seed, indices = key
+        seeding.seed_host(seed)
+        if not self._batched:
+            return self._collate(self._dataset[indices])
+        if together := getattr(self._dataset, "__getitems__", None):
+            return self._collate(together(indices))
+        return self._collate([self._dataset[index] for index in indices])
+
+
+def _listed(indices: Any) -> Sequence[Any]:
+    return indices if isinstance(indices, list | tuple | range) else [indices]

@@ -1,0 +1,70 @@
+"""A ``DataLoader``'s order in each epoch, made the same in every process."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from paft.training.data import seeding
+
+# Their samplers keep nothing from one epoch to the next, but for a generator.
+_FORGETFUL = ("torch.utils.data.", "accelerate.", "transformers.")
+
+
+class Orders:
+    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+        self._top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._samplers, self._seed = list(_chain(self._top)), seed
+        self.names = " over ".join(type(each).__name__ for each in self._samplers)
+        self._forgetful = all(type(s).__module__.startswith(_FORGETFUL) for s in self._samplers)
+        self._generators = [
+            (value, value.initial_seed())
+            for sampler in self._samplers
+            for value in getattr(sampler, "__dict__", {}).values()
+            if isinstance(value, torch.Generator)
+        ]
+        self._known: dict[int, list[Any]] = {}
+        self._next = 0  # the first epoch that the samplers have not been through
+
+    @property
+    def shards(self) -> int:
+        """Among how many processes the samplers share the data themselves."""
+        names = ("num_replicas", "num_processes", "dp_size")
+        return max(getattr(sampler, name, 1) for sampler in self._samplers for name in names)
+
+    def of(self, epoch: int) -> list[Any]:
+        """Each batch's indices. A sampler of the script's own may shuffle in place, or count its
+        epochs, so it is taken through all that came before."""
+        if epoch not in self._known:
+            first = epoch if self._forgetful else min(self._next, epoch)
+            self._known = {e: order for e, order in self._known.items() if abs(e - epoch) <= 2}
+            with seeding.preserved():
+                for each in range(first, epoch + 1):
+                    self._begin(each)
+                    self._known[epoch] = [_copy(batch) for batch in self._top]
+            self._next = epoch + 1
+        return self._known[epoch]
+
+    def _begin(self, epoch: int) -> None:
+        seeding.seed_host(seeding.derive(self._seed, "sampler", epoch))
+        for generator, first in self._generators:
+            generator.manual_seed(seeding.derive(self._seed, "generator", first, epoch))
+        for sampler in self._samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+
+
+def _chain(sampler: Any) -> Iterator[Any]:
+    yield sampler
+    for name in "batch_sampler", "sampler":
+        if (inner := getattr(sampler, name, None)) is not None:
+            yield from _chain(inner)
+
+
+def _copy(batch: Any) -> Any:
+    """A sampler may fill one list again and again."""
+    if isinstance(batch, torch.Tensor | np.ndarray):
+        return batch.tolist()
+    return list(batch) if isinstance(batch, list) else batch

@@ -1,0 +1,77 @@
+"""A DataLoader as the data, in one process."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+import paft
+from tests.training import loops
+
+
+def run(loader, *, microbatches=2, checkpoints=None, **until):
+    model, optimizer = loops.network()
+    seen = []
+    with paft.Job(
+        model, optimizer, loader, microbatches=microbatches, checkpoint_dir=checkpoints
+    ) as job:
+        for step in job.steps(**until):
+            batches = []
+            for batch in step:
+                batches.append(torch.as_tensor(batch).tolist())
+                model(torch.ones(4)).sum().backward()
+            seen.append((step.epoch, step.ends_epoch, step.size, batches))
+    return seen
+
+
+def test_an_epoch_ends_in_a_short_step_and_a_short_batch():
+    first, short = (False, 4, [[0, 1], [2, 3]]), (True, 1, [[4]])
+    seen = run(DataLoader(range(5), batch_size=2), epochs=2)
+    assert seen == [(0, *first), (0, *short), (1, *first), (1, *short)]
+    assert run(DataLoader(range(5), batch_size=2), n=3, epochs=2) == seen[:3]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(23), batch_size=3, shuffle=True),
+        lambda: DataLoader(range(23), batch_size=3, shuffle=True, generator=torch.Generator()),
+        lambda: DataLoader(range(23), batch_size=3, sampler=DistributedSampler(range(23), 1, 0)),
+        lambda: DataLoader(range(23), batch_sampler=loops.Buckets(23)),
+        lambda: DataLoader([[n] for n in range(23)], batch_size=None, shuffle=True),
+    ],
+)
+def test_each_epoch_has_every_sample_in_an_order_of_its_own_across_resumes(tmp_path, make):
+    whole = run(make(), epochs=3)
+    orders = [
+        [n for e, _, _, bs in whole if e == epoch for b in bs for n in b] for epoch in range(3)
+    ]
+    assert [sorted(order) for order in orders] == [list(range(23))] * 3
+    assert len(set(map(tuple, orders))) == 3
+    parts = [run(make(), checkpoints=tmp_path, n=n, epochs=3) for n in (2, len(whole) - 2, 99, 99)]
+    assert [step for part in parts for step in part] == whole
+
+
+def test_a_resume_with_another_order_is_refused(tmp_path):
+    run(DataLoader(range(23), batch_sampler=loops.Buckets(23)), checkpoints=tmp_path, n=5)
+    other = loops.Buckets(23)
+    other.random.seed(6)
+    with pytest.raises(paft.JobError, match="Buckets gives another order for epoch 1"):
+        run(DataLoader(range(23), batch_sampler=other), checkpoints=tmp_path, n=9)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return iter(int, 1)
+
+
+def test_what_it_cannot_use_is_named():
+    with pytest.raises(TypeError, match=r"Endless.*paft\.Stream"):
+        run(DataLoader(Endless()), n=1)
+    with pytest.raises(ValueError, match="DistributedSampler shares the data among 2"):
+        run(DataLoader(range(8), sampler=DistributedSampler(range(8), 2, 0)), n=1)
+    with pytest.raises(ValueError, match="gives no batch"):
+        run(DataLoader(range(1), batch_size=2, drop_last=True), n=1)
+    with pytest.raises(TypeError, match="microbatches= goes with a DataLoader"):
+        run(2, n=1)
+    with pytest.raises(TypeError, match="only a job whose data is a DataLoader has epochs"):
+        run(2, microbatches=None, epochs=1)

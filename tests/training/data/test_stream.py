@@ -1,0 +1,155 @@
+"""Streams in one process: their order, their positions, and those that do not restore."""
+
+import random
+
+import datasets
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import paft
+from tests import jobs
+from tests.training import loops
+
+
+class Numbers:
+    reads = 0
+
+    def __init__(self, numbers):
+        self.numbers, self.at = numbers, 0
+
+    def __iter__(self):
+        while self.at < len(self.numbers):
+            self.at, Numbers.reads = self.at + 1, Numbers.reads + 1
+            yield self.numbers[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def run(open_shard, steps, shards=2, microbatches=3, **options):
+    (model, optimizer), seen = loops.network(), []
+    data = paft.Stream(open_shard, shards=shards, microbatches=microbatches)
+    with paft.Job(model, optimizer, data, **options) as job:
+        for step in job.steps(steps):
+            for batch in step:
+                seen.append(batch.tolist() if torch.is_tensor(batch) else batch)
+                model(torch.ones(4)).sum().backward()
+    return seen
+
+
+def rows(index, shards, count=60):
+    table = datasets.Dataset.from_dict({"n": list(range(index, count, shards))})
+    return table.to_iterable_dataset(num_shards=2)
+
+
+def numbers(batch):
+    return [row["n"] for row in batch]
+
+
+def test_steps_take_from_the_shards_in_turn_and_a_shard_that_ends_starts_again():
+    seen = run(lambda index, _: Numbers(["ab", "xyz"][index]), 3)
+    assert "".join(seen) == "axbyazbxa"
+
+
+def test_a_resume_does_not_read_from_the_start(tmp_path):
+    def open_shard(index, shards):
+        return Numbers(range(index, 10_000, shards))
+
+    run(open_shard, 100, checkpoint_dir=tmp_path)
+    Numbers.reads = 0
+    assert run(open_shard, 102, checkpoint_dir=tmp_path) == list(range(300, 306))
+    assert Numbers.reads < 40
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_shuffled_gives_each_sample_once_an_epoch_and_resumes_anywhere(tmp_path, workers):
+    def open_shard(index, shards):
+        shuffled = paft.Shuffled(rows(index, shards), buffer_size=8)
+        return StatefulDataLoader(shuffled, batch_size=5, num_workers=workers, collate_fn=numbers)
+
+    whole = run(open_shard, 8, shards=1)
+    epochs = [[n for batch in part for n in batch] for part in (whole[:12], whole[12:])]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(60))
+    assert list(range(60)) != epochs[0] != epochs[1]
+    parts = [run(open_shard, n, shards=1, checkpoint_dir=tmp_path) for n in (1, 4, 6, 8)]
+    assert [batch for part in parts for batch in part] == whole
+
+
+class Jitter(IterableDataset, Numbers):
+    def __iter__(self):
+        return (number + random.random() for number in Numbers.__iter__(self))
+
+
+class Forgetful(Numbers):
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        lambda: StatefulDataLoader(rows(0, 1).shuffle(seed=1, buffer_size=20), collate_fn=numbers),
+        lambda: StatefulDataLoader(Jitter(range(50)), num_workers=1),
+        lambda: StatefulDataLoader(rows(0, 1).shuffle(seed=1), num_workers=2, collate_fn=numbers),
+        lambda: Forgetful(range(50)),
+        lambda: Numbers(random.SystemRandom().sample(range(10**6), 50)),
+    ],
+    ids=[
+        "a shuffle buffer",
+        "random workers",
+        "a shuffle in workers",
+        "no restore",
+        "an unseeded order",
+    ],
+)
+def test_a_shard_that_does_not_restore_is_named_before_the_first_step(faulty):
+    with pytest.raises(paft.JobError, match=r"shard 1 of the stream .* paft\.Shuffled"):
+        run(lambda index, _: faulty() if index else Numbers(range(50)), 0)
+
+
+def test_so_is_one_whose_data_has_changed_by_the_resume(tmp_path):
+    run(lambda *_: Numbers(range(50)), 5, checkpoint_dir=tmp_path)
+    with pytest.raises(paft.JobError, match="shard 1 of the stream gives other batches"):
+        run(lambda index, _: Numbers(range(index, 50)), 9, checkpoint_dir=tmp_path)
+    with pytest.raises(paft.JobError, match="shards=2; now shards=3"):
+        run(lambda *_: Numbers(range(50)), 9, shards=3, checkpoint_dir=tmp_path)
+
+
+def test_and_one_that_is_empty_or_has_no_state():
+    with pytest.raises(paft.JobError, match="shard 1 of the stream has no batch"):
+        run(lambda index, _: Numbers(range(1 - index)), 1)
+    with pytest.raises(paft.JobError, match="shard 0 of the stream is a list, which has no state"):
+        run(lambda *_: [1, 2], 1)
+
+
+SHRINKS = """
+import torch, paft
+from tests.notes import Notes
+from tests.training.data.test_stream import Numbers
+
+model, note = torch.nn.Linear(1, 1), Notes(".")
+data = paft.Stream(lambda index, n: Numbers(range(index, 999, n)), shards=4, microbatches=6)
+with paft.Job(model, torch.optim.SGD(model.parameters()), data, on_failure="shrink") as job:
+    for step in job.steps(12):
+        taken = []
+        for number in step:
+            taken.append(number)
+            model(torch.ones(1)).sum().backward()
+        note("taken", numbers=taken, step=step.number, size=step.size)
+"""
+
+
+def test_a_step_that_shrinks_leaves_its_batches_to_the_next(tmp_path):
+    (script := tmp_path / "train.py").write_text(SHRINKS)
+    flags, kills = ["--preload", __name__], ["kill:replica=1,step=3", "kill:replica=0,step=8"]
+    notes = jobs.run(tmp_path, script=script, replicas=3, inject=kills, flags=flags).records(
+        "taken"
+    )
+    sizes = {each["step"]: each["size"] for each in notes}
+    assert min(sizes.values()) < 6
+    assert sorted(n for each in notes for n in each["numbers"]) == list(range(sum(sizes.values())))
