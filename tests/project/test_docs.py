@@ -59,6 +59,12 @@ def test_the_architecture_page_names_files_that_exist():
     assert not missing
 
 
+def test_a_job_imports_no_trainer():
+    optional = "{'transformers', 'lightning', 'accelerate', 'datasets', 'torchdata', 'trl'}"
+    code = f"import sys; from paft import *; sys.exit(bool({optional} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
 def test_help_imports_no_torch():
     code = "import sys, paft.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

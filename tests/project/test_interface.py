@@ -7,6 +7,7 @@ import typer
 
 import paft
 from paft.cli.main import app
+from paft.integrations import lightning, transformers
 
 
 def python_names(module):
@@ -18,7 +19,7 @@ def python_names(module):
         elif inspect.isfunction(value):
             yield from arguments(path, value)
         elif not issubclass(value, Exception):
-            if value is not paft.Step:  # only a job makes one
+            if value not in (paft.Step, paft.Evaluation):  # only a job makes one
                 yield from arguments(path, value)
             for member, attribute in (inspect.get_annotations(value) | vars(value)).items():
                 if not member.startswith("_"):
@@ -43,7 +44,8 @@ def flags(path, command):
 
 
 def interface():
-    return [*python_names(paft), *flags("paft", typer.main.get_command(app))]
+    adapters = [f"{m.__name__}.{name}" for m in (lightning, transformers) for name in m.__all__]
+    return [*adapters, *python_names(paft), *flags("paft", typer.main.get_command(app))]
 
 
 def test_the_public_interface_is_the_pinned_one():

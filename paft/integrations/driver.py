@@ -1,0 +1,170 @@
+"""A job under a trainer, which takes its steps by explicit calls."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from paft.checkpoint.state import image
+from paft.training.arguments import whole
+from paft.training.data.global_batch import of_first_launch
+from paft.training.data.source import Data
+from paft.training.data.stream import Stream
+from paft.training.errors import JobError
+from paft.training.inner_loop import InnerLoop
+from paft.training.job import Job
+from paft.training.state.owners import Partly
+
+_PARAMETERS = inspect.signature(Job).parameters.values()
+OPTIONS = frozenset(each.name for each in _PARAMETERS if each.kind is each.KEYWORD_ONLY)
+_LIBRARIES = ("transformers", "accelerate", "trl", "peft", "datasets", "tokenizers", "lightning")
+
+
+class Over(Exception):
+    """The job has no step for this replica, though its trainer meant to take one."""
+
+
+class Progress(Protocol):
+    """What a trainer keeps of its own loop."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Driver:
+    """Join it once the trainer is ready for its first batch. ``loop`` is the step under way."""
+
+    def __init__(self, resources: ExitStack, options: Mapping[str, Any]) -> None:
+        self._resources, self._options = resources, dict(options)
+        self._options.pop("microbatches", None)
+        self.job: Job | None = None
+        self.loop: InnerLoop | None = None
+
+    def join(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        data: Data,
+        *,
+        state: Mapping[str, object],
+        progress: Progress,
+        watched: Mapping[str, Partly],
+        steps: range,
+    ) -> None:
+        """The model is at ``steps.start``, unless a peer or a checkpoint has a state to give."""
+        options = dict(self._options)
+        options["state"] = {**state, **(options.get("state") or {})}
+        job = self.job = Job(model, optimizer, data, **options)
+        job._state.carried["trainer"] = progress
+        job._state.inventory.others |= {f"{name}.": each for name, each in watched.items()}
+        job._work.averages, job._checkpointing.first = False, steps.start
+        self._entered = self._resources.enter_context(ExitStack())
+        self._entered.enter_context(job)
+        self._stepper = job._join(steps.stop)
+        self.loop = self._stepper.begin_step()
+
+    @property
+    def step(self) -> int:
+        """That of the state which this replica holds."""
+        return self._stepper.rank.holds[1] if self._stepper.rank.holds else 0
+
+    def advance(self) -> InnerLoop:
+        """The step to take next. Peers and checkpoints get the state as it is now."""
+        if self.loop and self.loop.committed:
+            self._stepper.end_step()
+            self.loop = self._stepper.begin_step()
+        if not self.loop:
+            raise Over
+        return self.loop
+
+    def compute(self, run: Callable[[int, Any], Any]) -> list[Any]:
+        """Commit the step. Gives every replica what ``run(position, batch)`` gave, in order."""
+        loop = self.loop
+        assert loop
+        loop.begin()
+        try:
+            while batch := loop.next_batch():
+                output = image.to_bytes(run(loop.position, batch.value))
+                assert loop.work.entry
+                loop.work.entry.output = output
+        finally:
+            loop.interrupt()
+        return [image.from_bytes(entry.output) for entry in loop.work.heard]
+
+    def finish(self) -> None:
+        """End the job at the trainer's present state, and store that."""
+        if not self.job:
+            return
+        if self.loop and self.loop.committed:
+            self.job.stop()
+            self._stepper.end_step()
+            self.loop = self._stepper.begin_step()
+        self._stepper.leave(raised=False)
+        self.loop = None
+        self._entered.close()
+
+    def allow(self, seconds: float) -> AbstractContextManager[None]:
+        return self.job.allow(seconds) if self.job else ExitStack()  # type: ignore[return-value]
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    if unknown := sorted(options.keys() - OPTIONS):
+        raise TypeError(f"{unknown[0]!r} is not an option of paft.Job, which has {sorted(OPTIONS)}")
+    if options.get("on_failure") == "shrink":
+        raise ValueError(
+            "on_failure='shrink' cannot go with a trainer, which counts on the steps of an epoch"
+        )
+    return dict(options)
+
+
+def microbatches_of(data: object, accumulation: int, ranks: int, options: Mapping[str, Any]) -> int:
+    given = options.get("microbatches")
+    if not isinstance(data, Stream):
+        return (
+            of_first_launch(accumulation, options)
+            if given is None
+            else whole("microbatches", given)
+        )
+    if given is not None:
+        raise ValueError(
+            "a paft.Stream has its own number of microbatches; leave microbatches= out"
+        )
+    return max(1, data._microbatches // ranks)
+
+
+def refuse(settings: Mapping[str, tuple[object, str]]) -> None:
+    """Each setting's name, whether it is set, and why it cannot be honoured."""
+    for name, (is_set, reason) in settings.items():
+        if is_set:
+            raise JobError(f"paft cannot honour {name}: {reason}")
+
+
+def attributes_of(holder: object, *apart: str) -> Partly:
+    """Those that the script's own code may change: not the library's objects, nor the data."""
+
+    def is_the_librarys(value: object) -> bool:
+        homes = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+        is_model = isinstance(value, nn.Module)
+        machinery = callable(value) or isinstance(value, DataLoader | Optimizer | Data)
+        return not is_model and (machinery or not homes.isdisjoint(_LIBRARIES))
+
+    names = [name for name, value in vars(holder).items() if is_the_librarys(value)]
+    return Partly(holder, frozenset([*names, *apart]))
+
+
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """On the instance, so that a subclass's override is inside the replacement."""
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)

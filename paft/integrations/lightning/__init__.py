@@ -1,0 +1,5 @@
+"""Lightning's ``Trainer.fit`` as a paft job. See docs/trainers.md."""
+
+from paft.integrations.lightning.strategy import Strategy
+
+__all__ = ["Strategy"]

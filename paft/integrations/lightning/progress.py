@@ -1,0 +1,83 @@
+"""What a Lightning ``Trainer`` keeps of its loop, for heals and checkpoints to carry."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch.loops.loop import _Loop
+from lightning.pytorch.loops.progress import _BaseProgress
+
+from paft.integrations.lightning.files import Files
+from paft.integrations.lightning.logged import Logged
+
+_OF_CONNECTOR = (
+    "_callback_metrics",
+    "_logged_metrics",
+    "_progress_bar_metrics",
+    "_first_loop_iter",
+    "_current_fx",
+)
+
+
+class FitProgress:
+    def __init__(self, trainer: Any, logged: Logged, files: Files) -> None:
+        self._trainer, self._parts = trainer, {"logged": logged, "files": files}
+        self.place = 0, 0  # the epoch and the batch that come after the last step
+        self.final = False  # the loop has ended, and has counted its last epoch as whole
+        self.loaded = False
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        epoch_loop, connector = trainer.fit_loop.epoch_loop, trainer._logger_connector
+        return {
+            "trackers": {name: each.state_dict() for name, each in _trackers(trainer.fit_loop)},
+            "loop": (epoch_loop._batches_that_stepped, epoch_loop.val_loop._has_run),
+            "place": (self.place, self.final, bool(trainer.should_stop)),
+            "metrics": {name: getattr(connector, name) for name in _OF_CONNECTOR},
+            **{name: part.state_dict() for name, part in self._stateful().items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer, self.loaded = self._trainer, True
+        epoch_loop = trainer.fit_loop.epoch_loop
+        for name, tracker in _trackers(trainer.fit_loop):
+            tracker.load_state_dict(state["trackers"][name])
+        epoch_loop._batches_that_stepped, epoch_loop.val_loop._has_run = state["loop"]
+        self.place, self.final, trainer.should_stop = state["place"]
+        vars(trainer._logger_connector).update(state["metrics"])
+        trainer.fit_loop.restarting = False  # this state is later than any ckpt_path's
+        for loop in trainer.fit_loop, epoch_loop, epoch_loop.val_loop:
+            loop.on_iteration_done()
+        for name, part in self._stateful().items():
+            if state.get(name):
+                part.load_state_dict(state[name])
+
+    def skip_to(self, step: int, place: tuple[int, int]) -> None:
+        loop, self.place, self.final = self._trainer.fit_loop.epoch_loop, place, True
+        updates = loop.automatic_optimization.optim_progress.optimizer.step.total
+        updates.ready = updates.completed = loop._batches_that_stepped = step
+
+    def reopen(self) -> None:
+        """Go on after an end, for a job that was given more steps or epochs."""
+        (epoch, batch), fit_loop, self.final = self.place, self._trainer.fit_loop, False
+        epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
+        for tracker in epochs.current, epochs.total:
+            tracker.ready = tracker.started = epoch + bool(batch)
+            tracker.processed = tracker.completed = epoch
+        vars(batches.current).update(dict.fromkeys(vars(batches.current), batch))
+        batches.is_last_batch = False
+        if not batch:
+            fit_loop.on_advance_start()
+
+    def _stateful(self) -> dict[str, Any]:
+        trainer = self._trainer
+        parts = {f"callback {each.state_key}": each for each in trainer.callbacks}
+        parts |= {"datamodule": trainer.datamodule} if trainer.datamodule else {}
+        return {**self._parts, **parts, "precision": trainer.precision_plugin}
+
+
+def _trackers(loop: _Loop, path: str = "") -> Iterator[tuple[str, _BaseProgress]]:
+    for name, value in vars(loop).items():
+        if isinstance(value, _BaseProgress):
+            yield path + name, value
+        elif isinstance(value, _Loop):
+            yield from _trackers(value, f"{path}{name}.")

@@ -1,0 +1,61 @@
+"""The settings of a Lightning ``Trainer`` that a job cannot honour."""
+
+import inspect
+import os
+from typing import Any
+
+from lightning.pytorch import callbacks
+
+from paft.fleet.worker import launch_spec
+from paft.integrations.driver import refuse
+
+_CALLBACKS = {
+    callbacks.GradientAccumulationScheduler: "the microbatches of a step are fixed",
+    callbacks.StochasticWeightAveraging: "it replaces the scheduler mid-run; use WeightAveraging",
+    callbacks.BatchSizeFinder: "each replica could find another; find it in a run of its own",
+    callbacks.LearningRateFinder: "it takes steps that do not count; find it in a run of its own",
+}
+_REPLICAS = "a replica has one device; use devices=1, and `paft run --replicas`"
+
+
+def of_devices(strategy: Any) -> None:
+    spec = launch_spec(os.environ)
+    refuse(
+        {
+            f"devices={len(strategy.parallel_devices)}": (
+                len(strategy.parallel_devices) > 1,
+                _REPLICAS,
+            ),
+            f"num_nodes={strategy.num_nodes}": (strategy.num_nodes > 1, "use `paft run --hosts`"),
+            "--replica-size": (spec and spec.replica_size > 1, _REPLICAS),
+        }
+    )
+
+
+def of_fit(trainer: Any) -> None:
+    module = trainer.lightning_module
+    refuse(
+        {
+            "automatic_optimization=False": (
+                not module.automatic_optimization,
+                "updates must wait for the replicas' sum; write such a loop with paft.Job",
+            ),
+            "training_step(dataloader_iter)": (
+                "dataloader_iter" in inspect.signature(module.training_step).parameters,
+                "any replica must be able to run any batch",
+            ),
+            "reload_dataloaders_every_n_epochs": (
+                trainer.reload_dataloaders_every_n_epochs,
+                "the data is fixed for the whole job; let its sampler go by set_epoch",
+            ),
+            "a val_check_interval of time": (
+                trainer._val_check_time_interval is not None,
+                "replicas would validate at different steps; give a number of batches",
+            ),
+            "overfit_batches": (trainer.overfit_batches, "use limit_train_batches"),
+        }
+        | {
+            kind.__name__: (any(isinstance(each, kind) for each in trainer.callbacks), reason)
+            for kind, reason in _CALLBACKS.items()
+        }
+    )

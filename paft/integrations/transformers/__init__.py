@@ -1,0 +1,5 @@
+"""transformers' ``Trainer``, and its subclasses, as a paft job. See docs/trainers.md."""
+
+from paft.integrations.transformers.trainer import FaultTolerant, Trainer
+
+__all__ = ["FaultTolerant", "Trainer"]

@@ -1,0 +1,224 @@
+"""One call of ``train()``: the library's own loop, with a few of its methods replaced.
+
+The loop is given placeholders for a step's microbatches. When it asks to train on the last, the
+job's inner loop runs the real ``training_step`` on this replica's share.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from accelerate import DistributedType
+from transformers import DefaultFlowCallback, PreTrainedConfig
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from paft.integrations import driver, sources
+from paft.integrations.driver import Driver, Over, replaced
+from paft.integrations.transformers.counted import Counted
+from paft.integrations.transformers.progress import OF_TRAINER, TrainerProgress
+from paft.integrations.transformers.reporters import Reporter, is_reporter
+from paft.training.connection.environment import Environment
+from paft.training.data.stream import Stream
+from paft.training.errors import JobError
+
+_NOT_THE_SCRIPTS = (
+    *OF_TRAINER,
+    "train_dataset",
+    "eval_dataset",
+    "current_gradient_accumulation_steps",
+    "_eval_dataloaders",
+    "_job_options",
+    "_fit",
+    "_signature_columns",
+    "_mixed_mesh_grads",
+    "push_in_progress",
+)
+
+
+class Fit:
+    def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
+        self._trainer, args = trainer, trainer.args
+        data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
+        self._count = driver.microbatches_of(data, accumulation, args.world_size, options)
+        self._progress, self._saving = TrainerProgress(trainer), False
+        self._first_leader = Environment().first_leader
+        methods: dict[str, Callable[..., Any]] = {
+            "_prepare_for_training": self._prepare,
+            "_run_epoch": self._run_epoch,
+            "get_batch_samples": self._begin_step,
+            "training_step": self._train,
+            "_evaluate": self._evaluate,
+            "_save_checkpoint": self._save,
+            "_finalize_training": self._finalize,
+            "get_resumed_dataloader": lambda loader, _: loader,
+            "_load_rng_state": lambda _: None,
+            "floating_point_ops": lambda _: 0,
+            "_track_num_input_tokens": lambda _: None,
+        }
+        if isinstance(data, Stream):
+            methods["get_train_dataloader"] = lambda: data
+        self._own = SimpleNamespace(**{name: getattr(trainer, name) for name in methods})
+        handler = trainer.callback_handler
+        callbacks = [
+            Reporter(each, self._follow_leader, self._once) if is_reporter(each) else each
+            for each in handler.callbacks
+        ]
+        resources.enter_context(replaced(trainer, **methods))
+        resources.enter_context(replaced(handler, callbacks=callbacks))
+        resources.enter_context(replaced(args, gradient_accumulation_steps=self._count))
+        seed = {"seed": args.seed} if options.get("seed") is None else {}
+        self._driver = Driver(resources, {**options, **seed})
+
+    @property
+    def leads(self) -> bool:
+        job = self._driver.job
+        return self._saving or (job.is_lead_replica if job else self._first_leader)
+
+    def _follow_leader(self) -> bool:
+        """Until the job is joined every replica looks like process zero, as each may become it."""
+        trainer = self._trainer
+        joined = self._driver.job is not None
+        trainer.state.is_world_process_zero = trainer.args.process_index == 0 and (
+            self.leads or not joined
+        )
+        trainer.state.is_local_process_zero = trainer.args.local_process_index == 0 and (
+            self.leads or not joined
+        )
+        return self.leads
+
+    def _once(self, function: Callable[[], Any]) -> Any:
+        result = self._driver.job.once(function) if self._driver.job else function()
+        self._follow_leader()
+        return result
+
+    def _prepare(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._trainer.accelerator.state
+        alone = {"distributed_type": DistributedType.NO} if state.num_processes == 1 else {}
+        self._follow_leader()
+        with replaced(state, **alone):  # a DDP of one process would only cost time and memory
+            return self._own._prepare_for_training(*args, **kwargs)
+
+    def _join(self, model: Any, loader: Any) -> None:
+        trainer, args = self._trainer, self._trainer.args
+        self._data = Counted(
+            sources.data_of(loader, self._count, args.world_size), self._count_items
+        )
+        watched = {
+            f"callback {number} ({type(each).__name__})": driver.attributes_of(each)
+            for number, each in enumerate(trainer.callback_handler.callbacks)
+            if not isinstance(each, Reporter | DefaultFlowCallback)
+        }
+        models = [
+            name for name, value in vars(trainer).items() if isinstance(value, torch.nn.Module)
+        ]
+        watched["trainer"] = driver.attributes_of(trainer, *_NOT_THE_SCRIPTS, *models)
+        self._set_training(model)
+        self._driver.join(
+            model,
+            trainer.optimizer,
+            self._data,
+            state={"scheduler": trainer.lr_scheduler},
+            progress=self._progress,
+            watched=watched,
+            steps=range(trainer.state.global_step, trainer.state.max_steps),
+        )
+        if (step := self._driver.step) > trainer.state.global_step:  # an imported checkpoint
+            trainer.state.global_step = step
+            trainer._initial_global_step = trainer._globalstep_last_logged = step
+        self._follow_leader()
+
+    def _run_epoch(self, *, model: Any, train_dataloader: Any, **given: Any) -> None:
+        trainer, self._model = self._trainer, model
+        if not self._driver.job:
+            self._join(model, train_dataloader)
+        steps = given["num_update_steps_per_epoch"]
+        epoch, taken = divmod(trainer.state.global_step, steps)
+        given |= {
+            "epoch": epoch,
+            "epochs_trained": epoch,
+            "steps_trained_in_current_epoch": taken * self._count,
+            "resume_from_checkpoint": "",  # not None, so that it skips those steps
+        }
+        with suppress(Over):
+            if self._driver.loop and not trainer.control.should_training_stop:
+                self._own._run_epoch(model=model, train_dataloader=(), **given)
+        control = trainer.control
+        control.should_training_stop |= not self._driver.loop
+        cut_short = (
+            trainer.state.global_step < (epoch + 1) * steps and not control.should_training_stop
+        )
+        driver.refuse({"should_epoch_stop": (cut_short, "a job takes every batch of an epoch")})
+
+    def _set_training(self, model: Any) -> None:
+        """``training_step`` does this too, but by then peers may be reading the state."""
+        model.train()
+        self._trainer.optimizer.train()
+
+    def _begin_step(self, _: Iterator[Any], count: int, device: torch.device) -> tuple[Any, Any]:
+        self._set_training(self._model)
+        loop = self._driver.advance()
+        if (loop.number, len(loop.microbatches)) != (self._trainer.state.global_step + 1, count):
+            raise JobError(
+                f"the Trainer expects {count} microbatches in step "
+                f"{self._trainer.state.global_step + 1}, but the data has "
+                f"{len(loop.microbatches)} in step {loop.number}: the sampler's len() must be "
+                "true in every epoch, and a resume must keep the microbatches of a step"
+            )
+        self._waiting, total = count, self._data.total(loop.microbatches)
+        return [{}] * count, None if total is None else torch.tensor(total, device=device)
+
+    def _count_items(self, batch: Any) -> tuple[Any, float | None]:
+        (batch,), items = self._own.get_batch_samples(iter([batch]), 1, self._trainer.args.device)
+        return batch, None if items is None else float(items)
+
+    def _train(self, model: Any, _: Any, items: torch.Tensor | None = None) -> torch.Tensor:
+        def run(_: int, inputs: Any) -> dict[str, Any]:
+            with self._progress.apart() as added:
+                added["loss"] = float(self._own.training_step(model, inputs, items))
+                added["flos"] = float(self._own.floating_point_ops(inputs))
+                self._own._track_num_input_tokens(inputs)
+            return added
+
+        self._waiting -= 1
+        outputs = [] if self._waiting else self._driver.compute(run)
+        for added in outputs:
+            self._progress.add(added)
+        self._follow_leader()
+        loss = sum((added["loss"] for added in outputs), 0.0)
+        return torch.tensor(loss, device=self._trainer.args.device)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._driver.allow(self._trainer.args.ddp_timeout):
+            return self._own._evaluate(*args, **kwargs)
+
+    def _save(self, model: Any, trial: Any) -> None:
+        def save() -> Any:
+            name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+            with suppress(FileNotFoundError):  # older ones are told by their times
+                os.utime(Path(trainer._get_output_dir(trial=trial), name))
+            with replaced(self, _saving=True), self._driver.allow(trainer.args.ddp_timeout):
+                configs = {id(c): c for m in model.modules() if (c := vars(m).get("config"))}
+                before = [
+                    (c, dict(vars(c))) for c in configs.values() if isinstance(c, PreTrainedConfig)
+                ]
+                self._own._save_checkpoint(model, trial)
+                for config, fields in before:  # saving fills some in, on this replica alone
+                    vars(config).update(fields)
+            return trainer.state.best_model_checkpoint
+
+        trainer = self._trainer
+        trainer.store_flos()
+        trainer.state.best_model_checkpoint = (
+            self._once(save) or trainer.state.best_model_checkpoint
+        )
+
+    def _finalize(self, *args: Any, **kwargs: Any) -> Any:
+        """The job's last state is the last step's, and not the best one that is loaded now."""
+        self._driver.finish()
+        leaves_files = {} if self._follow_leader() else {"save_total_limit": None}
+        with replaced(self._trainer.args, **leaves_files):
+            return self._own._finalize_training(*args, **kwargs)

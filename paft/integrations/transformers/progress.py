@@ -1,0 +1,85 @@
+"""What a ``Trainer`` keeps of its loop and its logs, for heals and checkpoints to carry."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_OF_STATE = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "log_history",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+)
+OF_TRAINER = (
+    "_tr_loss",
+    "_total_loss_scalar",
+    "_globalstep_last_logged",
+    "_initial_global_step",
+    "current_flos",
+    # TRL's:
+    "_metrics",
+    "_total_train_tokens",
+)
+
+
+class TrainerProgress:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, state = self._trainer, self._trainer.state
+        return {
+            "state": {name: getattr(state, name) for name in _OF_STATE},
+            "trainer": {name: vars(trainer)[name] for name in OF_TRAINER if name in vars(trainer)},
+            # A job that only reached its last step goes on if it is given more.
+            "stopped": trainer.control.should_training_stop and state.global_step < state.max_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer, state = self._trainer, copy.deepcopy(state)
+        vars(trainer.state).update(state["state"])
+        vars(trainer).update(state["trainer"])
+        trainer._tr_loss = trainer._tr_loss.to(trainer.args.device)
+        trainer.control.should_training_stop = state["stopped"]
+
+    @contextmanager
+    def apart(self) -> Iterator[dict[str, Any]]:
+        """Collects what one microbatch adds to the logs, and leaves them as they were."""
+        trainer, added = self._trainer, dict[str, Any]()
+        logs = getattr(trainer, "_metrics", {})
+        before, seen = logs.get("train"), trainer.state.num_input_tokens_seen
+        tokens = getattr(trainer, "_total_train_tokens", 0)
+        if before is not None:
+            logs["train"] = defaultdict(list)
+        yield added
+        added["seen"], trainer.state.num_input_tokens_seen = (
+            trainer.state.num_input_tokens_seen - seen,
+            seen,
+        )
+        if before is not None:
+            added["metrics"], logs["train"] = dict(logs["train"]), before
+        if hasattr(trainer, "_total_train_tokens"):
+            added["tokens"], trainer._total_train_tokens = (
+                trainer._total_train_tokens - tokens,
+                tokens,
+            )
+
+    def add(self, added: dict[str, Any]) -> None:
+        """As if that microbatch had run here."""
+        trainer = self._trainer
+        trainer.state.num_input_tokens_seen += added["seen"]
+        trainer.current_flos += added["flos"]
+        if "tokens" in added:
+            trainer._total_train_tokens += added["tokens"]
+        for name, values in added.get("metrics", {}).items():
+            logs = trainer._metrics["train"]
+            if name == "num_tokens" and "tokens" in added:
+                logs[name] = [trainer._total_train_tokens]
+            else:
+                logs.setdefault(name, []).extend(values)

@@ -1,0 +1,70 @@
+"""The mixin: it takes the job's options, and leaves files and the hub to the leader."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import transformers
+
+from paft.integrations import driver
+from paft.integrations.transformers import refusals
+from paft.integrations.transformers.fit import Fit
+from paft.training.connection.environment import Environment
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+
+class FaultTolerant(_Base):
+    """Put it before any subclass of ``transformers.Trainer``.
+
+    ``paft.Job``'s options go by name to the constructor, or to the class statement.
+    """
+
+    _fit: Fit | None = None
+    _job_options: Mapping[str, Any] = {}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**{k: v for k, v in options.items() if k not in driver.OPTIONS})
+        cls._job_options = {
+            **cls._job_options,
+            **{k: options[k] for k in driver.OPTIONS & options.keys()},
+        }
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = {name: kwargs.pop(name) for name in driver.OPTIONS & kwargs.keys()}
+        self._job_options = driver.checked({**self._job_options, **options})
+        given = [*args, *kwargs.values()]
+        for each in (each for each in given if isinstance(each, transformers.TrainingArguments)):
+            refusals.of_arguments(each)  # before the library looks for what they need
+        super().__init__(*args, **kwargs)
+        refusals.of_trainer(self)
+
+    def is_world_process_zero(self) -> bool:
+        return self._leads() and super().is_world_process_zero()
+
+    def is_local_process_zero(self) -> bool:
+        return self._leads() and super().is_local_process_zero()
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if self._leads():
+            super().save_model(*args, **kwargs)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        return super().push_to_hub(*args, **kwargs) if self._leads() else None
+
+    def _leads(self) -> bool:
+        return self._fit.leads if self._fit else Environment().first_leader
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        refusals.of_arguments(self.args)
+        with ExitStack() as resources:
+            resources.callback(setattr, self, "_fit", None)
+            self._fit = Fit(self, resources, self._job_options)
+            return super()._inner_training_loop(*args, **kwargs)
+
+
+class Trainer(FaultTolerant, transformers.Trainer):
+    """``transformers.Trainer``, which also takes ``paft.Job``'s options by name."""

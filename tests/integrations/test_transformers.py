@@ -1,0 +1,195 @@
+"""`Trainer` and `SFTTrainer`: like the library's own without faults, and the same with them."""
+
+import sys
+
+import pytest
+import torch
+import transformers
+import trl
+
+import paft
+from paft import events
+from paft.integrations.transformers import FaultTolerant, Trainer
+from paft.launch.host.machine import reserve_port
+from tests import jobs
+from tests.integrations import hf
+from tests.notes import fingerprint
+
+PRELOAD = ["--preload", "tests.integrations.hf", "--preload", "trl.trainer.sft_trainer"]
+EXACT = {"exact": True}
+BEST = {
+    "num_train_epochs": 9,
+    "learning_rate": 0.03,
+    "eval_strategy": "steps",
+    "eval_steps": 3,
+    "save_strategy": "steps",
+    "save_steps": 3,
+    "save_total_limit": 2,
+    "load_best_model_at_end": True,
+}
+
+
+def here(folder, **options):
+    hf.main(str(folder), **options)
+    return jobs.Run(folder, 0, "")
+
+
+def ending(run):
+    return {name: value for name, value in run.records("end")[-1].items() if name != "replica"}
+
+
+def last_weights(run):
+    """After the last step, and before the best model is loaded."""
+    return max(run.records("step"), key=lambda each: each["step"])["hash"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"kind": "own loss"},
+        {"kind": "sft"},
+        {"label_smoothing_factor": 0.1, "lr_scheduler_type": "cosine", "warmup_steps": 2},
+        {"train_sampling_strategy": "random", "dataloader_num_workers": 1},
+        {"streams": True, "max_steps": 5},
+    ],
+    ids=str,
+)
+def test_it_trains_and_logs_as_the_library_does_over_epochs_that_end_short(tmp_path, options):
+    options = options | {"gradient_accumulation_steps": 4}
+    stock = hf.main(tmp_path / "stock", **options)
+    ours = hf.main(tmp_path / "ours", job={}, **options)
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=0, atol=1e-5)
+    assert len(hf.figures(ours)) > 2
+    assert hf.figures(ours) == [pytest.approx(line, rel=1e-4) for line in hf.figures(stock)]
+    assert getattr(ours, "calls", 0) == getattr(stock, "calls", 0)
+    assert ours.args.gradient_accumulation_steps == 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "own loss", "train_sampling_strategy": "group_by_length", "bf16": True},
+        {"kind": "sft"},
+    ],
+    ids=["Trainer", "SFTTrainer with LoRA"],
+)
+def test_faults_change_neither_the_weights_nor_the_logs_nor_the_best_model(tmp_path, options):
+    options = options | BEST | {"noisy": True, "gradient_accumulation_steps": 2}
+    calm = here(tmp_path / "calm", job=EXACT | {"microbatches": 6}, **options)
+    best = int(ending(calm)["best"].partition("-")[2])
+    assert 3 <= best < ending(calm)["counts"][1] < 45  # it stopped early
+    deaths = [("evaluated", best), ("evaluating", best + 3)]
+    kills = ["kill:replica=1,step=2,phase=backward", "kill:replica=all,step=5"]
+    job, flags = EXACT | {"snapshot_every": 3}, [*PRELOAD, "--min-replicas", "2"]
+    run = jobs.run(
+        tmp_path / "faults",
+        script=hf.__file__,
+        replicas=3,
+        flags=flags,
+        inject=kills,
+        job=job,
+        deaths=deaths,
+        **options,
+    )
+    assert run.rollbacks
+    assert len(list(run.folder.glob("died-*"))) == 2
+    assert not run.events(events.Note)
+    assert ending(run) == ending(calm)
+    assert last_weights(run) == last_weights(calm) != ending(calm)["hash"]
+    kept = [
+        sorted(path.name for path in (each.folder / "out").glob("check*")) for each in (run, calm)
+    ]
+    assert kept[0] == kept[1]
+    if options["kind"] != "sft":
+        final = transformers.AutoModelForCausalLM.from_pretrained(run.folder / "final")
+        assert fingerprint(final) == ending(calm)["hash"]
+
+
+def test_a_replica_loads_its_own_microbatches_and_a_resize_keeps_the_global_batch(tmp_path):
+    options = {"noisy": True, "lr_scheduler_type": "constant", "logging_steps": 1}
+    calm = here(tmp_path / "calm", job=EXACT | {"microbatches": 3}, max_steps=30, **options)
+    job = EXACT | {"checkpoint_dir": str(tmp_path / "stored")}
+    first = jobs.run(
+        tmp_path / "first",
+        script=hf.__file__,
+        replicas=3,
+        flags=PRELOAD,
+        job=job,
+        max_steps=22,
+        **options,
+    )
+    samples, loads = 21 * 6, [each["count"] for each in first.records("loads")]
+    assert len(loads) == 3
+    assert max(loads) < 0.4 * samples
+    with pytest.warns(UserWarning, match="goes on with the 3 microbatches"):
+        second = here(tmp_path / "second", job=job, max_steps=30, **options)
+    assert [each["step"] for each in second.records("step")] == list(range(23, 31))
+    assert ending(second)["hash"] == ending(calm)["hash"]
+
+
+def test_a_job_that_stopped_early_stays_stopped(tmp_path):
+    options = BEST | {"job": {"checkpoint_dir": str(tmp_path / "stored"), "microbatches": 6}}
+    first = ending(here(tmp_path, **options))
+    steps = len(jobs.Run(tmp_path, 0, "").records("step"))
+    again = here(tmp_path, **options)
+    assert len(again.records("step")) == steps < 45
+    assert (ending(again)["hash"], ending(again)["best"]) == (first["hash"], first["best"])
+
+
+def test_it_resumes_from_the_librarys_own_checkpoint(tmp_path):
+    options = {"noisy": True, "job": EXACT, "gradient_accumulation_steps": 4}
+    whole = here(tmp_path / "whole", save_strategy="steps", save_steps=9, **options)
+    resumed = here(tmp_path / "resumed", resume=str(whole.folder / "out/checkpoint-9"), **options)
+    assert resumed.records("step")[0]["step"] == 10
+    assert ending(resumed)["hash"] == ending(whole)["hash"]
+
+
+def test_under_torchrun_its_ranks_are_one_replica_that_trains_as_the_library_does(tmp_path):
+    options = {"max_steps": 5, "gradient_accumulation_steps": 2, "job": {}}
+    with reserve_port("127.0.0.1") as holder:
+        words = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        words += ["--master-addr=127.0.0.1", f"--master-port={holder.getsockname()[1]}"]
+        words += jobs.script_words(tmp_path / "two", hf.__file__, **options)
+        jobs.finish(jobs.start(words, tmp_path, GLOO_SOCKET_IFNAME="lo"), tmp_path)
+    ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "two" / "final")
+    stock = hf.main(tmp_path / "one", max_steps=5, gradient_accumulation_steps=4)
+    torch.testing.assert_close(ours.state_dict(), stock.model.state_dict(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("deepspeed", "zero.json"),
+        ("auto_find_batch_size", True),
+        ("optim", "adalomo"),
+        ("ignore_data_skip", True),
+        ("save_on_each_node", True),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, name, value):
+    args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    setattr(args, name, value)
+    with pytest.raises(paft.JobError, match=f"cannot honour {name}"):
+        Trainer(torch.nn.Linear(1, 1), args)
+
+
+def test_so_are_buffered_generations_and_a_shrinking_step(tmp_path):
+    class Ours(FaultTolerant, trl.GRPOTrainer):
+        pass
+
+    with pytest.raises(paft.JobError, match="GRPOConfig's steps_per_generation"):
+        Ours("a model", args=trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False))
+    with pytest.raises(ValueError, match="on_failure='shrink' cannot go with a trainer"):
+        Trainer(torch.nn.Linear(1, 1), on_failure="shrink")
+
+
+def test_and_a_callback_that_ends_an_epoch_early(tmp_path):
+    class Skips(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_epoch_stop = True
+
+    trainer = hf.make(tmp_path, job={})
+    trainer.add_callback(Skips())
+    with pytest.raises(paft.JobError, match="should_epoch_stop"):
+        trainer.train()
