@@ -19,6 +19,7 @@ MEASURES: dict[str, Callable[[int], None]] = {
     "step-5m": undisturbed.small,
     "step-50m": undisturbed.large,
     "sharded": undisturbed.sharded,
+    "trainer": undisturbed.trainer,
     "kill": disturbed.kill,
     "heal": disturbed.heal,
     "all-killed": disturbed.all_killed,

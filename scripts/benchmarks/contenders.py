@@ -50,6 +50,8 @@ def _torchft(work: Work, tuned: bool) -> list[str]:
     return ["sh", "-c", " ".join([*loops, shlex.join(lighthouse)])]
 
 
+_OWN_TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]  # the peers lack transformers
+_TRAINER = str(HERE / "with_trainer.py")
 COMMANDS: dict[str, Callable[[Work], list[str]]] = {
     "paft": _paft,
     "paft exact": lambda work: _paft(work, "exact"),
@@ -59,6 +61,13 @@ COMMANDS: dict[str, Callable[[Work], list[str]]] = {
     "torchrun + DCP": _torchrun,
     "torchft": lambda work: _torchft(work, tuned=False),
     "torchft tuned": lambda work: _torchft(work, tuned=True),
+    "Trainer + DDP": lambda work: [
+        *_OWN_TORCHRUN,
+        f"--nproc-per-node={work.replicas}",
+        _TRAINER,
+        "-",
+    ],
+    "paft's Trainer": lambda work: [*_paft(work)[:-1], _TRAINER, "paft"],
     "bare send": lambda work: _torchrun(work, "bare_send.py"),
 }
 

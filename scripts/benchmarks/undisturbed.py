@@ -72,3 +72,18 @@ def sharded(rounds: int) -> None:
     print(f"Undisturbed, {work.parameters / 1e6:.1f}M parameters, 2 replicas of 2 FSDP2 ranks")
     seconds = take_turns(["HSDP", "paft"], work, 5, rounds).seconds
     row("step: paft / HSDP", paired(seconds["paft"], seconds["HSDP"]), 1.05)
+
+
+def trainer(rounds: int) -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    for kind in AutoModelForCausalLM, AutoTokenizer:  # the contenders have no network
+        kind.from_pretrained("distilbert/distilgpt2")
+    print("Undisturbed, distilgpt2 under transformers' Trainer, 2 replicas")
+    work = Work(width=0, layers=0, samples=4, microbatches=4, replicas=2)
+    seconds = take_turns(["Trainer + DDP", "paft's Trainer"], work, 6, rounds).seconds
+    row(
+        "step: paft's / the library's",
+        paired(seconds["paft's Trainer"], seconds["Trainer + DDP"]),
+        1.1,
+    )
