@@ -34,7 +34,8 @@ ADVICE = {
 }
 
 ByKey = dict[str, int | str]  # digests
-Witnessed = dict[str, dict[int, list[tuple[str, ByKey]]]]  # by kind and step: ranks with theirs
+Place = tuple[int, int]  # a job of the script's, from 1, and its step
+Witnessed = dict[str, dict[Place, list[tuple[str, ByKey]]]]  # by kind: ranks with their digests
 
 
 class ChaosError(Exception):
@@ -58,8 +59,9 @@ def compare(
     """Whether the two runs agree."""
     folder, flags = Path(tempfile.mkdtemp(prefix="paft-chaos-")), [f"--replica-size={size}"]
     say("the undisturbed run")
-    failure, calm = _run(folder / "undisturbed", flags, script)
-    if failure or (steps := max(calm["weights"], default=0)) < 2:
+    failure, calm = _run(folder / "undisturbed", flags, script, replicas)
+    places = sorted(calm["weights"])
+    if failure or (steps := max((step for _, step in places), default=0)) < 2:
         raise ChaosError(failure or "the script took fewer than 2 steps of a paft.Job.")
 
     faults = draw(seed, count, steps, replicas)
@@ -67,18 +69,21 @@ def compare(
     # With every replica required, each fault is followed by a heal, however short the run is.
     flags += [f"--replicas={replicas}", f"--min-replicas={replicas}"]
     flags += [f"--inject={fault}" for fault in faults]
-    failure, rough = _run(folder / "disturbed", flags, script)
+    failure, rough = _run(folder / "disturbed", flags, script, replicas)
     # A run that fails has often noticed the very difference, and its last step may be cut short.
-    reached = max(rough["weights"], default=0) if failure else steps
+    last = max(rough["weights"], default=(0, 0))
+    reached = [place for place in places if place <= last or not failure]
     found = {kind: _first_difference(kind, calm, rough, reached) for kind in ADVICE}
     if failure and not any(found.values()):
         raise ChaosError(failure)
 
     fired = sum(isinstance(event, events.Injected) for event in events.read(folder / "disturbed"))
     for kind, odd in found.items():
-        finding = f"agree in all {reached} steps"
+        finding = f"agree in all {len(reached)} steps"
         if odd:
-            finding = f"DIFFER from step {odd[0]}" + (f", first in {odd[1]}" if odd[1] else "")
+            (job, step), key = odd
+            finding = f"DIFFER from step {step}" + f" of job {job}" * (places[-1][0] > 1)
+            finding += f", first in {key}" if key else ""
         say(f"after {fired} faults, the {kind} {finding}")
     if not any(found.values()):
         shutil.rmtree(folder)
@@ -88,32 +93,33 @@ def compare(
     return False
 
 
-def _run(folder: Path, flags: list[str], script: list[str]) -> tuple[str, Witnessed]:
+def _run(folder: Path, flags: list[str], script: list[str], replicas: int) -> tuple[str, Witnessed]:
     """How it failed, if it did, and what its processes wrote down."""
     own = ["--run-dir", str(folder), "--preload", "paft.training.witness"]
     words = [sys.executable, "-Pm", "paft", "run", *own, *flags, *script]
-    code = subprocess.call(words, env=os.environ | {"PAFT_CHAOS_DIR": str(folder)})
+    told = {"PAFT_CHAOS_DIR": str(folder), "PAFT_CHAOS_REPLICAS": str(replicas)}
+    code = subprocess.call(words, env=os.environ | told)
     record: Witnessed = {kind: defaultdict(list) for kind in ADVICE}
     if (path := folder / "witness.jsonl").exists():
         with path.open("rb") as lines:
-            for kind, step, rank, digests in map(msgspec.json.decode, lines):
-                if (rank, digests) not in record[kind][step]:
-                    record[kind][step].append((rank, digests))
+            for kind, job, step, rank, digests in map(msgspec.json.decode, lines):
+                if (rank, digests) not in record[kind][job, step]:
+                    record[kind][job, step].append((rank, digests))
     failure = f"the {folder.name} run failed with exit code {code}; its logs are in {folder}"
     return failure if code else "", record
 
 
 def _first_difference(
-    kind: str, calm: Witnessed, rough: Witnessed, steps: int
-) -> tuple[int, str] | None:
-    for step in range(1, steps + 1):
-        ours, theirs = calm[kind][step], rough[kind][step]
+    kind: str, calm: Witnessed, rough: Witnessed, places: list[Place]
+) -> tuple[Place, str] | None:
+    for place in places:
+        ours, theirs = calm[kind][place], rough[kind][place]
         for rank, digests in theirs:
             if (rank, digests) not in ours:
                 expected = dict(ours).get(rank, {})
                 keys = (key for key in expected | digests if expected.get(key) != digests.get(key))
-                return step, next(keys, "")
+                return place, next(keys, "")
         # The leader may have died before it wrote its attributes down.
         if ours and kind != "attributes" and any(each not in theirs for each in ours):
-            return step, ""
+            return place, ""
     return None

@@ -1,7 +1,11 @@
 import re
 import sys
 
+import pytest
+
 from tests import jobs
+from tests.integrations import hf, lit
+from tests.training import loops
 
 FORGETFUL = """
 optimizer.param_groups[0]["eps"] *= 2 if "warm" in vars(sys) else 1
@@ -26,3 +30,20 @@ def test_chaos_passes_a_script_that_keeps_all_its_state_in_the_job(tmp_path):
     words = [sys.executable, "-m", "paft", "chaos", "--faults", "2", *script]
     run = jobs.finish(jobs.start(words, tmp_path, TMPDIR=str(tmp_path)), tmp_path)
     assert run.output.count("agree in all 5 steps") == 4
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "steps"),
+    [
+        (loops, {"loop": "stages", "checkpoint_dir": "unused"}, 13),
+        (loops, {"loop": "loaders", "sampler": "weighted"}, 16),
+        (lit, {"job": {}, "max_epochs": 1, "noisy": True}, 13),
+        (hf, {"job": {}, "max_steps": 5, "noisy": True}, 5),
+    ],
+    ids=["two jobs", "epochs", "Lightning", "Trainer"],
+)
+def test_chaos_follows_other_loops(tmp_path, script, options, steps):
+    words = [sys.executable, "-m", "paft", "chaos", "--faults", "1", "--replicas", "2"]
+    words += jobs.script_words(tmp_path, script.__file__, **options)
+    run = jobs.finish(jobs.start(words, tmp_path, TMPDIR=str(tmp_path)), tmp_path)
+    assert run.output.count(f"agree in all {steps} steps") == 4
