@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from paft.training import fingerprints, metrics
 from paft.training.arguments import weight_of, whole
 from paft.training.data import seeding
+from paft.training.data.generators import Generators
 from paft.training.data.source import DataSource
 from paft.training.errors import JobError
 from paft.training.metrics import MicrobatchRecord, MicrobatchRecords
@@ -38,6 +39,7 @@ class Evaluation:
         if not len(dataset):
             raise ValueError("the dataset to evaluate on is empty")
         self._dataset, self._collate = dataset, collate_fn or default_collate
+        self._generators = Generators(dataset, collate_fn)
         self._size, self._source = whole("microbatch_size", microbatch_size), source
         self._count = -(-len(dataset) // (self._size * source.coordinates.data_ranks))
         label = f"{len(dataset)} {self._size} {fingerprints.of_tables(dataset)}"
@@ -93,7 +95,8 @@ class Evaluation:
         start = (microbatch * where.data_ranks + where.data_rank) * self._size
         indices = range(start, min(start + self._size, len(self._dataset)))
         self._task.progress()
-        seeding.seed_all(seeding.derive(seed, "evaluation", start, where.stage))
+        seeding.seed_all(own := seeding.derive(seed, "evaluation", start, where.stage))
+        self._generators.seed(own)
         # A rank with no sample left must still join its replica's collectives.
         batch = self._collate([self._dataset[index] for index in indices or [0]])
         record = self._record = self._records.begin()

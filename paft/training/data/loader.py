@@ -11,6 +11,7 @@ from paft.protocol.messages import Cursor
 from paft.training import accelerated, fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, seeding
+from paft.training.data.generators import Generators
 from paft.training.data.prefetch import Prefetch
 from paft.training.data.samplers import Orders
 from paft.training.data.source import Data, DataSource
@@ -85,6 +86,7 @@ class _Epochs(DataSource):
 
     def close(self) -> None:
         self._prefetch = None
+        self._orders.close(self._epoch)
 
     def end_after(self, epochs: int) -> None:
         self._epochs = epochs
@@ -161,10 +163,12 @@ class _Batches(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
         self._batched = loader.batch_sampler is not None
+        self._generators = Generators(self._dataset, self._collate)
 
     def __getitem__(self, key: _Key) -> Any:
         seed, indices = key
         seeding.seed_host(seed)
+        self._generators.seed(seed)
         if not self._batched:
             return self._collate(self._dataset[indices])
         if together := getattr(self._dataset, "__getitems__", None):

@@ -11,6 +11,7 @@ from paft.training.data import seeding
 
 # Their samplers keep nothing from one epoch to the next, but for a generator.
 _FORGETFUL = ("torch.utils.data.", "accelerate.", "transformers.")
+_AHEAD = 2  # epochs that a step which counts for nothing may look beyond the job's last
 
 
 class Orders:
@@ -25,6 +26,7 @@ class Orders:
             for value in getattr(sampler, "__dict__", {}).values()
             if isinstance(value, torch.Generator)
         ]
+        self._before = [generator.get_state() for generator, _ in self._generators]
         self._known: dict[int, list[Any]] = {}
         self._next = 0  # the first epoch that the samplers have not been through
 
@@ -46,6 +48,14 @@ class Orders:
                     self._known[epoch] = [_copy(batch) for batch in self._top]
             self._next = epoch + 1
         return self._known[epoch]
+
+    def close(self, epoch: int) -> None:
+        """Processes have looked ahead from ``epoch`` by different amounts, and a later job must
+        find the samplers alike in all."""
+        if not self._forgetful:
+            self.of(epoch + _AHEAD)
+        for (generator, _), state in zip(self._generators, self._before, strict=True):
+            generator.set_state(state)
 
     def _begin(self, epoch: int) -> None:
         seeding.seed_host(seeding.derive(self._seed, "sampler", epoch))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import torch
 
 from paft.checkpoint.state import image
 from paft.compat.datasets import has_shuffle_buffer
@@ -92,6 +93,10 @@ class ShardReader:
                 raise self._unrestorable("would lose the rows in its shuffle buffer")
             if hasattr(part, "set_epoch"):  # or `datasets` ignores a later epoch's state
                 part.set_epoch(epoch)
+        held = (getattr(part, "generator", None) for part in _parts(self._loader))
+        for generator in {each for each in held if epoch and isinstance(each, torch.Generator)}:
+            # It is made anew, and would repeat the first epoch.
+            generator.manual_seed(seeding.derive(generator.initial_seed(), "epoch", epoch))
         if state:
             self._loader.load_state_dict(image.from_bytes(state))
         self._batches: Iterator[Any] = iter(self._loader)

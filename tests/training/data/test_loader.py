@@ -1,5 +1,8 @@
 """A DataLoader as the data, in one process."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -75,3 +78,43 @@ def test_what_it_cannot_use_is_named():
         run(2, n=1)
     with pytest.raises(TypeError, match="only a job whose data is a DataLoader has epochs"):
         run(2, microbatches=None, epochs=1)
+
+
+class Jittered:
+    """Its random numbers come from generators of its own."""
+
+    def __init__(self):
+        self.draws = {"python": random.Random(1), "legacy": np.random.RandomState(1)}
+        self.numpy, self.torch = np.random.default_rng(), torch.Generator()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        own = [self.numpy.random(), torch.rand((), generator=self.torch).item()]
+        return torch.tensor(own + [each.random() for each in self.draws.values()])
+
+
+def test_generators_that_the_dataset_and_the_collator_hold_are_seeded_by_batch(tmp_path):
+    def make(**options):
+        rng = np.random.default_rng(3)
+        return DataLoader(Jittered(), collate_fn=lambda rows: rows[0] + rng.random(), **options)
+
+    whole = run(make(), n=4)
+    assert len({number for *_, batches in whole for batch in batches for number in batch}) == 32
+    first = run(make(), checkpoints=tmp_path, n=2)
+    assert first + run(make(num_workers=1), checkpoints=tmp_path, n=4) == whole
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(23), batch_size=3, shuffle=True, generator=torch.Generator()),
+        lambda: DataLoader(range(23), batch_sampler=loops.Buckets(23)),
+    ],
+)
+def test_a_second_job_finds_the_loader_the_same_whether_the_first_ran_or_resumed(tmp_path, make):
+    ran, resumed = make(), make()
+    assert run(ran, checkpoints=tmp_path, epochs=2)
+    assert not run(resumed, checkpoints=tmp_path, epochs=2)
+    assert run(ran, epochs=1) == run(resumed, epochs=1)

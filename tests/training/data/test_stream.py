@@ -153,3 +153,14 @@ def test_a_step_that_shrinks_leaves_its_batches_to_the_next(tmp_path):
     sizes = {each["step"]: each["size"] for each in notes}
     assert min(sizes.values()) < 6
     assert sorted(n for each in notes for n in each["numbers"]) == list(range(sum(sizes.values())))
+
+
+def test_a_loader_with_a_seeded_generator_shuffles_each_epoch_anew(tmp_path):
+    def open_shard(*_):
+        generator = torch.Generator().manual_seed(1)
+        return StatefulDataLoader(range(12), batch_size=4, shuffle=True, generator=generator)
+
+    whole = run(open_shard, 9, shards=1, microbatches=1)
+    assert len({str(whole[at : at + 3]) for at in (0, 3, 6)}) == 3
+    parts = [run(open_shard, n, shards=1, microbatches=1, checkpoint_dir=tmp_path) for n in (4, 9)]
+    assert parts[0] + parts[1] == whole
