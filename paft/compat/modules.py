@@ -32,6 +32,16 @@ def is_fsdp(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def share_buffers(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Broadcast the buffers now, if DDP's next pass would, and mark those that it changes."""
+    due, ddp.require_forward_param_sync = ddp.require_forward_param_sync, True
+    if ddp.will_sync_module_buffers():
+        before = [(buffer, buffer.clone()) for buffer in ddp.module.buffers()]
+        ddp._sync_buffers()
+        torch.autograd.graph.increment_version([now for now, old in before if not now.equal(old)])
+    ddp.require_forward_param_sync = due
+
+
 def has_scheduler(optimizer: object) -> bool:
     return hasattr(getattr(optimizer, "step", None), "_wrapped_by_lr_sched")
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
 from paft.compat.backward import Scaling
-from paft.compat.modules import is_fsdp
+from paft.compat.modules import is_fsdp, share_buffers
 from paft.compat.versions import gloo_sums_for_a_mean
 from paft.protocol.member import MetricSums
 from paft.training import metrics, sparse
@@ -29,6 +29,7 @@ class Accumulation:
         self._state, self.exact, self._sharded = state, exact, ranks > 1
         self._hooks = ExitStack()
         self._unsynced = False
+        self._ddps: list[DistributedDataParallel] = []
         for module in (part for model in state.inventory.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
                 self._watch(module)
@@ -195,6 +196,8 @@ class Accumulation:
         self._state.statistics.load(reduced.extras)
         self.writes.commit()
         self._state.parameter_writes.end_step()
+        for ddp in self._ddps:  # or an evaluation would, on those replicas alone that get a batch
+            share_buffers(ddp)
         self._committed, self.survey = None, False
 
     def rewind(self) -> None:
@@ -243,6 +246,7 @@ class Accumulation:
             if torch.is_grad_enabled():
                 self._unsynced = not ddp.require_backward_grad_sync and not _in_pipeline()
 
+        self._ddps.append(ddp)
         self._hooks.callback(ddp.register_forward_pre_hook(note_sync).remove)
 
 

@@ -107,6 +107,26 @@ def early_stopping(note, **options):
     note("end", hash=fingerprint(model), best=best, rate=plateau.get_last_lr())
 
 
+def normalized(note, **options):
+    """DDP broadcasts buffers in a pass, and only one replica gets the one held-out batch."""
+    torch.distributed.init_process_group("gloo")
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    model = nn.parallel.DistributedDataParallel(layers)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    data = paft.Batches(table(48), batch_size=16, microbatch_size=4)
+    with paft.Job(model, optimizer, data, exact=True, verify_every=1, **options) as job:
+        for step in job.steps(5):
+            fit(step, model.train(), optimizer)
+            evaluation = job.evaluate(table(6, 1), microbatch_size=4)
+            with torch.no_grad():
+                for inputs, targets in evaluation:
+                    evaluation.record(loss=mse(model.eval()(inputs), targets))
+            model.train()
+            note("loss", step=step.number, loss=evaluation.metrics["loss"])
+    note("end", hash=fingerprint(model))
+
+
 def stages(note, **options):
     """The second job's teacher and first weights come from the first, and it holds neither."""
     teacher, optimizer = network()

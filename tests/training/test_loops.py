@@ -64,6 +64,18 @@ def test_early_stopping_a_plateau_and_the_best_model(tmp_path):
     assert len({each["replica"] for each in run.records("evaluated") if each["step"] <= best}) == 3
 
 
+def test_an_evaluation_under_ddp_leaves_every_replica_the_same_buffers(tmp_path):
+    def launch(name, replicas, **options):
+        flags = ["--replica-size", "2", "--min-replicas", str(replicas)]
+        options |= {"script": loops.__file__, "loop": "normalized"}
+        return jobs.run(tmp_path / name, replicas=replicas, flags=flags, **options)
+
+    expected, run = launch("calm", 1), launch("faults", 2, inject=["kill:replica=1,step=3"])
+    assert not run.rollbacks
+    assert run.hash == expected.hash
+    assert by_step(run, "loss", "loss") == by_step(expected, "loss", "loss")
+
+
 def test_a_second_job_that_builds_on_the_first(tmp_path):
     expected = calm(tmp_path, loop="stages")
     kills = ["kill:replica=1,step=5", "kill:coordinator,step=6", "kill:replica=all,step=8"]
