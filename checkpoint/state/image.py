@@ -49,7 +49,8 @@ def to_bytes(value: object) -> bytes:
 def from_bytes(data: bytes) -> Any:
     end = 8 + struct.unpack_from("<Q", data)[0]
     layout = msgspec.json.decode(data[8:end], type=StateLayout)
-    memory = torch.from_numpy(np.frombuffer(data, np.uint8, offset=end).copy())
+    memory = torch.empty(len(data) - end, dtype=torch.uint8, device="cpu")
+    memory.numpy()[:] = np.frombuffer(data, np.uint8, offset=end)
     device = torch.accelerator.current_accelerator() or "cpu"
     tensors = {
         shard.tensor.name: view.to(device if shard.tensor.accelerator else "cpu", copy=True)

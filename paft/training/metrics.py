@@ -39,13 +39,13 @@ class MicrobatchRecords:
         if isinstance(value, Tensor):
             if value.numel() != 1:
                 raise ValueError(
-                    f"step.record({name}=...) takes one number, not a tensor of shape "
+                    f"record({name}=...) takes one number, not a tensor of shape "
                     f"{list(value.shape)}; record its mean"
                 )
             value = value.detach().clone()  # read later, so that a GPU is not waited for here
             value = value.full_tensor() if hasattr(value, "full_tensor") else value
         elif not isinstance(value, SupportsFloat):
-            raise TypeError(f"step.record({name}=...) takes a number, not {value!r}")
+            raise TypeError(f"record({name}=...) takes a number, not {value!r}")
         self._unread.append((self._entries[-1], name, value))
 
     def entries(self) -> list[MicrobatchRecord]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from paft.checkpoint.errors import CheckpointError
 from paft.checkpoint.group import ReplicaRanks
 from paft.checkpoint.state import image
 from paft.training.data import seeding
@@ -44,7 +45,13 @@ class Tasks:
         for item in task:
             with seeding.preserved():
                 value = function()
-            task.done[item] = b"" if value is None else image.to_bytes(value)
+            try:
+                task.done[item] = b"" if value is None else image.to_bytes(value)
+            except CheckpointError as error:
+                raise TypeError(
+                    "job.once() sends its function's result to every replica, so return plain "
+                    f"values and tensors, or nothing, and not this {type(value).__name__}"
+                ) from error
         return image.from_bytes(task.results[0][0]) if task.results[0][0] else None
 
 

@@ -69,3 +69,14 @@ def test_a_plateau_scheduler_that_is_left_out_of_the_state_is_refused():
     with pytest.raises(ValueError, match="scheduler that is not in `state`"):
         paft.Job(model, optimizer, 1)
     paft.Job(model, optimizer, 1, state={"plateau": plateau})
+
+
+def test_once_gives_back_empty_tensors_and_names_a_result_that_cannot_travel():
+    model, optimizer = loops.network()
+    data = paft.Batches(loops.table(4), batch_size=4, microbatch_size=4)
+    with paft.Job(model, optimizer, data) as job:
+        for step in job.steps(1):
+            loops.fit(step, model, optimizer)
+            assert job.once(lambda: torch.empty(0, 3, dtype=torch.int64)).shape == (0, 3)
+            with pytest.raises(TypeError, match=r"job\.once\(\) .* not this object"):
+                job.once(object)
