@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from paft.training.data.generators import Generators
 from paft.training.data.loader import Loader
 from paft.training.data.source import Data, DataSource
 from paft.training.data.stream import Stream
@@ -32,6 +34,7 @@ def data_of(loader: Any, microbatches: int, ranks: int, most: int | None = None)
 class _Collated:
     def __init__(self, loader: Any) -> None:
         self.dataset, self._loader = copy.deepcopy(loader.dataset), loader
+        self._generators = Generators(loader.collate_fn)
         self.state_dict, self.load_state_dict = (
             self.dataset.state_dict,
             self.dataset.load_state_dict,
@@ -40,10 +43,14 @@ class _Collated:
     def __iter__(self) -> Iterator[Any]:
         size, samples = self._loader.batch_size, iter(self.dataset)
         if size is None:
-            yield from map(self._loader.collate_fn, samples)
+            yield from map(self._collate, samples)
         while size and (batch := list(itertools.islice(samples, size))):
             if len(batch) == size or not self._loader.drop_last:
-                yield self._loader.collate_fn(batch)
+                yield self._collate(batch)
+
+    def _collate(self, samples: Any) -> Any:
+        self._generators.seed(torch.initial_seed())  # which the stream has just set for this batch
+        return self._loader.collate_fn(samples)
 
 
 class Wrapped(Data, DataSource):

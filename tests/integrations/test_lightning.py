@@ -1,6 +1,8 @@
 """The strategy: like Lightning's own without faults, and the same with them."""
 
+import csv
 from argparse import Namespace
+from pathlib import Path
 
 import lightning
 import pytest
@@ -115,6 +117,68 @@ def test_it_goes_on_from_a_checkpoint_of_lightnings_that_was_imported(tmp_path):
     torch.testing.assert_close(module.state_dict(), whole.state_dict(), rtol=0, atol=1e-5)
 
 
+class Rows(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows, self.at, self.start = lit.data(24, 0).dataset, 0, 0
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < len(self.rows):
+            self.at += 1
+            yield self.rows[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state["at"]
+
+
+class SizedRows(Rows):
+    def __len__(self):
+        return len(self.rows)
+
+
+class Direct(lit.Classifier):
+    def training_step(self, batch, batch_idx):
+        output = super().training_step(batch, batch_idx)
+        self.logger.log_metrics({"direct": output["loss"]}, step=batch_idx)
+        return output
+
+
+def fitted(folder, loader, job, kind=lit.Classifier, **settings):
+    lightning.seed_everything(0, verbose=False)
+    module, trainer = kind(False, True, 0.03), lit.make(folder, job, **settings)
+    trainer.fit(module, loader, lit.data(8, 1))
+    return module, trainer
+
+
+def test_an_iterable_has_epochs_if_its_length_is_known_and_a_warning_if_not(tmp_path):
+    settings = {"accumulate_grad_batches": 3, "max_steps": 6}
+    (stock, _), (ours, trainer) = (
+        fitted(tmp_path, torch.utils.data.DataLoader(SizedRows(), batch_size=4), job, **settings)
+        for job in (None, {})
+    )
+    assert trainer.current_epoch == 3
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=1e-5)
+    with pytest.warns(UserWarning, match="the whole run is one epoch"):
+        fitted(tmp_path, torch.utils.data.DataLoader(Rows(), batch_size=4), {}, **settings)
+
+
+def test_a_second_fit_is_a_new_job_and_a_batch_may_call_its_logger(tmp_path):
+    ends = []
+    for job in None, {"checkpoint_dir": tmp_path / "stored"}:
+        settings = {"max_epochs": 1, "accumulate_grad_batches": 2}
+        module, trainer = fitted(tmp_path, lit.data(16, 0), job, Direct, **settings)
+        with Path(trainer.logger.log_dir, "metrics.csv").open() as file:
+            rows = [row["step"] for row in csv.DictReader(file) if row["direct"]]
+        assert rows == ["0", "1", "2", "3"]
+        trainer.fit_loop.max_epochs = 2
+        trainer.fit(module, lit.data(16, 0), lit.data(8, 1))
+        ends.append(module.state_dict())
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-5)
+
+
 class Manual(lit.Classifier):
     automatic_optimization = False
 
@@ -129,6 +193,11 @@ class Quasi(lit.Classifier):
     [
         ("automatic_optimization=False", Manual, {}),
         ("LBFGS's second call", Quasi, {}),
+        (
+            "ModelPruning",
+            lit.Classifier,
+            {"callbacks": [callbacks.ModelPruning("l1_unstructured")]},
+        ),
         ("devices=2", lit.Classifier, {"devices": 2}),
         ("reload_dataloaders", lit.Classifier, {"reload_dataloaders_every_n_epochs": 1}),
         (

@@ -145,6 +145,40 @@ def test_it_resumes_from_the_librarys_own_checkpoint(tmp_path):
     assert ending(resumed)["hash"] == ending(whole)["hash"]
 
 
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_collator_with_its_own_seed_masks_alike_after_a_resume(tmp_path, streams):
+    def train(steps, **job):
+        options = {"max_steps": steps, "lr_scheduler_type": "constant", "streams": streams}
+        trainer, words = hf.make(tmp_path, job=job, **options), hf.tokenizer()
+        words.mask_token = "w2"
+        trainer.data_collator = transformers.DataCollatorForLanguageModeling(
+            words, mlm_probability=0.9, seed=3
+        )
+        trainer.train()
+        return fingerprint(trainer.model)
+
+    stored = tmp_path / "stored"
+    assert train(2, checkpoint_dir=stored) != train(4, checkpoint_dir=stored) == train(4)
+
+
+def test_a_second_call_trains_again_and_keeps_a_callback_that_the_first_added(tmp_path):
+    class Adds(transformers.TrainerCallback):
+        def on_train_end(self, *_, **__):
+            trainer.add_callback(added := transformers.TrainerCallback())
+            kept.append(added)
+
+    ends, stored = [], {"checkpoint_dir": tmp_path / "stored"}
+    for job in None, stored, stored:  # the last only resumes both
+        trainer, kept = hf.make(tmp_path, job=job, max_steps=3), []
+        trainer.add_callback(Adds())
+        trainer.train()
+        trainer.train()
+        assert trainer.callback_handler.callbacks[-2:] == kept
+        ends.append(trainer.model.state_dict())
+    torch.testing.assert_close(ends[1], ends[0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(ends[2], ends[1], rtol=0, atol=0)
+
+
 def test_under_torchrun_its_ranks_are_one_replica_that_trains_as_the_library_does(tmp_path):
     options = {"max_steps": 5, "gradient_accumulation_steps": 2, "job": {}}
     with reserve_port("127.0.0.1") as holder:

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -44,6 +45,7 @@ class Fit:
         self._progress = FitProgress(trainer, self._logged, self._files)
         self._steps = Steps(trainer, self._driver, self._logged)
         self._loader: Any = None
+        self.finished = False
         self._first_leader = self._has_files = Environment().first_leader
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         resources.enter_context(self._steps.muted)
@@ -94,7 +96,8 @@ class Fit:
         self._resources.enter_context(replaced(trainer, accumulate_grad_batches=count, **scaled))
         if not isinstance(loader, Stream) and not isinstance(loader.dataset, IterableDataset):
             return _StandIn(loader, len(loader), self._fetch)
-        length = scaled.get("limit_train_batches", trainer.max_steps * count)
+        warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__`")  # the stand-in's
+        length = scaled.get("limit_train_batches") or self._epoch_of_stream(loader, count)
         needs = "set max_steps, or limit_train_batches to a multiple of accumulate_grad_batches"
         refuse({"an epoch of a stream": (length < 0 or length % count, needs)})
         return _StandIn(loader, length, self._fetch)
@@ -118,6 +121,19 @@ class Fit:
             self.once(write)
         self._files.note(path, exists)
 
+    def _epoch_of_stream(self, loader: Any, count: int) -> int:
+        steps: int = self._trainer.max_steps
+        if isinstance(loader, DataLoader):
+            if isinstance(loader.dataset, Sized) and not len(loader) % count:
+                return len(loader)
+            if steps > 0:
+                warnings.warn(
+                    "the whole run is one epoch, as a step goes on across the end of an iterable; "
+                    "for validation and schedulers that go by epochs, set limit_train_batches",
+                    stacklevel=2,
+                )
+        return steps * count
+
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         self._resources.enter_context(
             replaced(owner, **{name: partial(wrapper, getattr(owner, name))})
@@ -136,7 +152,8 @@ class Fit:
             self._trainer.loggers[number].save()
             return self._files.rows[number] + 1
 
-        self._files.rows[number] = self.once(write) or self._files.rows[number]
+        if not self._logged.holds_row(number, args, kwargs):
+            self._files.rows[number] = self.once(write) or self._files.rows[number]
 
     def _run(self, run: Callable[[], None]) -> None:
         with self._job_resources:
@@ -174,7 +191,7 @@ class Fit:
             },
             progress=progress,
             watched={
-                f"callback {each.state_key}": driver.attributes_of(each)
+                f"callback {each.state_key}": driver.attributes_of(each, "_restarting")
                 for each in trainer.callbacks
                 if not isinstance(each, _UNWATCHED)
             },
@@ -217,6 +234,7 @@ class Fit:
         """The job's last state is the last step's, whatever the hooks at the end do to it."""
         self._progress.final = True
         self._driver.finish()
+        self.finished = True
         self._follow_leader()
         on_run_end()
 

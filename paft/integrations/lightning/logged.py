@@ -40,6 +40,12 @@ class Logged:
             value = value._forward_cache if options["metric_attribute"] else value
             self._held.append((hook, name, None if value is None else value.detach(), plain))
 
+    def holds_row(self, logger: int, args: Any, kwargs: Any) -> bool:
+        """A microbatch's own call of a logger waits too, under no hook."""
+        if self._held is not None:
+            self._held.append(("", str(logger), None, {"args": args, "kwargs": kwargs}))
+        return self._held is not None
+
     @contextmanager
     def held(self) -> Iterator[list[Call]]:
         self._held = []
@@ -52,6 +58,9 @@ class Logged:
         self._results.batch, self._results.batch_size = batch, None
         connector = self._trainer._logger_connector
         for hook, name, value, options in calls:
+            if not hook:
+                self._trainer.loggers[int(name)].log_metrics(*options["args"], **options["kwargs"])
+                continue
             if connector.should_reset_tensors(hook):
                 self._results.reset(metrics=False, fx=hook)
             self._record(hook, name, value, options)

@@ -12,6 +12,7 @@ from paft.integrations.driver import refuse
 _CALLBACKS = {
     callbacks.GradientAccumulationScheduler: "the microbatches of a step are fixed",
     callbacks.StochasticWeightAveraging: "it replaces the scheduler mid-run; use WeightAveraging",
+    callbacks.ModelPruning: "a restarted script would lack its masks; prune before fit()",
     callbacks.BatchSizeFinder: "each replica could find another; find it in a run of its own",
     callbacks.LearningRateFinder: "it takes steps that do not count; find it in a run of its own",
 }

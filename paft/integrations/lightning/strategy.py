@@ -27,7 +27,7 @@ class Strategy(SingleDeviceStrategy):
         super().__init__()
         self._options = driver.checked(options)
         self._fit: Fit | None = None
-        self._resources = ExitStack()
+        self._resources, self._jobs_done = ExitStack(), 0
         # The Trainer fills these in.
         self.parallel_devices: list[torch.device] = []
         self.num_nodes = 1
@@ -49,7 +49,8 @@ class Strategy(SingleDeviceStrategy):
         trainer = self.lightning_module.trainer
         if trainer.state.fn == TrainerFn.FITTING:
             refusals.of_fit(trainer)
-            self._fit = Fit(trainer, self._resources, self._options)
+            options = driver.of_call(self._options, self._jobs_done)
+            self._fit = Fit(trainer, self._resources, options)
 
     def process_dataloader(self, dataloader: object) -> object:
         assert self.lightning_module
@@ -71,6 +72,7 @@ class Strategy(SingleDeviceStrategy):
         self._write(filepath, False, partial(self.checkpoint_io.remove_checkpoint, filepath))
 
     def teardown(self) -> None:
+        self._jobs_done += bool(self._fit and self._fit.finished)
         self._fit = None
         self._resources.close()
         super().teardown()

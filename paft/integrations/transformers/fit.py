@@ -20,8 +20,9 @@ from paft.integrations import driver, sources
 from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.transformers.counted import Counted
 from paft.integrations.transformers.progress import OF_TRAINER, TrainerProgress
-from paft.integrations.transformers.reporters import Reporter, is_reporter
+from paft.integrations.transformers.reporters import Reporter, is_reporter, release
 from paft.training.connection.environment import Environment
+from paft.training.data.generators import Generators
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
 
@@ -32,6 +33,7 @@ _NOT_THE_SCRIPTS = (
     "current_gradient_accumulation_steps",
     "_eval_dataloaders",
     "_job_options",
+    "_jobs_done",
     "_fit",
     "_signature_columns",
     "_mixed_mesh_grads",
@@ -63,12 +65,12 @@ class Fit:
             methods["get_train_dataloader"] = lambda: data
         self._own = SimpleNamespace(**{name: getattr(trainer, name) for name in methods})
         handler = trainer.callback_handler
-        callbacks = [
+        handler.callbacks = [
             Reporter(each, self._follow_leader, self._once) if is_reporter(each) else each
             for each in handler.callbacks
         ]
         resources.enter_context(replaced(trainer, **methods))
-        resources.enter_context(replaced(handler, callbacks=callbacks))
+        resources.callback(release, handler)
         resources.enter_context(replaced(args, gradient_accumulation_steps=self._count))
         seed = {"seed": args.seed} if options.get("seed") is None else {}
         self._driver = Driver(resources, {**options, **seed})
@@ -192,7 +194,9 @@ class Fit:
         return torch.tensor(loss, device=self._trainer.args.device)
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._driver.allow(self._trainer.args.ddp_timeout):
+        trainer = self._trainer
+        Generators(trainer.data_collator, trainer.eval_dataset).seed(trainer.args.seed)
+        with self._driver.allow(trainer.args.ddp_timeout):
             return self._own._evaluate(*args, **kwargs)
 
     def _save(self, model: Any, trial: Any) -> None:

@@ -14,6 +14,10 @@ def is_reporter(callback: object) -> bool:
     return tracks or isinstance(callback, ProgressCallback | PrinterCallback)
 
 
+def release(handler: Any) -> None:
+    handler.callbacks = [c._callback if isinstance(c, Reporter) else c for c in handler.callbacks]
+
+
 class Reporter:
     def __init__(
         self,

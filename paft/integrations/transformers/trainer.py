@@ -25,6 +25,7 @@ class FaultTolerant(_Base):
 
     _fit: Fit | None = None
     _job_options: Mapping[str, Any] = {}
+    _jobs_done = 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**{k: v for k, v in options.items() if k not in driver.OPTIONS})
@@ -62,8 +63,10 @@ class FaultTolerant(_Base):
         refusals.of_arguments(self.args)
         with ExitStack() as resources:
             resources.callback(setattr, self, "_fit", None)
-            self._fit = Fit(self, resources, self._job_options)
-            return super()._inner_training_loop(*args, **kwargs)
+            self._fit = Fit(self, resources, driver.of_call(self._job_options, self._jobs_done))
+            output = super()._inner_training_loop(*args, **kwargs)
+        self._jobs_done += 1
+        return output
 
 
 class Trainer(FaultTolerant, transformers.Trainer):
