@@ -95,7 +95,7 @@ class Commits:
             state.dismiss(life, cause, now)
         members = list(round_.shares)
         state.choose_leader([life for life in members if life not in state.retiring] or members)
-        self._open_after(round_, round_.votes[members[0]], now, agreed=agreed)
+        self._open_after(round_, round_.votes[min(round_.votes)], now, agreed=agreed)
 
     def _finish(self, round_: Round) -> None:
         state = self._state
