@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from paft.checkpoint.state import image
 from paft.training.arguments import whole
+from paft.training.connection.environment import Environment
 from paft.training.data.global_batch import of_first_launch
 from paft.training.data.source import Data
 from paft.training.data.stream import Stream
@@ -45,6 +46,11 @@ class Driver:
         self._options.pop("microbatches", None)
         self.job: Job | None = None
         self.loop: InnerLoop | None = None
+        self._first_leader = Environment().first_leader
+
+    @property
+    def leads(self) -> bool:
+        return self.job.is_lead_replica if self.job else self._first_leader
 
     def join(
         self,

@@ -19,7 +19,6 @@ from paft.integrations.lightning.logged import Logged
 from paft.integrations.lightning.progress import FitProgress
 from paft.integrations.lightning.steps import Held, Steps
 from paft.timing import LONG_WAIT
-from paft.training.connection.environment import Environment
 from paft.training.data.stream import Stream
 
 # Their state_dict says all, or they only watch.
@@ -46,7 +45,7 @@ class Fit:
         self._steps = Steps(trainer, self._driver, self._logged)
         self._loader: Any = None
         self.finished = False
-        self._first_leader = self._has_files = Environment().first_leader
+        self._has_files = self._driver.leads
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         resources.enter_context(self._steps.muted)
         resources.enter_context(replaced(epoch_loop._results, log=self._logged.log))
@@ -69,7 +68,7 @@ class Fit:
 
     @property
     def leads(self) -> bool:
-        return self._driver.job.is_lead_replica if self._driver.job else self._first_leader
+        return self._driver.leads
 
     def stand_in(self, loader: Any) -> "_StandIn":
         """Lightning counts one process's batches, and here it sees those of the whole job."""

@@ -21,7 +21,6 @@ from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.transformers.counted import Counted
 from paft.integrations.transformers.progress import OF_TRAINER, TrainerProgress
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release
-from paft.training.connection.environment import Environment
 from paft.training.data.generators import Generators
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
@@ -47,7 +46,6 @@ class Fit:
         data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
         self._count = driver.microbatches_of(data, accumulation, args.world_size, options)
         self._progress, self._saving = TrainerProgress(trainer), False
-        self._first_leader = Environment().first_leader
         methods: dict[str, Callable[..., Any]] = {
             "_prepare_for_training": self._prepare,
             "_run_epoch": self._run_epoch,
@@ -77,8 +75,7 @@ class Fit:
 
     @property
     def leads(self) -> bool:
-        job = self._driver.job
-        return self._saving or (job.is_lead_replica if job else self._first_leader)
+        return self._saving or self._driver.leads
 
     def _follow_leader(self) -> bool:
         """Until the job is joined every replica looks like process zero, as each may become it."""

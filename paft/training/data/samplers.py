@@ -12,12 +12,13 @@ from paft.training.data import seeding
 # Their samplers keep nothing from one epoch to the next, but for a generator.
 _FORGETFUL = ("torch.utils.data.", "accelerate.", "transformers.")
 _AHEAD = 2  # epochs that a step which counts for nothing may look beyond the job's last
+SAMPLERS = ("batch_sampler", "sampler")
 
 
 class Orders:
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self._top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._samplers, self._seed = list(_chain(self._top)), seed
+        self._samplers, self._seed = list(layers(self._top)), seed
         self.names = " over ".join(type(each).__name__ for each in self._samplers)
         self._forgetful = all(type(s).__module__.startswith(_FORGETFUL) for s in self._samplers)
         self._generators = [
@@ -66,11 +67,12 @@ class Orders:
                 sampler.set_epoch(epoch)
 
 
-def _chain(sampler: Any) -> Iterator[Any]:
-    yield sampler
-    for name in "batch_sampler", "sampler":
-        if (inner := getattr(sampler, name, None)) is not None:
-            yield from _chain(inner)
+def layers(outer: Any, names: tuple[str, ...] = SAMPLERS) -> Iterator[Any]:
+    """``outer``, and all that it wraps under those names."""
+    yield outer
+    for name in names:
+        if (inner := getattr(outer, name, None)) is not None:
+            yield from layers(inner, names)
 
 
 def _copy(batch: Any) -> Any:

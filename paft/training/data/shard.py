@@ -12,6 +12,7 @@ from paft.checkpoint.state import image
 from paft.compat.datasets import has_shuffle_buffer
 from paft.training import fingerprints
 from paft.training.data import seeding
+from paft.training.data.samplers import SAMPLERS, layers
 from paft.training.data.shuffled import Shuffled
 from paft.training.errors import JobError
 
@@ -86,14 +87,15 @@ class ShardReader:
                 f"{shard} is a {type(self._loader).__name__}, which has no state_dict and "
                 "load_state_dict; return a StatefulDataLoader from torchdata, or the like"
             )
-        for part in _parts(self._loader):
+        parts = list(layers(self._loader, ("dataset", *SAMPLERS)))
+        for part in parts:
             if isinstance(part, Shuffled):
                 part._shard = shard.index
             if has_shuffle_buffer(part._dataset if isinstance(part, Shuffled) else part):
                 raise self._unrestorable("would lose the rows in its shuffle buffer")
             if hasattr(part, "set_epoch"):  # or `datasets` ignores a later epoch's state
                 part.set_epoch(epoch)
-        held = (getattr(part, "generator", None) for part in _parts(self._loader))
+        held = (getattr(part, "generator", None) for part in parts)
         for generator in {each for each in held if epoch and isinstance(each, torch.Generator)}:
             # It is made anew, and would repeat the first epoch.
             generator.manual_seed(seeding.derive(generator.initial_seed(), "epoch", epoch))
@@ -123,10 +125,3 @@ class ShardReader:
             "workers do not restore: wrap the unshuffled dataset in paft.Shuffled, which gives "
             "both. If the data has changed, start a new run"
         )
-
-
-def _parts(loader: Any) -> Iterator[Any]:
-    yield loader
-    for name in "dataset", "batch_sampler", "sampler":
-        if (inner := getattr(loader, name, None)) is not None:
-            yield from _parts(inner)
