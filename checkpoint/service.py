@@ -129,7 +129,8 @@ def main() -> None:
     if os.getppid() != worker:
         return
     # A preempted worker still needs its writer, for the last checkpoint.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, signal.SIG_IGN)
     os.nice(5)
     os.set_inheritable(descriptor, False)
     channel = MessageSocket(socket.socket(fileno=descriptor))

@@ -26,6 +26,7 @@ CauseKind = Literal[
     "slot",  # its slot or rack failed
     "link",  # it cannot reach a peer
     "corrupt",
+    "miscomputed",  # its gradient was wrong, and nothing was raised
     "fenced",  # it missed a commit
     "rollback",  # ended so that the job can roll back
     "drain",  # planned: left at a step boundary
@@ -95,6 +96,8 @@ class Began(Event, tag="began"):
     replicas: list[int]  # those that hold this state without healing
     rollback: bool
     lost_steps: int = 0
+    reason: Literal["", "asked", "miscomputed"] = ""  # for a rollback that no death forced
+    skipped: int = 0  # steps' worth of data that is left out from here
 
 
 class Committed(Event, tag="committed"):
@@ -105,6 +108,8 @@ class Committed(Event, tag="committed"):
     retries: int = 0
     joiners: int = 0  # replicas that healed in this step
     stall: float = 0.0  # the longest that a replica was held by a snapshot, checkpoint or digest
+    crossed: int = 0  # bytes that went from one building to another
+    audit: float = 0.0  # seconds for which microbatches were computed again, to check them
 
 
 class ReplicaLost(Event, tag="replica_lost"):

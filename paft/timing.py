@@ -7,7 +7,7 @@ REPLICA_BEAT = 0.25  # A status is also the retry of every lost message.
 RANK_BEAT = 1.0  # Slower, as up to 64 ranks report to one.
 GREETING_INTERVAL = 1.0  # Tells waiting members that the coordinator lives.
 HOST_BEAT = 0.25  # Between a launcher's reports.
-LEASE_RENEWAL = 1.0
+LEASE_RENEWAL = 0.4
 FORK_SERVER_PING = 1.0
 SUPERVISOR_TICK = 0.04  # A tick visits every life, so closer ones are skipped.
 HANG_CHECK = 0.05  # Likewise for every member.
@@ -22,7 +22,9 @@ STUCK_AFTER = 60.0  # One of those that runs may fail to answer.
 RANK_SILENCE = 5.0  # Then a rank no longer counts as waiting for others.
 LAST_SILENCE = 30.0  # For the last intact replica: its loss costs a rollback.
 COORDINATOR_MISSED = 10.0  # Then the terminal says so.
-COORDINATOR_SILENCE = 120.0  # Then a member exits.
+ORPHANED_AFTER = 6.0  # Then a member that is told to stop stores its state without a coordinator.
+ORPHANS_APART = 1.0  # Each member waits this much longer than the one before, as one is enough.
+COORDINATOR_SILENCE = 120.0  # Then any member does so, and exits.
 RELAY_SILENCE = 600.0  # For rank 0, which may hold the GIL through a compilation.
 LAUNCHER_SILENCE = 600.0
 
@@ -35,6 +37,7 @@ ECHO_WAIT = 0.5  # For the death that caused another rank's connection error.
 PROBE_PAUSE = 1.0  # Between one host's probes.
 PROBE_PATIENCE = 1.5  # Enough for one lost packet to be sent again.
 CONNECT_PATIENCE = 20.0  # For a gloo group. A dropped call must fail before it is taken for a hang.
+ABORT_PATIENCE = 2.0  # For an aborted group to let go of its buffers, before others are made.
 FETCH_AGAIN = 1.0  # A request or a post may have been lost.
 TORCHRUN_PATIENCE = 600.0  # For all its ranks to start.
 
@@ -57,7 +60,22 @@ START_UP_PAUSE = 1.0  # The same failure may await the other replicas.
 CHECK_PAUSE = 1.0  # After a slot's failed health check. It doubles.
 CHECK_PATIENCE = 600.0  # For the slot to fall vacant and the check to end.
 
+# Elections
+ELECT_AFTER = 0.7  # Without orders, until a launcher looks at the coordinator's lease.
+ELECTION_POLL = 0.1
+LEASE_LAPSE = 1.5  # A lease in the run directory that stays unrenewed for so long has lapsed.
+ETCD_LEASE = 2  # Likewise in etcd, whose shortest it is.
+ETCD_PATIENCE = 2.0  # For one endpoint to answer.
+LEASE_TRUSTED = 8.0  # A coordinator goes on committing for so long after etcd last vouched for it.
+NEWCOMER_WAIT = 3.0  # A host from outside the job lets those in it stand first.
+FORMER_HOST = 0.5  # For the host of a coordinator whose lease has lapsed to find the next.
+OFFERED_FOR = 1.0  # A coordinator that hears only a minority of hosts offers its place.
+LOOK_UP_PAUSE = 1.0  # Between look-ups of a silent coordinator's name.
+REFUSED_FOR = 3.0  # Handshakes that fail for so long show another secret.
+LATE_HOST = 25.0  # Without a coordinator, until a host believes that its run has finished.
+
 # Endings
+PARTING = 20.0  # For the script of a replica that leaves in order to run its exit handlers.
 STORAGE_PATIENCE = 300.0  # A rollback or the last save waits for storage.
 UPLOAD_PATIENCE = 60.0  # A failing script without a launcher gives its last upload.
 UPLOAD_WAIT = 60.0  # A retirement waits for that replica's upload.

@@ -9,12 +9,11 @@ import shutil
 import threading
 from pathlib import Path
 
-import psutil
 import torch
 
 from ..errors import CheckpointError
 from ..state.layout import Shard, StateLayout
-from . import cuda
+from . import cuda, limits
 
 _LEAST_ROOM = 1 << 20
 
@@ -89,8 +88,8 @@ class Buffer:
         size = held if held > nbytes else nbytes + nbytes // 256 + mmap.PAGESIZE
         needs = f"a snapshot needs {-(-size >> 20):,} MiB"
         try:
-            if size - held > psutil.virtual_memory().available:
-                raise OSError("this host has too little free")
+            if size - held > (room := limits.free()).nbytes:
+                raise OSError(f"{room.whose} has {max(room.nbytes, 0) >> 20:,} MiB free")
             os.posix_fallocate(self.fileno(), 0, size)
             memory = mmap.mmap(self.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         except OSError as error:

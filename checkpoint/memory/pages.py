@@ -6,13 +6,13 @@ import math
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import torch
 from torch.types import Device
 
 from ..errors import CheckpointError
 from ..state import sharding
 from ..state.layout import DTYPES
+from . import limits
 
 _THREADS = 4
 _madvise = ctypes.CDLL(None).madvise
@@ -23,15 +23,15 @@ class Budget:
     """Refuses a checkpoint that asks for more than this host's memory, before it is allocated."""
 
     def __init__(self) -> None:
-        self._limit = psutil.virtual_memory().total
+        self._limit, self._whose = limits.total()
         self._spent = 0
 
     def spend(self, nbytes: int) -> None:
         self._spent += nbytes
         if self._spent > self._limit:
             raise CheckpointError(
-                f"the checkpoint needs over {self._spent >> 20:,} MiB, and the limit is this "
-                f"host's memory, {self._limit >> 20:,} MiB; restore it into sharded state"
+                f"the checkpoint needs over {self._spent >> 20:,} MiB, and the limit is "
+                f"{self._whose}'s memory, {self._limit >> 20:,} MiB; restore it into sharded state"
             )
 
     def empty(self, dtype: str, shape: tuple[int, ...], device: Device = "cpu") -> torch.Tensor:

@@ -34,6 +34,14 @@ class SnapshotBuffer(Buffer):
         self.in_use = False
         self._lock_file = folder and _open_lock(folder, index)
 
+    def mend(self, folder: Path) -> None:
+        """If its files were deleted, as systemd does at a logout, it gets new ones."""
+        if self._lock_file and not os.fstat(self._lock_file.fileno()).st_nlink:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            deleted, self._lock_file = self._lock_file, _open_lock(folder, self.index)
+            deleted.close()
+            self.shortage = f"{folder} was emptied"
+
     def acquire(self, mode: int) -> bool:
         try:
             if self._lock_file:
@@ -115,6 +123,8 @@ class SnapshotStore:
             if index == self._newest(branch):
                 continue
             buffer = self.buffer(index)
+            if self.folder and not buffer.in_use:
+                buffer.mend(self.folder)
             if buffer.in_use or not buffer.acquire(fcntl.LOCK_EX):
                 continue
             if index == self._newest(branch):  # Another replica has just filled it.

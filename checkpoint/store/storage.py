@@ -24,6 +24,7 @@ T = TypeVar("T")
 Url: TypeAlias = str | os.PathLike[str]
 
 _PARTIAL = ".partial-"
+_OBJECT_STORES = frozenset({"s3", "gs", "abfs", "oss", "oci", "tos", "lakefs", "swift"})
 _LASTING = (NotImplementedError, ImportError)
 
 
@@ -48,7 +49,11 @@ class Storage:
     @property
     def is_object_store(self) -> bool:
         """Such a store has no folders, and a file that one request writes appears whole."""
-        return bool(self.filesystem.async_impl)
+        inner = self.filesystem
+        while isinstance(wrapped := vars(inner).get("fs"), fsspec.AbstractFileSystem):
+            inner = wrapped
+        names = [inner.protocol] if isinstance(inner.protocol, str) else inner.protocol
+        return not _OBJECT_STORES.isdisjoint(names)
 
     def probe(self) -> None:
         """Fail, with the cause, unless files can be written, listed and removed."""

@@ -15,14 +15,16 @@ def coordinator(
     ] = "127.0.0.1:0",
 ) -> None:
     """Run a job's coordinator apart from its launchers, or take over from one that died."""
+    from paft.control.addresses import AddressError
     from paft.control.service import serve
-    from paft.control.sockets import AddressError
     from paft.control.store.files import RunFolder
+    from paft.control.store.interface import Claim
     from paft.launch.options import LaunchError
     from paft.launch.run_dir import create
 
     try:
-        code = serve(address, RunFolder(create(run_dir)), typer.echo)
+        ended = serve(Claim(0, address), RunFolder(create(run_dir)), typer.echo)
     except (AddressError, LaunchError) as error:
         refuse(error)
-    raise typer.Exit(code)
+    if not ended:
+        refuse("another coordinator has taken this run over", 1)

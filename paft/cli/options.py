@@ -8,7 +8,11 @@ import typer
 from paft.cli.numbers import count, positive_count
 from paft.fleet.topology.platforms import PLATFORMS
 
-RunDir = Annotated[Path, typer.Argument(help="The run directory of a `paft run`.")]
+RunDir = Annotated[Path | None, typer.Argument(help="The run directory of a `paft run`.")]
+Etcd = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT,...", help="In place of a run directory.")
+]
+JobName = Annotated[str | None, typer.Option(metavar="NAME", help="The job's name in etcd.")]
 Replicas = Annotated[
     int | None,
     typer.Option(

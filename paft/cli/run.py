@@ -1,7 +1,6 @@
 """``paft run``."""
 
 import math
-import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,36 +55,33 @@ def run(
     inject: Annotated[
         list[str] | None, _text("FAULT", "Cause a fault, such as kill:replica=1,step=20.")
     ] = None,
-    hosts: Annotated[int | None, at_least(1, "Launchers, which share the slots evenly.")] = None,
+    hosts: Annotated[
+        str | None, _text("N|MIN:MAX", "Launchers, which share the slots evenly.")
+    ] = None,
     host: Annotated[int | None, at_least(0, "This launcher's number, from 0.")] = None,
     address: Annotated[str | None, _text("HOST:PORT", "Where host 0 runs the coordinator.")] = None,
     coordinator: Annotated[
         str | None, _text("HOST:PORT", "Join a `paft coordinator` instead.")
     ] = None,
+    etcd: Annotated[str | None, _text("HOST:PORT,...", "Meet and elect through etcd.")] = None,
+    job: Annotated[str | None, _text("NAME", "The job's name, the same on every host.")] = None,
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
-    from paft.control.sockets import AddressError
+    from paft.control.addresses import AddressError
     from paft.faults.kinds import FaultError, parse
     from paft.fleet.messages import LaunchSettings
     from paft.fleet.topology.layout import Layout, LayoutError
     from paft.goodput.views import metrics
     from paft.goodput.views.lines import describe
+    from paft.launch.hosting import Hosting, etcd_job
     from paft.launch.launcher import launch
-    from paft.launch.options import LaunchError, Options, Torchrun
+    from paft.launch.options import LaunchError, Options
     from paft.system.threads import ThreadError
 
-    if address and coordinator:
-        refuse("--address and --coordinator do not go together; give one of them.")
-    if torchrun := Torchrun.detect(os.environ):
-        if hosts is not None or host is not None:
-            refuse("torchrun numbers the launchers itself; leave out --hosts and --host.")
-        hosts, host, address = torchrun.hosts, torchrun.host, address or torchrun.address
-    hosts = hosts or 1
-    if hosts > 1 and (host is None or not (address or coordinator)):
-        refuse("--hosts needs --host, this launcher's number, and --address HOST:PORT of host 0.")
-    if replicas is None and platform is None:  # one slot a launcher
-        replicas = max(1, (hosts - (spares or 0)) // (replica_size or 1))
     try:
+        on = Hosting.from_flags(hosts, host, address, coordinator, etcd, job, run_dir)
+        if replicas is None and platform is None:
+            replicas = max(1, (on.hosts * on.slots - (spares or 0)) // (replica_size or 1))
         layout = Layout.from_flags(
             replicas=replicas,
             replica_size=replica_size,
@@ -96,20 +92,22 @@ def run(
             slice=slice,
         )
         faults = tuple(map(parse, inject or ()))
+        limits = min_replicas, hang_timeout, start_timeout
         options = Options(
-            LaunchSettings(layout, hosts, min_replicas, hang_timeout, start_timeout, faults),
+            LaunchSettings(layout, on.hosts, *limits, faults, on.min_hosts, on.job),
             command=(script, *(args or ())),
-            host=host or 0,
-            address=coordinator or address or Options.address,
-            coordinates=not host and not coordinator,
-            run_dir=run_dir,
+            host=on.host or 0,
+            address=on.address,
+            apart=bool(coordinator),
+            etcd=etcd_job(etcd, on.job) if etcd else None,
+            run_dir=on.run_dir,
             preload=tuple(name.strip() for names in preload or () for name in names.split(",")),
             health_check=health_check,
             grace=grace,
-            neighbour=torchrun.neighbour if torchrun else 0,
+            neighbour=on.neighbour,
         )
         companion = None
-        if metrics_port and not host:
+        if metrics_port and not (on.host or on.neighbour):
             if coordinator and not run_dir:
                 refuse("--metrics-port reads the coordinator's log; give its --run-dir too.")
             companion = partial(metrics.serve, port=metrics_port)

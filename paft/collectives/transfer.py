@@ -76,8 +76,9 @@ def receive(
         midway()
         group.submit(partial(fill, pieces[len(donors) :]))
         group.submit(lambda transport: transport.exchange(donors)).wait()
-    except BaseException:
-        group.abandon()
+    except BaseException as error:
+        if not group.abandon():  # a joiner has nothing to lose by starting again
+            raise RuntimeError("a failed heal may still be writing to the state") from error
         raise
 
 

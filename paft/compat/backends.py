@@ -23,6 +23,15 @@ def gloo_group(
     return dist.ProcessGroupGloo(store, index, size, options)
 
 
+def collectives_begun() -> int:
+    """By this rank, in the default group. 0 if its backend does not count them."""
+    world: Any = dist.group.WORLD
+    try:
+        return int(world._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # the script may have destroyed the group
+        return 0
+
+
 def gloo_sockaddr(published: bytes) -> bytes:
     """gloo publishes a host name and then a sockaddr, each after its length."""
     (name_length,) = struct.unpack_from("N", published)

@@ -1,10 +1,13 @@
 """What torch does not publish about tensors and meshes."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
 add_to_each = torch._foreach_add_
 
@@ -36,7 +39,11 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def has_storage_alone(tensor: Tensor) -> bool:
+    """A storage that cannot be resized has borrowed its memory, as from a CUDA graph, whose next
+    replay writes there. The first replays of a compiled model give storages that do not show it."""
     storage = tensor.untyped_storage()
+    if not storage.resizable() or (tensor.is_cuda and _CUDA_GRAPHS in sys.modules):
+        return False
     return torch._C._storage_Use_Count(storage._cdata) == 2  # `tensor` and `storage` count
 
 

@@ -10,11 +10,20 @@ from typing import Literal, Protocol
 import msgspec
 import zmq
 
-from paft.control import sockets, wire
+from paft.control import addresses, directions, sockets, wire
 from paft.protocol.member import Member, Notice, RankReport
 from paft.protocol.messages import Dismiss, Greeting, Plan
+from paft.protocol.orphan import Orphan
 from paft.system import threads
-from paft.timing import COORDINATOR_SILENCE, RANK_BEAT, RANK_SILENCE, RELAY_SILENCE, REPLICA_BEAT
+from paft.timing import (
+    COORDINATOR_SILENCE,
+    ORPHANED_AFTER,
+    ORPHANS_APART,
+    RANK_BEAT,
+    RANK_SILENCE,
+    RELAY_SILENCE,
+    REPLICA_BEAT,
+)
 
 GREETING_BEATS = 240
 LINGER_MS = 500
@@ -26,13 +35,14 @@ Deliver = Callable[[Notice | wire.Entries], None]
 class RankInfo:
     """Where a process stands in the job."""
 
-    coordinator: str
+    coordinator: str  # IP:PORT, unless there are directions
     life: int
     replica: int
     rank: int
     size: int
     address: str  # the IP address to listen on
     job: int = 0  # which of the script's jobs
+    directions: int = -1  # the descriptor of its launcher's
 
 
 class Listener(Protocol):
@@ -156,27 +166,37 @@ class _Relay:
         self._info, self._deliver = info, deliver
         self._member = Member(info.life, info.replica, info.size, info.job)
         name = f"{wire.MEMBER_PREFIX}{info.life}"
-        self.sockets = [sockets.connect(context, info.coordinator, name)]
+        self.sockets = [sockets.connect(context, "", name)]
+        self._directions = directions.Directions(())
+        self._follow(directions.Directions((info.coordinator,) if info.coordinator else ()))
+        self._follow(directions.read(info.directions))
         if info.size > 1:
-            router, address = sockets.listen(context, f"{info.address}:0")
+            router, address = sockets.listen(context, addresses.join(info.address, 0))
             self.sockets.append(router)
             broadcast(address)
         self._relayed: deque[wire.Relayed] = deque()
         self._due = False  # a status is to be sent
         self._said: object = None
-        self._beats = self._answered = 0  # beats, not seconds: a stopped process blames nobody
+        # Beats, not seconds: a stopped process blames nobody. A stand-in gives no orders.
+        self._beats = self._answered = self._ordered = 0
+        self._place = 0  # in the last plan
+        self._orphan: Orphan | None = None
         self._ranks: dict[int, tuple[int, RankReport]] = {}
 
     @property
     def owes(self) -> bool:
-        return self._due or bool(self._relayed)
+        return not self._orphan and (self._due or bool(self._relayed))
 
     def receive(self) -> None:
         for (data,) in sockets.drain(self.sockets[0]):
             message, self._answered = wire.from_coordinator.decode(data), self._beats
+            if self._orphan:
+                continue
             if isinstance(message, wire.Entries):
                 self._send(message.rank, message)
                 continue
+            self._ordered = self._beats if message.epoch else self._ordered
+            self._place = message.index if isinstance(message, Plan) else self._place
             finish = isinstance(message, Plan) and message.kind == "finish"
             self._due |= finish or message.epoch > self._member.epoch
             self._announce(self._member.hear(message))
@@ -205,19 +225,38 @@ class _Relay:
             if (self._beats - heard) * REPLICA_BEAT > RANK_SILENCE:
                 busy = msgspec.structs.replace(last.activity, waiting=False)
                 self._member.report(msgspec.structs.replace(last, activity=busy))
-        if (self._beats - self._answered) * REPLICA_BEAT > COORDINATOR_SILENCE:
-            self._answered = self._beats
-            where = self._info.coordinator
-            reason = f"waited {COORDINATOR_SILENCE:.0f} s for the coordinator at {where}"
-            self._announce([Dismiss(self._member.epoch, reason)])
+        self._follow(directions.read(self._info.directions))
+        self._orphan = self._orphan or self._give_up()
 
     def flush(self) -> None:
         dealer = self.sockets[0]
+        if self._orphan:
+            while (status := self._member.status()) and (order := self._orphan.answer(status)):
+                self._announce(self._member.hear(order))
+                if isinstance(order, Dismiss):
+                    break
+            return
         if self._due:
             status = self._member.status()
             self._due = status is not None and not sockets.offer(dealer, wire.encode(status))
         while self._relayed and sockets.offer(dealer, wire.encode(self._relayed[0])):
             self._relayed.popleft()
+
+    def _follow(self, given: directions.Directions | None) -> None:
+        if given:
+            sockets.redirect(self.sockets[0], self._directions.coordinator, given.coordinator)
+            self._directions = given
+
+    def _give_up(self) -> Orphan | None:
+        told = self._directions.leaving or any(last.warned for _, last in self._ranks.values())
+        since, limit = (
+            (self._ordered, ORPHANED_AFTER) if told else (self._answered, COORDINATOR_SILENCE)
+        )
+        if (waited := (self._beats - since) * REPLICA_BEAT) <= limit + self._place * ORPHANS_APART:
+            return None
+        where = ", ".join(self._directions.coordinator)
+        reason = f"waited {waited:.0f} s for the coordinator at {where}"
+        return Orphan(self._member.epoch, reason, preempted=told)
 
     def _announce(self, notices: list[Notice]) -> None:
         for notice in notices:

@@ -10,7 +10,7 @@ import threading
 import zmq
 
 from paft import events
-from paft.control import sockets, wire
+from paft.control import addresses, sockets, wire
 from paft.control.server import Server
 from paft.protocol import signals
 from paft.protocol.coordinator.recovery import ProtocolRecord
@@ -25,7 +25,7 @@ log = logging.getLogger("paft")
 class Embedded:
     def __init__(self, host: str, replicas: int) -> None:
         self._context = zmq.Context()
-        self._router, self.address = sockets.listen(self._context, f"{host}:0")
+        self._router, self.address = sockets.listen(self._context, addresses.join(host, 0))
         self._server, self._replicas = Server(self._router, 1, ProtocolRecord()), replicas
         # One replica has nobody to hold up, and may well sit in a debugger.
         timeout = math.inf if replicas == 1 else None
@@ -47,6 +47,10 @@ class Embedded:
             for effect in protocol.advance(server.now):
                 if isinstance(effect, Send):
                     server.order(effect)
+                elif isinstance(effect, signals.Warned):
+                    protocol.observe(signals.Preempt(), server.now)
+                elif isinstance(effect, events.Finished) and effect.outcome == "preempted":
+                    log.warning("preempted after step %d", effect.step)
                 elif isinstance(effect, events.ReplicaLost):
                     protocol.fail(f"replica {effect.replica} is lost: {effect.cause.text}")
                 elif isinstance(effect, events.Began) and effect.step:

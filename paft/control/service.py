@@ -1,19 +1,19 @@
 """The coordinator process: it serves the commit protocol and the fleet's supervisor."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import msgspec
 import zmq
 
 from paft import events
-from paft.control import sockets
+from paft.control import addresses, sockets
 from paft.control.server import Server
+from paft.control.store import EtcdJob, open_store
 from paft.control.store.files import RunFolder
-from paft.control.store.interface import Record
+from paft.control.store.interface import Claim, Record
 from paft.control.store.recorder import LeaseLostError, Recorder
 from paft.fleet import state
 from paft.fleet.messages import Envelope, ToSupervisor
@@ -28,33 +28,40 @@ _DECODER: msgspec.msgpack.Decoder[ToSupervisor] = msgspec.msgpack.Decoder(ToSupe
 
 
 def serve(
-    address: str, folder: RunFolder, ready: Callable[[str], None] = lambda _: None, after: int = 0
-) -> int:
-    """Coordinate the run until it ends (0), or until another coordinator takes it over (1).
+    claim: Claim,
+    folder: RunFolder,
+    ready: Callable[[str], None] = lambda _: None,
+    *,
+    etcd: EtcdJob | None = None,
+    bind: str = "",
+) -> bool:
+    """Coordinate the run until it ends or this host leaves. False if another has taken it over.
 
-    ``after`` is the last epoch that the caller has heard from.
+    It listens at ``bind``, if that is not the claim's address.
     """
     with ExitStack() as stack:
         context = zmq.Context()
         stack.callback(context.destroy, LINGER_MS)
-        router, address = sockets.listen(context, address)
-        recorder = stack.enter_context(closing(Recorder(folder, router)))
+        router, bound = sockets.listen(context, bind or claim.address)
+        address = addresses.join(addresses.split(claim.address)[0], addresses.split(bound)[1])
+        recorder = Recorder(open_store(etcd or folder), folder.path, router)
+        stack.callback(recorder.close)
         try:
-            epoch = recorder.claim(address, after)
+            epoch = recorder.claim(Claim(claim.epoch, address, claim.holder))
             ready(address)
-            while _Service(router, epoch, recorder).run():
-                epoch = recorder.claim(address, epoch)
+            while _Service(router, epoch, claim.holder, recorder).run():
+                epoch = recorder.claim(Claim(epoch + 1, address, claim.holder))
         except LeaseLostError:
-            print("paft: another coordinator has taken this run over", file=sys.stderr)
-            return 1
-        return 0
+            return False
+        recorder.release()
+        return True
 
 
 class _Service:
-    def __init__(self, router: sockets.Socket, epoch: int, recorder: Recorder) -> None:
+    def __init__(self, router: sockets.Socket, epoch: int, holder: str, recorder: Recorder) -> None:
         self._recorder = recorder
         self._server = Server(router, epoch, recorder.stored.protocol)
-        self._supervisor = Supervisor(epoch, recorder.stored.supervisor, 0.0)
+        self._supervisor = Supervisor(epoch, recorder.stored.supervisor, 0.0, holder)
         self._pending: deque[Effect | state.Effect] = deque()
         restarted = recorder.stored != Record()
         self._pending.append(events.CoordinatorStarted(epoch, restarted))
@@ -64,6 +71,8 @@ class _Service:
         """Whether the launch has given way to another, which then starts with a clean record."""
         server = self._server
         while not self._supervisor.done and not self._supervisor.relaunched:
+            if self._supervisor.handed_over:
+                return False
             while self._recorder.told:
                 server.tell(self._recorder.told.pop(0))
             for sender, data in server.poll():
@@ -76,6 +85,10 @@ class _Service:
                 self._supervisor.congested(server.now)
             self._pending += server.told
             server.told.clear()
+            if self._supervisor.is_outnumbered(server.now):
+                self._recorder.offer()
+                self._act()
+                continue  # reports may have come meanwhile
             self._pending += self._supervisor.tick(server.now)
             self._act()
         self._recorder.end()

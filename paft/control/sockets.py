@@ -1,13 +1,15 @@
 """ZeroMQ sockets for control messages: loopback alone, or encrypted under a shared secret."""
 
 import hashlib
-import ipaddress
 import os
-import socket
+from collections.abc import Collection
 from contextlib import suppress
 
 import zmq
 from zmq.utils import z85
+
+from paft.control import addresses
+from paft.control.addresses import AddressError
 
 SECRET_VARIABLE = "PAFT_SECRET"
 MAX_MESSAGE_BYTES = 64 << 20
@@ -16,61 +18,32 @@ Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
 
-class AddressError(ValueError):
-    """An address cannot be used as it is."""
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise AddressError(f"{address!r} is not of the form HOST:PORT, such as node0:29600")
-    return host, int(port)
-
-
-def resolve(host: str) -> str:
-    try:
-        return socket.gethostbyname(host)
-    except OSError as error:
-        raise AddressError(f"cannot find the host {host!r}: {error}") from None
-
-
-def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(resolve(host)).is_loopback
-
-
-def address_towards(host: str) -> str:
-    """This machine's address on the route to ``host``. No packet is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((resolve(host), 9))
-        return str(probe.getsockname()[0])
-
-
 def listen(context: Context, address: str) -> tuple[Socket, str]:
     """A ROUTER bound to ``HOST:PORT``, and its address. Port 0 takes a free one."""
-    host, port = split_address(address)
-    key = _key(host)
+    host, port = addresses.split(address)
+    require_secret(ip := addresses.resolve(host))
     router = _socket(context, zmq.ROUTER)
     router.router_handover = True
     router.backlog = 4096
-    if key:
+    router.ipv6 = ":" in ip
+    if key := _key():
         router.curve_secretkey = key
         router.curve_server = True
     try:
-        router.bind(f"tcp://{resolve(host)}:{port or '*'}")
+        router.bind(f"tcp://{addresses.join(ip, port)}")
     except zmq.ZMQError as error:
         router.close()
         raise AddressError(f"cannot listen on {address}: {error.strerror}") from None
-    return router, f"{host}:{split_address(router.get_string(zmq.LAST_ENDPOINT))[1]}"
+    bound = router.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+    return router, addresses.join(host, addresses.split(bound)[1])
 
 
-def connect(context: Context, addresses: str, identity: str, *, queue: bool = False) -> Socket:
-    """A DEALER to whichever of the comma-separated addresses answers; it reconnects by itself.
+def connect(context: Context, address: str, identity: str, *, queue: bool = False) -> Socket:
+    """A DEALER, which reconnects by itself. With no address, it waits for a ``redirect``.
 
     Without ``queue`` it keeps nothing across a disconnection, not even what it has received and
     not yet been asked for, so both ends must repeat their state.
     """
-    places = [split_address(address) for address in addresses.split(",")]
-    keys = [_key(host) for host, _ in places]
     dealer = _socket(context, zmq.DEALER)
     dealer.identity = identity.encode()
     dealer.reconnect_ivl = 20
@@ -81,12 +54,39 @@ def connect(context: Context, addresses: str, identity: str, *, queue: bool = Fa
         # Beats come from ZeroMQ's own thread. They end a connection whose far end has vanished.
         dealer.heartbeat_ivl = 1000
         dealer.heartbeat_timeout = 5000
-    if keys[0]:
-        dealer.curve_serverkey = zmq.curve_public(keys[0])
+    if key := _key():
+        dealer.curve_serverkey = zmq.curve_public(key)
         dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
-    for host, port in places:
-        dealer.connect(f"tcp://{host}:{port}")
+    if address:
+        host, port = addresses.split(address)
+        redirect(dealer, (), [addresses.join(addresses.resolve(host), port)])
     return dealer
+
+
+def redirect(dealer: Socket, old: Collection[str], new: Collection[str]) -> None:
+    """Talk to whichever of the ``new`` places answers.
+
+    Each is IP:PORT. ZeroMQ would look a name up on the thread that moves all its messages.
+    """
+    for address in set(old).difference(new):
+        with suppress(zmq.ZMQError):  # it has given that one up by itself
+            dealer.disconnect(f"tcp://{address}")
+    for address in set(new).difference(old):
+        require_secret(ip := addresses.split(address)[0])
+        dealer.ipv6 = ":" in ip
+        dealer.connect(f"tcp://{address}")
+
+
+def secret() -> str:
+    return os.environ.get(SECRET_VARIABLE, "").strip()
+
+
+def require_secret(ip: str) -> None:
+    if not secret() and not addresses.is_loopback(ip):
+        raise AddressError(
+            f"{ip} is not a loopback address, so control messages need a shared secret: set "
+            f"{SECRET_VARIABLE} to the same long random text on every host"
+        )
 
 
 def offer(dealer: Socket, data: bytes) -> bool:
@@ -115,13 +115,7 @@ def _socket(context: Context, kind: int) -> Socket:
     return made
 
 
-def _key(host: str) -> bytes | None:
+def _key() -> bytes | None:
     # CurveZMQ answers only a client that knows the server's key, and that follows from the secret.
-    if secret := os.environ.get(SECRET_VARIABLE, "").strip():
-        return bytes(z85.encode(hashlib.sha256(b"paft control " + secret.encode()).digest()))
-    if not is_loopback(host):
-        raise AddressError(
-            f"{host} is not a loopback address, so control messages need a shared secret: set "
-            f"{SECRET_VARIABLE} to the same long random text on every host"
-        )
-    return None
+    digest = hashlib.sha256(b"paft control " + secret().encode()).digest()
+    return bytes(z85.encode(digest)) if secret() else None

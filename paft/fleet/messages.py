@@ -27,6 +27,21 @@ class LaunchSettings(Struct, frozen=True):
     hang_timeout: float | None = None
     start_timeout: float = 1800.0
     faults: tuple[Fault, ...] = ()
+    min_hosts: int = 0  # from 1 up, hosts come and go, and the supervisor numbers them
+    job: str = ""  # its name
+
+    @property
+    def alone(self) -> bool:
+        """Whether the job can have no launcher but one."""
+        return self.hosts == 1 and not self.min_hosts
+
+    @property
+    def least_replicas(self) -> int:
+        """``min_replicas``, or the replicas that ``min_hosts`` run if those are more."""
+        layout, fit = self.layout, self.min_hosts * self.slots_a_host // self.layout.replica_size
+        if layout.platform:  # whose spares and reserve racks run none
+            fit = layout.replicas * self.min_hosts // self.hosts
+        return max(self.min_replicas, min(fit, layout.replicas) if self.min_hosts > 1 else 1)
 
     @property
     def slots_a_host(self) -> int:
@@ -80,11 +95,13 @@ class Exited(Struct, frozen=True, omit_defaults=True):
 
 
 class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
-    host: int
+    host: int  # not read if the supervisor numbers the hosts
     name: str
     settings: LaunchSettings
     command: tuple[str, ...] = ()
-    run_dir: str | None = None  # given by the launcher that hosts the coordinator
+    run_dir: str | None = None
+    launch: str = ""  # the one whose orders it follows
+    hands_over: bool = False  # if it runs the coordinator and leaves, others elect a new one
     address: str = ""  # HOST:PORT, where it answers probes
     wants_events: bool = True
     sources: dict[str, str] = {}  # a digest of each file that has run, until all are vouched for
@@ -94,7 +111,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     checked: dict[int, str] = {}  # by check: the flaw, or nothing
     probed: dict[int, tuple[int, ...]] = {}  # by probe: the hosts that did not answer
     acted: tuple[int, ...] = ()
-    leaving: bool = False  # it got SIGTERM
+    leaving: bool = False  # it got SIGTERM, or a scheduler's warning
     gone: ExitStatus | None = None  # its last report
 
 
@@ -161,6 +178,10 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     actions: tuple[HostAction, ...] = ()
     exit_status: ExitStatus | None = None
     vouched: int = 0  # how many of the host's sources, in their order, are the job's
+    launch: str = ""
+    holder: str = ""  # the launcher that runs the coordinator
+    parting: tuple[int, ...] = ()  # lives that have left, and may exit by themselves
+    standby: bool = False  # every place is taken, so the host is not in the job yet
 
 
 class LoggedEvent(Struct, frozen=True, tag=True):

@@ -1,5 +1,6 @@
 """A slot that failed is used again only once it has passed a health check."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,24 @@ from paft.timing import CHECK_PAUSE
 CHECK_TRIES = 6  # failed checks in a row that retire a slot; the pause between them doubles
 LAGGING = "it is slow"
 _SLOTS_FAULT = ("killed", "frozen", "hang", "corrupt")
+# How torch, Triton, CuPy and NVIDIA's libraries word an error of a GPU.
+_FROM_GPU = re.compile(
+    r"CUDA\w* ?(driver )?(error|failure)|\[CUDA\]|cudaError|CU(BLAS|DNN|SPARSE|SOLVER)_STATUS"
+    r"|\bECC\b|NVLink|ncclUnhandledCudaError|No CUDA GPUs|CUDA (driver )?initialization",
+    re.IGNORECASE,
+)
+# Those that a sound GPU gives for the script's mistakes. An illegal access may be either.
+_BY_SCRIPT = re.compile(
+    r"assert|out of memory|ALLOC_FAILED|MemoryAllocation|NOT_SUPPORTED|BAD_PARAM|INVALID_VALUE"
+    r"|invalid (argument|configuration)|no kernel image|too many resources|captur",
+    re.IGNORECASE,
+)
+
+
+def is_the_slots_fault(cause: Cause) -> bool:
+    first = cause.text.partition("\n")[0]  # torch adds advice about assertions to every error
+    from_gpu = bool(_FROM_GPU.search(cause.text)) and not _BY_SCRIPT.search(first)
+    return cause.kind in _SLOTS_FAULT or (cause.kind == "error" and from_gpu)
 
 
 @dataclass
@@ -26,6 +45,7 @@ class Quarantine:
         self._state = state
         self._patients: dict[str, _Patient] = {}
         self._suspects: dict[int, str] = {}  # by replica: the slot on which it last failed
+        self._slow: dict[int, list[str]] = {}  # by life: the slot that holds it up
         for slot in state.fleet.snapshot().quarantined:
             self._admit(slot, state.record.broken.get(slot, 0.0))
 
@@ -44,12 +64,20 @@ class Quarantine:
 
     def blame(self, life: Life, cause: Cause) -> None:
         """Suspect the slots that may have caused this death."""
-        if cause.slot and (cause.kind in _SLOTS_FAULT or "CUDA error" in cause.text):
+        slow = self._slow.pop(life.number, life.slots)
+        if cause.slot and is_the_slots_fault(cause):
             self._suspect(cause.slot, cause.text, count=not cause.injected)
             self._suspects[life.replica] = cause.slot
-        elif life.retiring == LAGGING:
+        elif cause.kind == "hang":  # all its ranks wait alike, and only a check tells for which
             for slot in life.slots:
-                self._suspect(slot, "its replica was slow", count=len(life.slots) == 1)
+                self._suspect(slot, "its replica hung", count=False)
+        elif life.retiring == LAGGING:
+            for slot in slow:
+                self._suspect(slot, "its replica was slow", count=len(slow) == 1)
+
+    def note_slow(self, life: Life, rank: int | None) -> None:
+        if rank is not None:
+            self._slow[life.number] = [life.slots[rank]]
 
     def break_down(self, slots: list[str], seconds: float | None) -> list[int]:
         """Fail slots until a repair time, or for good. Returns the lives that are hit."""

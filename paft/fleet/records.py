@@ -27,6 +27,7 @@ class Life(Struct, frozen=True, omit_defaults=True):
     contributed: bool = False
     retiring: str = ""  # why
     injected: bool = False  # a fault that will end it has been injected
+    warned: bool = False  # one of its ranks got SIGTERM
 
     def locate(self, cause: Cause) -> Cause:
         """The cause, with what only the supervisor knows of it."""
@@ -67,6 +68,7 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     leader_done: bool = False
     ending_tries: int = 0
     exit_status: ExitStatus | None = msgspec.field(default=None, name="verdict")
+    launch: str = ""  # tells it from every other launch
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "SupervisorRecord | None":

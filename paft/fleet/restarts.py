@@ -104,7 +104,7 @@ class Restarts:
         staying = {life.replica for life in state.staying()}
         alive = {life.replica for life in state.lives.values()}
         # One that is to leave is first replaced if the job cannot do without it.
-        short = state.settings.min_replicas - len(staying)
+        short = state.settings.least_replicas - len(staying)
         for replica in range(state.settings.layout.replicas):
             if replica in staying or replica in state.record.closed or replica in held:
                 continue
@@ -165,7 +165,7 @@ class Restarts:
         state, record, settings = self._state, self._state.record, self._state.settings
         left = settings.layout.replicas - len(record.closed)
         given_up = any(record.strikes.get(replica, 0) >= STRIKES for replica in record.closed)
-        if given_up and left < settings.min_replicas:
+        if given_up and left < settings.least_replicas:
             return self._failure("too few replicas are left")
         if state.lives:
             self._empty_since = None

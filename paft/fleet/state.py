@@ -16,7 +16,7 @@ from paft.fleet.messages import Envelope, ExitStatus, HostAction, HostReport, Lo
 from paft.fleet.records import FaultCount, Host, Life, LifeReports, SupervisorRecord
 from paft.fleet.topology.placement import Fleet
 from paft.protocol import signals
-from paft.timing import CONGESTION, RECONNECTION
+from paft.timing import CONGESTION, FORMER_HOST, HOST_SILENCE, PARTING, RECONNECTION
 
 Effect = Envelope | signals.ToProtocol | events.AnyEvent
 
@@ -25,11 +25,18 @@ ID_STRIDE = 1_000_000
 
 
 class ClusterState:
-    def __init__(self, epoch: int, record: SupervisorRecord, now: float) -> None:
+    def __init__(self, epoch: int, record: SupervisorRecord, now: float, holder: str) -> None:
         self.settings, self.now = record.settings, now
+        self.holder = holder  # the launcher that runs this coordinator, if one does
         self.congested_at = float("-inf")
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=record.fleet)
         self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}
+        if (former := record.coordinating) is not None and holder not in (
+            "",
+            record.senders[former],
+        ):
+            self.hosts[former].heard = now + FORMER_HOST - HOST_SILENCE
+        self.parting: dict[int, float] = {}  # lives that have left in order, until when
         self.reports: dict[int, LifeReports] = {}  # by life
         self.stored = msgpack.encode(record)
         self._record, self._changed, self._last_id = record, True, epoch * ID_STRIDE
@@ -66,6 +73,11 @@ class ClusterState:
     def name(self, host: int) -> str:
         report = self.hosts[host].report if host in self.hosts else None
         return f"host {host} ({report.name})" if report else f"host {host}"
+
+    def is_essential(self, host: int) -> bool:
+        """Whether the job ends when this host leaves."""
+        report = self.hosts[host].report
+        return self.record.senders[host] == self.holder and not (report and report.hands_over)
 
     def lives_on(self, host: int) -> list[Life]:
         return [self.lives[number] for number in sorted(self.hosts[host].lives)]
@@ -128,12 +140,13 @@ class ClusterState:
         if host := self.hosts.get(number):
             self.lose_host(number, "was restarted")
             host.report, host.silent, host.vouched = None, False, 0
+        if self.record.began and (self.settings.min_hosts or not host):
+            self.note(f"host {number} ({report.name}) has joined")
+        elif host:
             self.note(f"host {number} ({report.name}) is back")
         self.hosts.setdefault(number, Host(self.now))
         self._put("senders", number, sender)
         self._put("actions", number, ())
-        if report.run_dir:
-            self._amend(coordinating=number, run_dir=report.run_dir, command=report.command)
 
     def confirm_launch(self) -> None:
         """A launcher from before the fresh ones was heard, so those have rejoined its job."""
@@ -142,6 +155,8 @@ class ClusterState:
     def vouch(self, report: HostReport, *, overrules: bool) -> None:
         for host in self.hosts.values() if overrules else ():
             host.vouched = 0  # so each names its files again
+        if overrules:
+            self._amend(command=report.command)
         if not report.sources.items() <= self.record.sources.items():
             self._amend(sources={**self.record.sources, **report.sources})
         if report.sources:
@@ -155,13 +170,16 @@ class ClusterState:
         host.heard, host.report, host.silent = self.now, report, False
         host.backlog.clear()
         self._review(number)
+        ours = number, report.run_dir
+        if sender == self.holder and (self.record.coordinating, self.record.run_dir) != ours:
+            self._amend(coordinating=number, run_dir=report.run_dir)
         actions = self.record.actions[number]
         if (left := tuple(each for each in actions if each.id not in report.acted)) != actions:
             self._put("actions", number, left)
         if self.record.exit_status or was_gone:
             return False
         if report.gone:
-            if number == self.record.coordinating or all(h.gone for h in self.hosts.values()):
+            if self.is_essential(number) or all(h.gone for h in self.hosts.values()):
                 self.end(ExitStatus(report.gone.code, report.gone.text))
             else:
                 self.note(f"{self.name(number)} has left")
@@ -223,6 +241,9 @@ class ClusterState:
         else:
             self.lose(life, Cause("drain", reason))
 
+    def warn(self, life: Life) -> None:
+        self._amend_life(life, warned=True)
+
     def recall(self, life: Life) -> None:
         self._amend_life(life, retiring="")
         self.emit(signals.Retire(life.number, life.retiring, undo=True))
@@ -235,6 +256,9 @@ class ClusterState:
         """The protocol knows of its death. Who is to blame is decided after ``take_deaths``."""
         for host in self.reports[life.number].hosts if cause.kind == "hang" else ():
             self.act(host, kind="stacks", life=life.number)
+        if cause.kind == "drain" and life.arrived:
+            staying = {number: until for number, until in self.parting.items() if until > self.now}
+            self.parting = staying | {life.number: self.now + PARTING}
         self.remove(life)
         self._deaths.append((life, life.locate(cause)))
 
@@ -334,7 +358,8 @@ class ClusterState:
     def _review(self, number: int) -> None:
         """Take a host's slots into use, or out of it."""
         host = self.hosts[number]
-        present = not (host.silent or host.leaving or host.gone or number in self.record.isolated)
+        absent = host.silent or host.leaving or host.gone or not (host.report or host.lives)
+        present = not (absent or number in self.record.isolated)
         if present != host.present:
             host.present = present
             (self.fleet.arrive if present else self.fleet.leave)(*self.settings.slots_of(number))

@@ -6,8 +6,11 @@ It has no clock or socket. Messages, signals and ticks go in; things to do come 
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from paft import events
 from paft.fleet import hosts, messages, restarts
+from paft.fleet.admission import Admission
 from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
 from paft.fleet.messages import (
@@ -30,10 +33,12 @@ class Supervisor:
     """Asks the rules, and makes the transitions that they decide on.
 
     Without a stored record it begins at the first launcher's report, which has the job's settings.
+    ``holder`` is the launcher that runs this coordinator, and the first if there is one.
     """
 
-    def __init__(self, epoch: int, stored: bytes | None, now: float) -> None:
-        self._epoch, self._ticked, self._begun = epoch, now, False
+    def __init__(self, epoch: int, stored: bytes | None, now: float, holder: str = "") -> None:
+        self._epoch, self._holder, self._ticked, self._begun = epoch, holder, now, False
+        self._offered = False  # since hosts began to fall silent
         self._sequels: list[Effect] = []  # events that wait for a loss to be logged
         if record := SupervisorRecord.decode(stored):
             self._begin(record, now)
@@ -49,6 +54,21 @@ class Supervisor:
         """Every host has been launched anew, so what is known of the job no longer holds."""
         return self._begun and hosts.is_relaunched(self._state)
 
+    @property
+    def handed_over(self) -> bool:
+        """The coordinator's own host has left a job that goes on."""
+        if not self._begun or (number := self._state.record.coordinating) is None:
+            return False
+        record, gone = self._state.record, self._state.hosts[number].gone
+        return gone and record.senders[number] == self._holder and not record.exit_status
+
+    def is_outnumbered(self, now: float) -> bool:
+        """Ask before each ``tick``. It is true once, before that gives most hosts up."""
+        if now - self._ticked < SUPERVISOR_TICK or not self._at(now):
+            return False
+        offered, self._offered = self._offered, hosts.is_outnumbered(self._state)
+        return self._offered and not offered
+
     def record(self) -> bytes:
         return self._state.stored if self._begun else b""
 
@@ -61,22 +81,36 @@ class Supervisor:
         if not self._at(now):
             if isinstance(message, Drain):
                 return [Envelope(sender, Draining("no launcher has joined this job yet."))]
-            self._begin(SupervisorRecord(message.settings, (self._epoch - 1) * ID_STRIDE + 1), now)
+            if self._holder not in ("", sender):
+                return []
+            first, launch = (self._epoch - 1) * ID_STRIDE + 1, f"{self._epoch} {sender}"
+            record = SupervisorRecord(
+                message.settings, first, command=message.command, launch=launch
+            )
+            self._begin(record, now)
             layout = message.settings.layout
             shape = layout.replicas, layout.replica_size, layout.platform
             self._state.emit(events.RunStarted(events.LOG_FORMAT, list(message.command), *shape))
         state = self._state
         if isinstance(message, Drain):
             state.emit(Envelope(sender, hosts.drain(state, self._quarantine, message)))
-        elif refusal := self._admission.admit(sender, message):
-            state.emit(Envelope(sender, Orders(self._epoch, exit_status=ExitStatus(2, refusal))))
-        else:
-            if state.hear(sender, message):
-                self._judge(state.lives_on(message.host))
-                for rule in self._quarantine, self._links, self._injector:
-                    rule.hear(message)
-            return self._settle(asking=(message.host,))
-        return self._settle()
+            return self._settle()
+        refusal = self._admission.check(sender, message)
+        number = None if refusal else self._admission.number(sender, message)
+        if number is not None:
+            message = replace(message, host=number)
+            if message.launch != state.record.launch:  # its workers are not this launch's
+                message = replace(message, running=(), exited=(), rendezvous={}, acted=())
+            refusal = self._admission.admit(sender, message)
+        if refusal or number is None:
+            status = ExitStatus(2, refusal) if refusal else state.record.exit_status
+            state.emit(Envelope(sender, replace(self._bare, exit_status=status, standby=True)))
+            return self._settle()
+        if state.hear(sender, message):
+            self._judge(state.lives_on(number))
+            for rule in self._quarantine, self._links, self._injector:
+                rule.hear(message)
+        return self._settle(asking=(number,))
 
     def observe(self, signal: signals.ToSupervisor, now: float) -> list[Effect]:
         if not self._at(now):
@@ -96,8 +130,11 @@ class Supervisor:
                 if cause.kind == "link":
                     self._links.isolate(life)
                 state.bury(life, cause)
-            case signals.Lagging(number) if life := state.lives.get(number):
+            case signals.Warned(number) if life := state.lives.get(number):
+                state.warn(life)
+            case signals.Lagging(number, rank) if life := state.lives.get(number):
                 if not life.retiring and not state.record.over and state.start(life.replica):
+                    self._quarantine.note_slow(life, rank)
                     state.retire(life, LAGGING)
         return self._settle()
 
@@ -125,6 +162,8 @@ class Supervisor:
             if not state.record.exit_status:
                 state.note(f"{state.name(host)} is silent")
         if not state.record.exit_status:
+            for host in hosts.left_behind(state):
+                state.lose_host(host, "is gone")
             self._judge(state.lives.values())
             self._links.advance()
             self._injector.advance()
@@ -132,9 +171,10 @@ class Supervisor:
         return self._settle()
 
     def _begin(self, record: SupervisorRecord, now: float) -> None:
-        state = self._state = ClusterState(self._epoch, record, now)
-        self._admission, self._links = hosts.Admission(state), Links(state)
-        self._quarantine = Quarantine(state)
+        state = self._state = ClusterState(self._epoch, record, now, self._holder)
+        self._bare = Orders(self._epoch, launch=record.launch, holder=self._holder)
+        self._quarantine, self._links = Quarantine(state), Links(state)
+        self._admission = Admission(state, self._quarantine)
         self._restarts = restarts.Restarts(state, self._quarantine)
         self._injector = FaultInjector(state, self._quarantine)
         self._since = self._over_since = state.now
@@ -157,7 +197,7 @@ class Supervisor:
             self._advance()
         if self._configured != self._expected:
             self._configured = self._expected
-            limits = settings.min_replicas, settings.hang_timeout
+            limits = settings.least_replicas, settings.hang_timeout
             state.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
         checks = self._quarantine.checks()
         for host in state.hosts if state.seal() else asking:
@@ -171,17 +211,23 @@ class Supervisor:
     def _orders_for(self, host: int, last: Orders | None, checks: tuple[Check, ...]) -> Orders:
         """Its whole desired state."""
         state, record = self._state, self._state.record
-        actions, lives = record.actions[host], state.lives_on(host)
-        if status := record.exit_status:
-            return Orders(self._epoch, record.run_dir, actions=actions, exit_status=status)
-        if state.hosts[host].leaving and not lives and not record.preempting:
+        lives = state.lives_on(host)
+        parting = tuple(life for life, until in state.parting.items() if until > state.now)
+        orders = replace(
+            self._bare, run_dir=record.run_dir, actions=record.actions[host], parting=parting
+        )
+        status = record.exit_status
+        if state.hosts[host].leaving and not (status or lives or record.preempting):
             status = ExitStatus(messages.PREEMPTED, "this host has left; the job goes on")
-            return Orders(self._epoch, exit_status=status)
+        if status:
+            return replace(orders, exit_status=status)
         given = {each.life: each for each in last.assignments} if last else {}
         assignments = tuple(self._assignment(life, host, given.get(life.number)) for life in lives)
         probes = (self._links.probes[host],) if host in self._links.probes else ()
-        work = assignments, checks, probes, actions
-        return Orders(self._epoch, record.run_dir, *work, vouched=state.hosts[host].vouched)
+        vouched = state.hosts[host].vouched
+        return replace(
+            orders, assignments=assignments, checks=checks, probes=probes, vouched=vouched
+        )
 
     def _assignment(self, life: Life, host: int, last: Assignment | None) -> Assignment:
         known, ranks = self._state.reports[life.number], []
@@ -237,7 +283,7 @@ class Supervisor:
                 state.preempt()
             case lives:
                 for life in lives:
-                    state.retire(life, "its host is leaving")
+                    state.retire(life, "it got SIGTERM" if life.warned else "its host is leaving")
         if state.record.exit_status:
             return
         if over := state.record.over:

@@ -12,7 +12,6 @@ SPEC_VARIABLE = "PAFT_WORKER_SPEC"
 class WorkerSpec(msgspec.Struct, frozen=True):
     """A worker's place in the job, as JSON in ``PAFT_WORKER_SPEC``."""
 
-    coordinator: str  # HOST:PORT, or several with commas
     life: int
     replica: int
     rank: int
@@ -23,8 +22,11 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     memory_dir: str  # in /dev/shm; the launcher makes and removes it
     replicas: int = 1  # at full strength
     failpoints: tuple[Failpoint, ...] = ()
+    building: str = ""  # its replica's, if the job has any
+    buildings: int = 0  # how many the job has, if its flags say so
     # Descriptors, whose numbers only the forked process knows.
     progress: int = -1  # a file in memory, which holds its ``WorkerProgress``
+    directions: int = -1  # another, which says where the coordinator is
     channel: int = -1  # SOCK_SEQPACKET to the launcher: one JSON message a packet
 
 

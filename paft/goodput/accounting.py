@@ -6,9 +6,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from paft import events
-from paft.control.store import is_live
+from paft.control.store.interface import Store
 from paft.goodput.blame import Blame, Mean
-from paft.goodput.log import find_run, precedes_launch, run_state
+from paft.goodput.log import open_run, precedes_launch, run_state
 from paft.goodput.steps import ProductiveTime, StepPace
 from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, RunReport
 
@@ -16,12 +16,12 @@ MOST_LISTED = 10_000  # interruptions; older ones are only counted
 _LONGEST_TEXT = 1000  # characters of a cause
 
 
-def account(run_dir: Path) -> RunReport:
+def account(run: Path | Store) -> RunReport:
     """Raises ``NoRunError`` if there is no log."""
-    run_dir = find_run(run_dir)
-    live = is_live(run_dir)  # asked first, or a run that ends meanwhile would seem to have crashed
+    store = open_run(run) if isinstance(run, Path) else run
+    live = store.is_live()  # asked first, or a run that ends meanwhile would seem to have crashed
     accountant = Accountant()
-    for event in events.read(run_dir):
+    for event in store.tail().read():
         accountant.add(event)
     return accountant.close(time.time() if live else None)
 

@@ -1,12 +1,14 @@
-"""Finds a run's event log, follows it as it grows, and tells how the run and its replicas stand."""
+"""Finds a run's event log, and tells how the run and its replicas stand."""
 
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from paft import events
+from paft.control.store import EtcdJob, open_store, pointed_to
+from paft.control.store.interface import Store
 from paft.fleet.messages import PREEMPTED
 from paft.goodput.summary import RunState
 
@@ -30,25 +32,22 @@ def find_run(path: Path) -> Path:
     return run_dir
 
 
-class Tail:
-    """Each ``read`` gives the events that were logged since the one before."""
-
-    def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / events.LOG_NAME
-        self._offset = 0
-
-    def read(self) -> Iterator[events.AnyEvent]:
-        if not self._path.exists():
-            return
-        with self._path.open("rb") as log:
-            log.seek(self._offset)
-            for line in log:
-                event = events.decode(line)
-                if event is None and not line.endswith(b"\n"):
-                    return  # it may still be being written
-                self._offset += len(line)
-                if event is not None:
-                    yield event
+def open_run(run: Path | EtcdJob, warn: Callable[[str], None] = lambda _: None) -> Store:
+    """The store that has a run's whole log. A host's run directory may have only a part."""
+    if not (etcd := run if isinstance(run, EtcdJob) else pointed_to(run)):
+        assert isinstance(run, Path)
+        return open_store(find_run(run))
+    store = open_store(etcd)
+    try:
+        if store.look().claim.epoch:
+            return store
+        problem = f"{store.name} does not exist"
+    except OSError as error:
+        problem = f"cannot read {store.name} ({error.strerror})"
+    if isinstance(run, Path) and (run / events.LOG_NAME).exists():
+        warn(f"{problem}; this is the log of one host, which may be a part of the run")
+        return open_store(run)
+    raise NoRunError(f"{problem}.")
 
 
 def precedes_launch(event: events.Event) -> bool:

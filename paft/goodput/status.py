@@ -4,13 +4,12 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from itertools import groupby
-from pathlib import Path
 
 import msgspec
 
 from paft import events
-from paft.control.store import is_live
-from paft.goodput.log import ReplicaState, ReplicaStates, Tail, run_state
+from paft.control.store.interface import Store
+from paft.goodput.log import ReplicaState, ReplicaStates, run_state
 from paft.goodput.summary import RunState
 from paft.goodput.views.lines import describe
 
@@ -59,8 +58,8 @@ class RunStatus(msgspec.Struct, frozen=True):
 class StatusReader:
     """The state of the newest launch, kept up from its log. Each event is read once."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._run_dir, self._tail = run_dir, Tail(run_dir)
+    def __init__(self, store: Store) -> None:
+        self._store, self._tail = store, store.tail()
         self.states = ReplicaStates()
         self.slots: dict[str, events.SlotChanged] = {}
         self._recent: deque[Line] = deque(maxlen=_RECENT)
@@ -112,7 +111,7 @@ class StatusReader:
         yield look
 
     def look(self) -> RunStatus:
-        live = is_live(self._run_dir)
+        live = self._store.is_live()
         for _ in self.read():
             pass
         state, now = run_state(live, self._outcome, self._exit_code), time.time()

@@ -7,75 +7,102 @@ import subprocess
 import sys
 from pathlib import Path
 
-from paft.control import sockets
+import msgspec
+
+from paft.control import addresses, sockets
+from paft.control.store import EtcdJob
 from paft.control.store.files import RunFolder
+from paft.control.store.interface import Claim
 from paft.launch.backoff import Backoff, ending
-from paft.launch.host.machine import reserve_port
 from paft.launch.options import LaunchError
 from paft.launch.output import Terminal
 from paft.launch.workers import process_tree
 from paft.system.shortage import summary
+from paft.system.stop_signals import STOP_SIGNALS
 from paft.timing import STOPPED_AFTER, STUCK_AFTER
 
 _OVERTAKEN = 3
 
 
 class CoordinatorProcess:
+    """It runs from ``take`` until ``drop``, or until another has overtaken it."""
+
     def __init__(
-        self, address: str, terminal: Terminal | None = None, patience: float = math.inf
+        self,
+        listen: str,
+        ip: str,
+        terminal: Terminal | None = None,
+        patience: float = math.inf,
+        etcd: EtcdJob | None = None,
     ) -> None:
-        host, port = sockets.split_address(address)
+        """``ip`` is the one for its address, if it is to ``listen`` on all."""
+        host, port = addresses.split(listen)
+        sockets.require_secret(host)
         try:
             # Held throughout, so that nothing takes the port while the coordinator restarts.
-            self._port = reserve_port(sockets.resolve(host), port)
+            self._port = addresses.reserve_port(host, port)
         except OSError as error:
             raise LaunchError(
-                f"cannot listen on {address}: {error.strerror}; choose another --address."
+                f"cannot listen on {listen}: {error.strerror}; choose another --address."
             ) from None
-        self.address = f"{host}:{self._port.getsockname()[1]}"
+        port = self._port.getsockname()[1]
+        self._bind, self._etcd = addresses.join(host, port), etcd
+        self.address = addresses.join(ip, port) if host in ("0.0.0.0", "::") else self._bind
         self._output = terminal.inlets if terminal else (None, None)
         self._backoff = Backoff("the coordinator", patience, terminal.say if terminal else print)
         self._process: subprocess.Popen[bytes] | None = None
         self._started = 0.0
+        self.claim: Claim | None = None
 
     @property
     def pid(self) -> int:
         return self._process.pid if self._process else 0
 
     @property
-    def finished(self) -> bool:
-        return self._process is not None and self._process.poll() == 0
+    def running(self) -> bool:
+        """Or about to be started again."""
+        return self.claim is not None and not (self._process and self._process.poll() == 0)
 
-    def tend(
-        self, run_dir: Path, heard: float, now: float, held: int | None = None, epoch: int = 0
-    ) -> None:
-        """Start it if it does not run.
+    def take(self, claim: Claim, folder: RunFolder) -> None:
+        self.drop()
+        self.claim, self._folder = claim, folder
 
-        ``heard`` is when it last answered, in ``epoch``. ``held`` has the run directory open.
+    def drop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        self.claim = self._process = None
+
+    def tend(self, heard: float, now: float, epoch: int = 0) -> bool:
+        """Start it if it does not run. False if it has been overtaken.
+
+        ``heard`` is when it last answered, in ``epoch``.
         """
+        assert self.claim
         if self._process and self._has_died(self._process, heard, now):
             code, self._process = self._process.returncode, None
             if code == _OVERTAKEN:
-                raise LaunchError(f"another job has taken over the run directory {run_dir}.")
+                self.drop()
+                return False
+            self.claim = msgspec.structs.replace(self.claim, epoch=max(epoch, self.claim.epoch) + 1)
             if heard > self._started:
                 self._backoff.worked()
             else:
                 self._backoff.failed(ending(code), now)
-        if self._process or now < self._backoff.due:
-            return
-        self._started = now
-        arguments = os.getpid(), self.address, run_dir, held or "", epoch
-        try:
-            self._process = process_tree.spawn(
-                "paft.launch.coordinator", arguments, self._output, [held] if held else []
-            )
-        except OSError as error:
-            self._backoff.failed(summary(error), now)
+        if not self._process and now >= self._backoff.due:
+            self._started, held = now, self._folder.descriptor
+            rest = msgspec.json.encode((self.claim, self._etcd)).decode()
+            arguments = os.getpid(), self._bind, self._folder.name, held, rest
+            try:
+                self._process = process_tree.spawn(
+                    "paft.launch.coordinator", arguments, self._output, [held]
+                )
+            except OSError as error:
+                self._backoff.failed(summary(error), now)
+        return True
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        self.drop()
         self._port.close()
 
     def _has_died(self, process: subprocess.Popen[bytes], heard: float, now: float) -> bool:
@@ -87,13 +114,15 @@ class CoordinatorProcess:
 
 
 def main() -> None:
-    launcher, address, run_dir, held, epoch = sys.argv[1:]
+    launcher, bind, run_dir, held, rest = sys.argv[1:]
     process_tree.die_with(int(launcher))
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler may send it to every process
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     from paft.control.service import serve
 
-    folder = RunFolder(Path(run_dir), int(held) if held else None)
-    os._exit(_OVERTAKEN if serve(address, folder, after=int(epoch)) else 0)
+    claim, etcd = msgspec.json.decode(rest, type=tuple[Claim, EtcdJob | None])
+    folder = RunFolder(Path(run_dir), int(held))
+    os._exit(0 if serve(claim, folder, etcd=etcd, bind=bind) else _OVERTAKEN)
 
 
 if __name__ == "__main__":

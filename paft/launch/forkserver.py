@@ -26,9 +26,11 @@ from paft.compat import IMPORTED_BY_OPTIMIZERS
 from paft.fleet.worker import SPEC_VARIABLE
 from paft.launch.workers import entry, forking, process_tree
 from paft.launch.workers.process_tree import close_all
+from paft.launch.workers.variables import Variables
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources
+from paft.system.stop_signals import STOP_SIGNALS
 
 _WARM = (
     "numpy.random",
@@ -42,7 +44,8 @@ _WARM = (
     "paft.checkpoint",
 )
 # A scheduler may send these to every process. The launcher decides what they mean.
-_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_IGNORED = (signal.SIGINT, signal.SIGHUP, *STOP_SIGNALS)
+_VARIABLES = Variables()
 _FORK_PAUSE = 0.25  # seconds between tries of a fork that fails
 
 
@@ -160,17 +163,21 @@ class Forker:
         task = request.task
         if isinstance(task, forking.HealthCheck):
             health.check(task.command)
-        channel, progress, stacks, *listener = rest
-        spec = msgspec.structs.replace(task.spec, channel=channel, progress=progress)
+        channel, progress, stacks, directions, *listener = rest
+        spec = msgspec.structs.replace(
+            task.spec, channel=channel, progress=progress, directions=directions
+        )
         os.environ[SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
         rendezvous.arrange(task.store_file, listener[0] if listener else None)
+        _VARIABLES.watch()
         entry.run_script(self._argv, self._imports, channel, stacks)
 
 
 def _import(modules: Sequence[str], verb: str) -> forking.Complaint | None:
     for module in modules:
         try:
-            importlib.import_module(module)
+            with _VARIABLES.noting_reads():
+                importlib.import_module(module)
         except Exception as error:
             text = f"cannot {verb} {module!r}: {summary(error)}"[:900]
             return forking.Complaint(text.encode(errors="backslashreplace").decode())

@@ -6,19 +6,18 @@ from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-import msgspec
-import zmq
-
 from paft.control import sockets
 from paft.control.store.files import RunFolder
 from paft.events import Event
 from paft.faults.effects import LauncherFaults
 from paft.fleet import messages
 from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
-from paft.launch import run_dir
+from paft.launch import hosting, run_dir, whereabouts
 from paft.launch.coordinator import CoordinatorProcess
+from paft.launch.election import Candidate
 from paft.launch.host.checks import Checks, Prober
 from paft.launch.host.machine import Machine
+from paft.launch.link import Link
 from paft.launch.loop import INTERRUPTED, Interrupts, Loop
 from paft.launch.options import LaunchError, Options
 from paft.launch.output import Logs, Terminal
@@ -26,9 +25,7 @@ from paft.launch.workers import process_tree
 from paft.launch.workers.group import WorkerGroup
 from paft.launch.workers.processes import Processes
 from paft.system.sources import Sources
-from paft.timing import COORDINATOR_MISSED, HOST_BEAT, LAST_REPORT_PATIENCE, TICK
-
-_DECODER = msgspec.msgpack.Decoder(messages.FromSupervisor)
+from paft.timing import COORDINATOR_MISSED, HOST_BEAT, LAST_REPORT_PATIENCE, ORPHANED_AFTER, TICK
 
 Describe = Callable[[Event], str | None]
 Companion = Callable[[Path], AbstractContextManager[object]]
@@ -41,7 +38,7 @@ def launch(options: Options, describe: Describe, companion: Companion | None = N
     """
     options.check()
     with ExitStack() as stack:
-        launcher = _Launcher(options, describe, stack)
+        launcher = _Launcher(hosting.signed(options), describe, stack)
         if companion and launcher.run_dir:
             stack.enter_context(companion(launcher.run_dir.name))
         return launcher.run()
@@ -51,11 +48,10 @@ class _Launcher:
     def __init__(self, options: Options, describe: Describe, stack: ExitStack) -> None:
         self._options, self._describe = options, describe
         self._status: ExitStatus | None = None
-        self._orders = Orders(epoch=0)
         self._acted: set[int] = set()
-        self._heard, self._reported = 0.0, -HOST_BEAT
+        self._reported, self._launch = -HOST_BEAT, ""
         self._stalled: tuple[str, float] | None = None  # why the coordinator is, and since when
-        self._missed = self._leaving = False
+        self._said, self._leaving = "", False  # about a coordinator that it waits for
         self._logs: Logs | None = None
         self.run_dir: RunFolder | None = None
         patience, hold = options.settings.start_timeout, stack.enter_context
@@ -66,31 +62,22 @@ class _Launcher:
         stack.callback(self._close_output)
         self._await = partial(self._interrupts.await_room, self._terminal.say)
         self._sources = hold(closing(Sources.of(Path(options.command[0]), messages.SCRIPT)))
-        self._coordinator = None
-        self._address = options.address
-        if options.coordinates:
-            self._coordinator = CoordinatorProcess(options.address, self._terminal, patience)
-            self._address = self._coordinator.address
-        context = zmq.Context()
-        stack.callback(context.destroy)
-        self._identity = f"{messages.HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
-        self._socket = sockets.connect(context, self._address, self._identity)
-
-        if options.coordinates or options.run_dir:
-            name = self._open_run_dir(options.run_dir)
-            if options.coordinates:
-                hold(self._await(partial(run_dir.claim, name, options)))
-        self._machine: Machine = hold(closing(self._await(partial(Machine, options))))
+        self._link, ip = self._connect(stack)
+        self._machine: Machine = hold(closing(self._await(partial(Machine, options, ip))))
         process_tree.adopt_orphans()
         stack.callback(process_tree.end_descendants)
-        if self._coordinator:
-            stack.callback(self._coordinator.close)
+        if self._link.coordinator:
+            stack.callback(self._link.coordinator.close)
         machine, loop, terminal = self._machine, self._loop, self._terminal
         self._processes = hold(closing(Processes(options, machine, self._sources, loop, terminal)))
-        self._group = WorkerGroup(machine, self._processes, loop, terminal)
+        self._group = WorkerGroup(machine, self._processes, loop, terminal, self._link.directions)
         self._checks = Checks(options.health_check, machine, self._processes, loop)
         self._prober = hold(closing(Prober(machine.address, loop)))
         self._faults = hold(closing(LauncherFaults(machine.memory, loop.later)))
+
+    @property
+    def _orders(self) -> Orders:
+        return self._link.orders
 
     def run(self) -> int:
         if self.run_dir and not self._options.neighbour:
@@ -99,12 +86,15 @@ class _Launcher:
             while not self._status:
                 self._turn()
         except LaunchError as error:
-            self._status = ExitStatus(1, str(error))
+            self._status = ExitStatus(error.code, str(error))
         status = self._status
         self._processes.close()
         for worker in self._group.workers():
             worker.drain()
         self._say_farewell()
+        own = self._link.coordinator
+        if self._options.etcd and self.run_dir and own and own.claim and not own.running:
+            run_dir.fetch_log(self.run_dir.name, self._options.etcd)
         common = status == self._orders.exit_status and status.code != 2  # so said once a machine
         if not (common and self._options.neighbour):
             if status.detail:
@@ -113,56 +103,95 @@ class _Launcher:
                 self._terminal.say(status.text)
         return status.code
 
-    def _open_run_dir(self, name: Path | None) -> Path:
+    def _connect(self, stack: ExitStack) -> tuple[Link, str]:
+        """With this host's IP address."""
+        options, patience = self._options, self._options.settings.start_timeout
+        identity = f"{messages.HOST_PREFIX}{options.host}:{secrets.token_hex(8)}"
+
+        def locate() -> whereabouts.Whereabouts:
+            claimed = (
+                options.run_dir and not options.settings.alone and run_dir.claimed(options.run_dir)
+            )
+            return whereabouts.locate(options, claimed or "", stack)
+
+        here, own = self._await(locate), None
+        if not options.apart:
+            own = CoordinatorProcess(here.listen, here.ip, self._terminal, patience, options.etcd)
+        candidate = Candidate(
+            identity, own.address if own else "", here.founds, self._sources.used()
+        )
+        link, claim = Link(options, candidate, here.given, own, stack), None
+        if here.founds or options.run_dir:
+            folder = self._open_run_dir(options.run_dir)
+            if options.coordinates:
+                stack.enter_context(self._await(partial(run_dir.lock, folder.name)))
+            if options.coordinates and options.settings.alone:
+                claim = self._await(
+                    partial(run_dir.claim, folder.name, candidate.address, identity)
+                )
+            if here.founds:
+                self._await(partial(run_dir.point, folder.name, options.etcd))
+            link.open(folder, claim)
+        return link, here.ip
+
+    def _open_run_dir(self, name: Path | None) -> RunFolder:
         made: Path = self._await(partial(run_dir.create, name or self._await(run_dir.fresh)))
         self.run_dir = RunFolder(made)
         self._logs = Logs(self.run_dir)
-        return made
+        return self.run_dir
 
     def _turn(self) -> None:
-        if self._coordinator and (folder := self.run_dir):
-            times = self._heard, self._loop.now
-            self._coordinator.tend(folder.name, *times, folder.descriptor, self._orders.epoch)
+        self._link.tend(self._loop.now, leaving=self._leaving)
         self._processes.tend()
-        self._loop.turn(self._socket)
+        self._loop.turn(self._link.socket)
         if self._interrupts.interrupted:
             self._status = ExitStatus(INTERRUPTED, "interrupted")
             return
         self._receive()
         self._obey()
-        if not any(worker.saving_stack for worker in self._group.workers()):
-            self._status = self._orders.exit_status
+        status = self._orders.exit_status or self._link.ended
+        self._status = None if any(w.lingers for w in self._group.workers()) else status
+        if not self._status:
+            self._keep_time()
         if self._status:
             return
-        self._keep_time()
         if self._loop.report_due or self._loop.now - self._reported >= HOST_BEAT:
+            self._machine.tend()
             self._loop.report_due = not self._report()
 
     def _receive(self) -> None:
-        while self._socket.poll(0):
-            try:
-                message = _DECODER.decode(self._socket.recv())
-            except msgspec.DecodeError:
-                continue
+        for message in self._link.receive(self._loop.now):
             if isinstance(message, messages.LoggedEvent):
                 if line := self._describe(message.event):
                     self._terminal.say(line)
             elif isinstance(message, messages.Stalled):
-                self._heard, self._missed = self._loop.now, False
-                said, since = self._stalled or ("", self._loop.now)
-                self._stalled = message.reason, since
-                if message.reason != said and not self._options.neighbour:
-                    self._terminal.say(f"{message.reason}; the job waits")
-            elif isinstance(message, Orders) and message.epoch >= self._orders.epoch:
-                self._heard, self._missed, self._stalled = self._loop.now, False, None
-                self._orders = self._orders if self._orders.exit_status else message
+                self._stalled = (
+                    message.reason,
+                    self._stalled[1] if self._stalled else self._loop.now,
+                )
+                self._say_once(f"{message.reason}; the job waits")
+            elif isinstance(message, Orders):
+                self._stalled, full = None, message.standby and not message.exit_status
+                most = self._options.settings.hosts
+                self._say_once(f"the job has its {most} hosts; waiting for one to leave" * full)
+
+    def _say_once(self, line: str) -> None:
+        if line not in ("", self._said) and not self._options.neighbour:
+            self._terminal.say(line)
+        self._said = line
 
     def _obey(self) -> None:
         orders = self._orders
-        if not orders.epoch or (orders.exit_status and not orders.actions):
+        if orders.launch != self._launch:
+            self._launch, self._acted = orders.launch, set()
+            self._group.disown()
+        self._group.let_go(orders.parting)
+        if not orders.epoch or ((orders.exit_status or orders.standby) and not orders.actions):
+            if orders.standby:
+                self._group.disown()
             return
         if not self._logs:
-            self._open_run_dir(Path(orders.run_dir) if orders.run_dir else None)
+            self._link.open(self._open_run_dir(Path(orders.run_dir) if orders.run_dir else None))
         assert self._logs
         self._acted &= {action.id for action in orders.actions}
         for action in orders.actions:
@@ -170,7 +199,7 @@ class _Launcher:
                 self._acted.add(action.id)
                 self._loop.report_due = True
                 self._act(action)
-        self._group.match(orders.assignments, self._address, self._logs)
+        self._group.match(orders.assignments, self._logs)
         self._checks.match(orders.checks, self._logs)
         self._prober.match(orders.probes)
         if self._is_vouched():
@@ -179,15 +208,14 @@ class _Launcher:
 
     def _is_vouched(self) -> bool:
         """Whether all the text that has run here is known to be what other hosts run."""
-        alone = self._options.settings.hosts == 1
-        return alone or self._orders.vouched >= self._sources.count_used()
+        return self._options.settings.alone or self._orders.vouched >= self._sources.count_used()
 
     def _act(self, action: messages.HostAction) -> None:
         workers = self._group.workers(action.life, action.rank)
         if fault := action.fault:
             pids = [worker.process.pid for worker in workers if not worker.exited]
             if fault.target == "coordinator":
-                pids = [self._coordinator.pid] if self._coordinator else []
+                pids = [self._link.coordinator.pid] if self._link.coordinator else []
             try:
                 self._faults.inject(fault, [pid for pid in pids if pid])
             except OSError as error:
@@ -200,26 +228,31 @@ class _Launcher:
                 worker.end(save_stack=True)
 
     def _keep_time(self) -> None:
-        now, options = self._loop.now, self._options
-        patience = options.settings.start_timeout
-        if (terminated := self._interrupts.terminated_at) is not None:
+        now, link, patience = self._loop.now, self._link, self._options.settings.start_timeout
+        if self._interrupts.deadline is not None:
             self._loop.report_due |= not self._leaving
             self._leaving = True
-            if not self._orders.epoch:
-                self._status = ExitStatus(PREEMPTED, "preempted before the first step")
-            elif now - terminated > options.grace:
-                text = f"preempted; ended by force after {options.grace:g} s (--grace)"
-                self._status = ExitStatus(PREEMPTED, text)
+            self._status = self._preempted(self._interrupts.deadline)
         if self._stalled and now - self._stalled[1] > patience:
             raise LaunchError(f"{self._stalled[0]}; gave up after {patience:g} s (--start-timeout)")
-        missed = f"the coordinator at {self._address} does not answer"
-        if now - self._heard > patience and (not self._coordinator or self._coordinator.finished):
-            raise LaunchError(f"{missed}; is it running, with the same {sockets.SECRET_VARIABLE}?")
-        if now - self._heard > COORDINATOR_MISSED and not self._missed:
-            self._missed = True
-            self._terminal.say(f"{missed}; waiting")
-        if self._missed and self.run_dir:  # it may have ended the run unheard
-            self._status = self._status or run_dir.exit_status(self.run_dir, self._identity)
+        missed = link.trouble or f"the coordinator{link.where} does not answer"
+        if now - link.heard > patience and not (link.coordinator and link.coordinator.running):
+            hint = f"; is it running, with the same {sockets.SECRET_VARIABLE}?"
+            raise LaunchError(missed + ("" if link.trouble else hint))
+        if now - link.heard > COORDINATOR_MISSED or (link.trouble and not self._orders.epoch):
+            self._say_once(f"{missed}; waiting")
+
+    def _preempted(self, deadline: float) -> ExitStatus | None:
+        """Whether it must exit without the coordinator's word."""
+        now, trains = self._loop.now, any(worker.arrived for worker in self._group.running())
+        if not self._orders.epoch or self._orders.standby:
+            return ExitStatus(PREEMPTED, "preempted before the first step")
+        if now > deadline:
+            text = f"preempted; ended by force after {self._options.grace:g} s (--grace)"
+            return ExitStatus(PREEMPTED, text)
+        if now - self._link.ordered > ORPHANED_AFTER and not trains:
+            return ExitStatus(PREEMPTED, "preempted with no coordinator; the same command resumes")
+        return None
 
     def _report(self) -> bool:
         options = self._options
@@ -229,7 +262,9 @@ class _Launcher:
             name=self._machine.name,
             settings=options.settings,
             command=options.command,
-            run_dir=str(self.run_dir.name) if self._coordinator and self.run_dir else None,
+            run_dir=str(self.run_dir.name) if self.run_dir else None,
+            launch=self._launch,
+            hands_over=not options.coordinates,
             address=self._prober.address,
             wants_events=not options.neighbour,
             sources={} if self._is_vouched() else self._sources.used(),
@@ -242,19 +277,20 @@ class _Launcher:
             leaving=self._leaving,
             gone=self._status,
         )
-        return sockets.offer(self._socket, msgspec.msgpack.encode(report))
+        return self._link.send(report)
 
     def _say_farewell(self) -> None:
         """The coordinator, if it is this launcher's, first tells the other hosts."""
-        deadline = self._loop.now + LAST_REPORT_PATIENCE
+        deadline, link = self._loop.now + LAST_REPORT_PATIENCE, self._link
+        own = link.coordinator if link.coordinator and link.coordinator.claim else None
         while self._orders.epoch and self._loop.now < deadline:
             sent = self._report()
-            if sent and not self._coordinator:
-                self._socket.close(linger=1000)
+            if sent and not own:
+                link.socket.close(linger=1000)
                 return
-            if self._coordinator and self._coordinator.finished:
+            if own and not own.running:
                 return
-            self._loop.turn(self._socket, TICK / 5)
+            self._loop.turn(link.socket, TICK / 5)
             self._receive()
 
     def _close_output(self) -> None:

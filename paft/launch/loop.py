@@ -16,6 +16,7 @@ from paft.control.clock import Clock
 from paft.control.sockets import Socket
 from paft.fleet.messages import PREEMPTED
 from paft.launch.options import LaunchError, ShortageError
+from paft.system.stop_signals import STOP_SIGNALS
 from paft.timing import OUTPUT_PATIENCE, TICK
 
 T = TypeVar("T")
@@ -61,11 +62,11 @@ class Loop(Clock):
 
 
 class Interrupts:
-    """Ctrl-C and SIGTERM. They cut short the waits outside the loop, which ``longest`` bounds."""
+    """Ctrl-C and stop signals. They cut short waits outside the loop, which ``longest`` bounds."""
 
     def __init__(self, loop: Loop, grace: float, longest: float) -> None:
         self.interrupted = False
-        self.terminated_at: float | None = None  # by the loop's clock
+        self.deadline: float | None = None  # by the loop's clock, once it has been told to stop
         self._loop, self._grace, self._longest = loop, grace, longest
 
     def __enter__(self) -> Self:
@@ -73,7 +74,8 @@ class Interrupts:
         signal.set_wakeup_fd(clapper, warn_on_full_buffer=False)
         self._loop.watch(self._bell, self._empty)
         signal.signal(signal.SIGINT, self._interrupt)
-        signal.signal(signal.SIGTERM, self._terminate)
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._terminate)
         # The end of the coordinator wakes the loop, like any signal.
         signal.signal(signal.SIGCHLD, lambda *_: None)
         return self
@@ -114,14 +116,15 @@ class Interrupts:
 
     @property
     def _signalled(self) -> bool:
-        return self.interrupted or self.terminated_at is not None
+        return self.interrupted or self.deadline is not None
 
     def _interrupt(self, *_: object) -> None:
         self.interrupted = True
 
-    def _terminate(self, *_: object) -> None:
-        if self.terminated_at is None:
-            self.terminated_at = self._loop.now
+    def _terminate(self, number: int, _: object) -> None:
+        """A scheduler that warns sends SIGTERM later, so the grace counts only from that."""
+        deadline = self._loop.now + (self._grace if number == signal.SIGTERM else self._longest)
+        self.deadline = min(deadline, self.deadline or deadline)
 
     def _empty(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -1,10 +1,10 @@
 """What one launcher is to do, and whether it can."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from paft.control.store import EtcdJob
 from paft.faults.kinds import Fault
 from paft.fleet.injection import slots_hit
 from paft.fleet.messages import LaunchSettings
@@ -15,9 +15,14 @@ from paft.system.shortage import is_shortage
 class LaunchError(Exception):
     """The launcher cannot start. The text is for the user."""
 
+    def __init__(self, text: str, code: int = 1) -> None:
+        """``code`` is the exit code once it has started. Before, that is 2."""
+        super().__init__(text)
+        self.code = code
+
 
 class ShortageError(LaunchError):
-    """It lacks room or descriptors, which may come back."""
+    """It lacks room, descriptors or a name, which may come."""
 
 
 def refusal(action: str, error: OSError, remedy: str) -> LaunchError:
@@ -31,13 +36,19 @@ class Options:
     settings: LaunchSettings
     command: tuple[str, ...]
     host: int = 0
-    address: str = "127.0.0.1:0"  # the coordinator's
-    coordinates: bool = True  # this launcher runs the coordinator
+    address: str = "127.0.0.1:0"  # the coordinator's, if that is given
+    apart: bool = False  # no launcher runs it
+    etcd: EtcdJob | None = None
     run_dir: Path | None = None
     preload: tuple[str, ...] = ()
     health_check: str | None = None
     grace: float = 25.0
     neighbour: int = 0  # how many launchers come before this one on its machine
+
+    @property
+    def coordinates(self) -> bool:
+        """Whether its flags give this launcher the coordinator, which ends the job if it leaves."""
+        return bool(self.address) and not (self.host or self.apart or self.settings.min_hosts)
 
     def check(self) -> None:
         settings, layout, script = self.settings, self.settings.layout, Path(self.command[0])
@@ -73,7 +84,7 @@ class Options:
             return f"there is no rank {fault.rank}: ranks are 0 to {layout.replica_size - 1}."
         if fault.kind == "cut" and layout.replicas < 2:
             return "a link joins two replicas, and this job has one."
-        if fault.target == "coordinator" and self.host == 0 and not self.coordinates:
+        if fault.target == "coordinator" and self.host == 0 and self.apart:
             return "the coordinator runs apart, so send it the signal yourself."
         if fault.dir and "://" in fault.dir:
             return "dir must be a local folder."
@@ -82,25 +93,3 @@ class Options:
         except ValueError as error:
             return str(error)
         return None
-
-
-@dataclass(frozen=True)
-class Torchrun:
-    """This launcher's place among torchrun's children, by their variables."""
-
-    hosts: int
-    host: int
-    neighbour: int
-    address: str
-
-    @classmethod
-    def detect(cls, environment: Mapping[str, str]) -> "Torchrun | None":
-        if "TORCHELASTIC_RUN_ID" not in environment:
-            return None
-        hosts = int(environment["WORLD_SIZE"])
-        one_machine = int(environment["LOCAL_WORLD_SIZE"]) == hosts
-        # torchrun holds its own port, and another job may hold the next. The kernel never hands
-        # these out by itself.
-        port = 20_000 + int(environment["MASTER_PORT"]) % 9000
-        address = f"{'127.0.0.1' if one_machine else environment['MASTER_ADDR']}:{port}"
-        return cls(hosts, int(environment["RANK"]), int(environment["LOCAL_RANK"]), address)

@@ -4,17 +4,17 @@ import fcntl
 import itertools
 import socket
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from paft.control.sockets import split_address
-from paft.control.store import open_store
-from paft.control.store.files import RunFolder
-from paft.control.store.interface import Store
-from paft.fleet.messages import ExitStatus
-from paft.fleet.records import SupervisorRecord
-from paft.launch.options import LaunchError, Options, refusal
+import msgspec
+
+from paft import events
+from paft.control import addresses
+from paft.control.store import POINTER, EtcdJob, open_store
+from paft.control.store.interface import Claim
+from paft.launch.options import LaunchError, refusal
 from paft.launch.output import LOG_FOLDER
 
 DEFAULT_PARENT = Path("paft-runs")
@@ -24,8 +24,12 @@ def create(run_dir: Path) -> Path:
     try:
         (run_dir / LOG_FOLDER).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise _unwritable(run_dir, error) from None
+        raise unwritable(run_dir, error) from None
     return run_dir.absolute()
+
+
+def named(job: str) -> Path:
+    return DEFAULT_PARENT / job
 
 
 def fresh() -> Path:
@@ -38,58 +42,83 @@ def fresh() -> Path:
             break
         except OSError as error:
             if not (isinstance(error, FileExistsError) and path.exists()):
-                raise _unwritable(DEFAULT_PARENT, error) from None
+                raise unwritable(DEFAULT_PARENT, error) from None
     return path
 
 
-def claim(run_dir: Path, options: Options) -> IO[bytes]:
-    """Begin a launch here. The directory is this launcher's while the returned file is open."""
-    path, store = run_dir / "launcher.lock", open_store(run_dir)
-    taken = _answers(store.address() or "") and store.is_live()
+def lock(run_dir: Path) -> IO[bytes]:
+    """No other launcher is the first host of a job here while the returned file is open."""
     try:
         with ExitStack() as undo:
-            lock = undo.enter_context(path.open("ab"))
+            file = undo.enter_context((run_dir / "launcher.lock").open("ab"))
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:  # some shared filesystems have no locks; epochs still hold
-                taken |= isinstance(error, BlockingIOError)
-            if taken:
-                raise LaunchError(
-                    f"a live job is using {run_dir}; end it, or give another --run-dir."
-                )
-            if not _goes_on(store, options):
-                store.reset()
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _taken(run_dir) from None
+            except OSError:  # some shared filesystems have no locks; epochs still hold
+                pass
             undo.pop_all()
     except OSError as error:
-        raise _unwritable(run_dir, error) from None
-    return lock
+        raise unwritable(run_dir, error) from None
+    return file
 
 
-def exit_status(run_dir: RunFolder, sender: str) -> ExitStatus | None:
-    """How this launcher's run ended, if the coordinator's record is in this directory."""
+def claim(run_dir: Path, address: str, holder: str) -> Claim:
+    """Begin the launch of a job that has one launcher."""
+    store = open_store(run_dir)
     try:
-        record = SupervisorRecord.decode(open_store(run_dir).last().supervisor)
-    except OSError:
-        return None
-    return record.exit_status if record and sender in record.senders.values() else None
+        last = store.look().claim
+        wanted = Claim(last.epoch + 1, address, holder)
+        if (_answers(last.address) and store.is_live()) or not store.claim(wanted):
+            raise _taken(run_dir)
+        store.reset()
+    except OSError as error:
+        raise unwritable(run_dir, error) from None
+    return wanted
+
+
+def claimed(run_dir: Path) -> str:
+    """The address of a coordinator that may be live."""
+    with suppress(OSError):
+        seen = open_store(run_dir).look()
+        return seen.claim.address if seen.renewed else ""
+    return ""
+
+
+def point(run_dir: Path, etcd: EtcdJob | None) -> None:
+    """Say where commands that are given this directory find the job."""
+    try:
+        if etcd:
+            (run_dir / POINTER).write_bytes(msgspec.json.encode(EtcdJob(etcd.endpoints, etcd.name)))
+        else:
+            (run_dir / POINTER).unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(run_dir, error) from None
+
+
+def fetch_log(run_dir: Path, etcd: EtcdJob) -> None:
+    """So that the directory of a run's last coordinator does not depend on etcd."""
+    log, draft = run_dir / events.LOG_NAME, run_dir / f"{events.LOG_NAME}.draft"
+    with suppress(OSError):
+        with draft.open("wb") as file:
+            file.writelines(msgspec.json.encode(e) + b"\n" for e in open_store(etcd).tail().read())
+        if draft.stat().st_size > log.stat().st_size:
+            draft.replace(log)
+    with suppress(OSError):
+        draft.unlink()
 
 
 def _answers(address: str) -> bool:
     try:
-        socket.create_connection(split_address(address), timeout=2).close()
+        socket.create_connection(addresses.split(address), timeout=2).close()
     except (OSError, ValueError):
         return False
     return True
 
 
-def _goes_on(store: Store, options: Options) -> bool:
-    """Whether other hosts may still be running the job that this host coordinated."""
-    stored = store.last().supervisor if options.settings.hosts > 1 else None
-    if not (record := SupervisorRecord.decode(stored)):
-        return False
-    same = (record.settings, record.command) == (options.settings, options.command)
-    return same and not (record.exit_status or record.preempting or record.over)
+def _taken(run_dir: Path) -> LaunchError:
+    return LaunchError(f"a live job is using {run_dir}; end it, or give another --run-dir.")
 
 
-def _unwritable(run_dir: Path, error: OSError) -> LaunchError:
+def unwritable(run_dir: Path, error: OSError) -> LaunchError:
     return refusal(f"write to the run directory {run_dir}", error, "give another --run-dir")

@@ -20,6 +20,7 @@ from paft.protocol.messages import (
     Status,
     Vote,
 )
+from paft.protocol.rules import stragglers
 
 
 class MetricSums(Struct, frozen=True):
@@ -47,6 +48,7 @@ class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     quit: int | None = None  # it would stop after this step
     left: bool = False  # and it has broken out of the loop, so it cannot go on
     fatal: str = ""
+    warned: bool = False
     activity: Activity = Activity()
     place: int = 0
     claim: Claim | None = None
@@ -153,6 +155,7 @@ class Member:
             left=left,
             split=left and stopping is not None and not stopping.together,
             fatal=next((each.fatal for each in reports if each.fatal), ""),
+            warned=any(each.warned for each in reports),
             activity=self._activity(),
             job=self._job,
             place=min(each.place for each in reports),
@@ -195,6 +198,7 @@ class Member:
             uploading=any(vote.uploading for vote in votes),
             unstaged=any(vote.unstaged for vote in votes),
             pace=max(vote.pace for vote in votes),
+            slowest=stragglers.slowest([vote.pace for vote in votes]),
             stall=max(vote.stall for vote in votes),
             snapshot_cost=max(vote.snapshot_cost for vote in votes),
         )
@@ -214,10 +218,14 @@ class Member:
         return msgspec.structs.replace(first, results=results)
 
     def _activity(self) -> Activity:
+        """A rank that is inside a collective looks busy, but has begun more of them."""
         each = [report.activity for report in self._reports.values()]
-        busy = next((activity for activity in each if not activity.waiting), each[0])
+        busy = {r: x.activity for r, x in self._reports.items() if not x.activity.waiting}
+        fewest = min((activity.collectives for activity in busy.values()), default=0)
+        behind = [rank for rank, activity in busy.items() if activity.collectives == fewest]
         return msgspec.structs.replace(
-            busy,
+            busy[behind[0]] if behind else each[0],
+            rank=behind[0] if len(behind) == 1 else None,
             progress=sum(activity.progress for activity in each),
             allowance=max(activity.allowance for activity in each),
         )

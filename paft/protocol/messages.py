@@ -125,6 +125,7 @@ class Greeting(Struct, frozen=True, tag=True):
 class Dismiss(Struct, frozen=True, tag=True):
     epoch: int
     reason: str
+    planned: bool = False  # so the script exits in order
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
@@ -172,6 +173,7 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     uploading: bool = False
     unstaged: bool = False  # it could not copy the last state that it was to store
     pace: float = 0.0  # seconds for a microbatch
+    slowest: int | None = None  # the rank that alone sets that pace
     stall: float = 0.0  # seconds held by staging and digests
     snapshot_cost: float = 0.0
 
@@ -184,6 +186,8 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     allowance: float = 0.0  # seconds that the script has asked for
     microbatch: int | None = None
     samples: tuple[int, ...] = ()
+    collectives: int = 0  # that a rank has begun inside its replica
+    rank: int | None = None  # of a replica's, the one that the others wait for
 
 
 class Introduction(Struct, frozen=True):
@@ -206,6 +210,7 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     left: bool = False  # its script has broken out of the loop, and is past its leader's work
     split: bool = False  # only some of its ranks stopped, so its state is of no use
     fatal: str = ""
+    warned: bool = False  # one of its ranks got SIGTERM, or a scheduler's warning
     activity: Activity = Activity()
     job: int = 0
     place: int = 0  # rises when it begins a step's batches, and when it leaves that step's body

@@ -246,8 +246,8 @@ class Rank:
     def _await(self, done: Callable[[], bool]) -> Script[None]:
         self.wait()
         yield lambda: self.dismissal is not None or done()
-        if self.dismissal:
-            raise Ended(f"this replica is out of the job: {self.dismissal.reason}")
+        if order := self.dismissal:
+            raise Ended(f"this replica is out of the job: {order.reason}", preempted=order.planned)
         self.work()
 
     def _say(self, **changes: Any) -> None:

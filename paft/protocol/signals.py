@@ -67,7 +67,16 @@ class Preempt:
     """Finish the step, store it, and end the job."""
 
 
-ToProtocol = Configure | Lost | Silent | Audible | Severed | Retire | Preempt
+@dataclass(frozen=True)
+class RollBack:
+    """An operator's request, which is repeated until it has a ``RollBackAnswer``."""
+
+    request: str  # tells it from another with the same numbers
+    step: int
+    skip: int
+
+
+ToProtocol = Configure | Lost | Silent | Audible | Severed | Retire | Preempt | RollBack
 
 # From the protocol to the supervisor.
 
@@ -93,6 +102,14 @@ class Dismissed:
 @dataclass(frozen=True)
 class Lagging:
     """The life stays slower than its peers: move it if a spare is free."""
+
+    life: int
+    rank: int | None = None  # the one that holds it up
+
+
+@dataclass(frozen=True)
+class Warned:
+    """The life got SIGTERM, or a scheduler's warning."""
 
     life: int
 
@@ -124,4 +141,13 @@ class NextJob:
     """Takes back ``Over``: the leader's script has begun another job."""
 
 
-ToSupervisor = Contributed | Dismissed | Lagging | Overdue | Over | NextJob
+@dataclass(frozen=True)
+class RollBackAnswer:
+    request: str
+    step: int = 0  # that the job goes back to
+    error: str = ""
+
+
+ToSupervisor = (
+    RollBackAnswer | Contributed | Dismissed | Lagging | Warned | Overdue | Over | NextJob
+)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
+from paft.collectives.transport import cuda
 from paft.compat.backward import Scaling
 from paft.compat.modules import is_fsdp, share_buffers
 from paft.compat.versions import gloo_sums_for_a_mean
@@ -28,6 +29,8 @@ class Accumulation:
     def __init__(self, state: TrainState, *, exact: bool, ranks: int) -> None:
         self._state, self.exact, self._sharded = state, exact, ranks > 1
         self._hooks = ExitStack()
+        if exact and ranks > 2 and state.device.type == "cuda":
+            cuda.pin_algorithm()
         self._unsynced = False
         self._ddps: list[DistributedDataParallel] = []
         for module in (part for model in state.inventory.models for part in model.modules()):

@@ -216,6 +216,8 @@ class Actions:
     def _donate(self) -> None:
         if self._healing.donate():
             self.launcher.failpoint(self._planned.step + 1, "donate")
+            if self.coordinator.group.takes_turns:
+                self._finish_donating()
 
     def _donate_again(self) -> None:
         self._donate()
@@ -245,10 +247,13 @@ class Actions:
             self._reading = False
             self._checkpointing.wait_copied()
             if self._healing.donating:
-                self._rank.wait()
-                with suppress(GroupError):  # the step's reduction will find the group ended
-                    self._healing.finish_donating()
-                self._rank.work()
+                self._finish_donating()
+
+    def _finish_donating(self) -> None:
+        self._rank.wait()
+        with suppress(GroupError):  # the step's reduction will find the group ended
+            self._healing.finish_donating()
+        self._rank.work()
 
     def _or_fail(
         self, action: Callable[[], Result], seconds: float, unless: Callable[[], bool] = bool

@@ -77,6 +77,7 @@ def of_arithmetic(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         found["the GPU"] = torch.cuda.get_device_name(device)
         found["the precision of matmul"] = matmul_precision()
+        found["NCCL_ALGO"] = os.environ.get("NCCL_ALGO")
     else:
         found["the number of threads"] = torch.get_num_threads()
         found["the CPU's instruction set"] = torch.backends.cpu.get_cpu_capability()

@@ -9,6 +9,7 @@ import msgspec
 
 from paft.checkpoint.group import ReplicaRanks
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup
+from paft.collectives.transport import cuda
 from paft.protocol.messages import Cursor
 from paft.protocol.rank import Voted
 from paft.training import metrics
@@ -150,6 +151,10 @@ class InnerLoop:
             self._seconds += time.perf_counter() - start
         self._launcher.mark(self.number)
         self._rank.work()
+        start = time.perf_counter()  # until this rank says that it waits, a hang is its own
+        cuda.wait_for_own_work(self._state.device)
+        work.records.entries()
+        self._seconds += time.perf_counter() - start
 
     def _load(self, position: int, ahead: Iterator[int]) -> Batch:
         source, microbatch = self._source, self._cursor.microbatch(position)

@@ -22,7 +22,7 @@ from paft.protocol.member import RankReport
 from paft.protocol.messages import JobSettings
 from paft.protocol.rank import Ended, Rank
 from paft.timing import UPLOAD_PATIENCE
-from paft.training import accelerated, fingerprints
+from paft.training import accelerated, fingerprints, preemption
 from paft.training.accumulation import Accumulation
 from paft.training.actions import Actions
 from paft.training.arguments import whole
@@ -202,6 +202,7 @@ class Job:
         if self._resources is not None:
             raise JobError("a job can be entered once; make a new one")
         resources = self._resources = ExitStack()
+        resources.enter_context(preemption.listening(for_good=bool(self._env.spec)))
         resources.callback(
             lambda: self._env.close(finished=self._finished, leads=self.is_lead_replica)
         )
@@ -233,10 +234,13 @@ class Job:
                 error = ended
             if isinstance(error, Ended):
                 self._ended = True
-                if self._env.spec:  # the launcher says why, once
-                    raise SystemExit(PREEMPTED if error.preempted else 1) from None
                 assert self._stepper
-                raise self._stepper.actions.failure or JobError(str(error)) from None
+                failure = self._stepper.actions.failure
+                if error.preempted and not failure:
+                    raise SystemExit(PREEMPTED) from None
+                if self._env.spec and not error.preempted:  # the launcher says why, once
+                    raise SystemExit(1) from None
+                raise failure or JobError(str(error)) from None
 
     @property
     def _finished(self) -> bool:

@@ -13,6 +13,8 @@ import psutil
 import zmq
 
 from paft.control import sockets, wire
+from paft.control.store.files import RunFolder
+from paft.control.store.interface import Claim
 from paft.fleet import messages as fleet
 from paft.fleet.topology.layout import Layout
 from paft.launch.coordinator import CoordinatorProcess
@@ -73,7 +75,7 @@ class Fleet:
         self._orders: msgspec.msgpack.Decoder[fleet.FromSupervisor] = msgspec.msgpack.Decoder(
             fleet.FromSupervisor
         )
-        self.step = 0
+        self.step, self._launch = 0, ""
 
     def commit(self, steps: int) -> None:
         goal, deadline = self.step + steps, time.monotonic() + PATIENCE
@@ -82,13 +84,16 @@ class Fleet:
                 sys.exit(f"the coordinator did not commit {steps} steps in {PATIENCE:.0f} s")
             if now - self._reported >= HOST_BEAT:
                 self._reported = now
-                report = fleet.HostReport(0, "host", self._layout, running=self._running)
+                report = fleet.HostReport(
+                    0, "host", self._layout, running=self._running, launch=self._launch
+                )
                 self._launcher.send(wire.encode(report))
             for socket, _ in self._poller.poll(50):
                 if replica := self._replicas.get(socket):
                     replica.answer()
                     self.step = max(self.step, replica.step)
                 elif isinstance(orders := self._orders.decode(socket.recv()), fleet.Orders):
+                    self._launch = orders.launch
                     self._start(orders.assignments[len(self._running) :])
 
     def _start(self, assignments: tuple[fleet.Assignment, ...]) -> None:
@@ -105,9 +110,10 @@ class Fleet:
 def coordinated(size: int) -> Iterator[tuple[Fleet, psutil.Process]]:
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="paft-bench-"))
-        coordinator = CoordinatorProcess("127.0.0.1:0")
+        coordinator = CoordinatorProcess("127.0.0.1:0", "127.0.0.1")
         stack.callback(coordinator.close)
-        coordinator.tend(Path(folder), 0.0, 0.0)
+        coordinator.take(Claim(1, coordinator.address), RunFolder(Path(folder)))
+        coordinator.tend(0.0, 0.0)
         context: sockets.Context = zmq.Context()
         stack.callback(context.destroy, 0)
         yield Fleet(context, coordinator.address, size), psutil.Process(coordinator.pid)

@@ -37,7 +37,7 @@ def test_json_lists_every_slot(tmp_path):
 def test_watch_follows_a_live_run_and_returns_when_it_ends(tmp_path, monkeypatch):
     log = Log(tmp_path).launch()
     happenings = iter([log.commit, log.finish])
-    monkeypatch.setattr("paft.goodput.status.is_live", lambda run_dir: True)
+    monkeypatch.setattr("paft.control.store.files.DirectoryStore.is_live", lambda store: True)
     monkeypatch.setattr(time, "sleep", lambda seconds: next(happenings)())
     looks = map(json.loads, status(tmp_path, "--watch", "--json").stdout.splitlines())
     assert [(look["state"], look["step"]) for look in looks] == [

@@ -2,6 +2,7 @@ import pytest
 import zmq
 
 from paft.control import sockets
+from paft.control.addresses import AddressError
 
 
 @pytest.fixture
@@ -30,5 +31,5 @@ def test_only_a_client_with_the_secret_gets_through(context, monkeypatch):
 
 def test_listening_off_loopback_needs_a_secret(context, monkeypatch):
     monkeypatch.delenv("PAFT_SECRET", raising=False)
-    with pytest.raises(sockets.AddressError, match="set PAFT_SECRET"):
+    with pytest.raises(AddressError, match="set PAFT_SECRET"):
         sockets.listen(context, "0.0.0.0:0")

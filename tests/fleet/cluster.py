@@ -32,7 +32,7 @@ class Host:
         self.orders = Orders(0)
         self.mute = self.leaving = False
         self.arrive = True
-        self.flaw = ""
+        self.flaw, self.command, self.run_dir = "", ("train.py",), "run"
         self.sources = {}
         self.unreachable = set()
         self.exited, self.states, self.done = [], {}, {}
@@ -45,9 +45,11 @@ class Host:
             self.number,
             f"node{self.number}",
             settings,
-            command=("train.py",),
+            command=self.command,
             sources=self.sources if self.orders.vouched < len(self.sources) else {},
-            run_dir="run" if self.number == 0 else None,
+            run_dir=self.run_dir,
+            launch=self.orders.launch,
+            hands_over=bool(self.number or settings.min_hosts),
             address=f"node{self.number}:1",
             running=tuple(
                 Running(*worker, self.arrive, **self.states.get(worker, {}))
@@ -69,14 +71,16 @@ class Host:
 
 
 class Cluster:
-    def __init__(self, *, hosts=1, inject=(), min_replicas=1, arrive=True, absent=(), **flags):
+    def __init__(
+        self, *, hosts=1, inject=(), min_replicas=1, arrive=True, absent=(), min_hosts=0, **flags
+    ):
         faults = tuple(map(parse, inject))
         layout = Layout.from_flags(**flags)
         self.settings = LaunchSettings(
-            layout, hosts, min_replicas, start_timeout=100, faults=faults
+            layout, hosts, min_replicas, start_timeout=100, faults=faults, min_hosts=min_hosts
         )
         self.now, self.epoch, self.stored = 0.0, 1, None
-        self.supervisor = Supervisor(1, None, 0.0)
+        self.supervisor = Supervisor(1, None, 0.0, Host(0).sender)
         self.hosts = {number: Host(number) for number in range(hosts)}
         for host in self.hosts.values():
             host.arrive, host.mute = arrive, host.number in absent
@@ -107,9 +111,9 @@ class Cluster:
                     self.apply(self.supervisor.receive(host.sender, report, self.now))
             self.apply(self.supervisor.tick(self.now))
 
-    def restart(self):
+    def restart(self, on=0):
         self.epoch, self.now = self.epoch + 1, 0.0
-        self.supervisor = Supervisor(self.epoch, self.stored, 0.0)
+        self.supervisor = Supervisor(self.epoch, self.stored, 0.0, self.hosts[on].sender)
         self.wait()
 
     def signal(self, signal):

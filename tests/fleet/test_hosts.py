@@ -60,8 +60,8 @@ def test_a_launcher_that_starts_again_replaces_the_old_one():
 def test_a_launcher_with_other_flags_is_refused():
     cluster = Cluster(hosts=2, replicas=2, absent=[1])
     report = Host(1).report(msgspec.structs.replace(cluster.settings, min_replicas=2))
-    (send,) = cluster.supervisor.receive("host:1:0", report, cluster.now)
-    assert "min replicas" in send.message.exit_status.text
+    _, send = cluster.supervisor.receive("host:1:0", report, cluster.now)
+    assert "--min-replicas is 2, and the running job's is 1" in send.message.exit_status.text
 
 
 def test_a_host_that_the_job_can_spare_leaves_on_sigterm():

@@ -216,7 +216,7 @@ def test_a_coordinator_restart_is_an_interruption_and_its_repeated_commit_counts
 
 def test_a_live_run_is_accounted_up_to_now(tmp_path, monkeypatch):
     log = Log(tmp_path).launch().commit(count=5)
-    monkeypatch.setattr(accounting, "is_live", lambda run_dir: True)
+    monkeypatch.setattr("paft.control.store.files.DirectoryStore.is_live", lambda store: True)
     monkeypatch.setattr(accounting.time, "time", lambda: log.now + 0.5)
     report = account(tmp_path)
     assert report.state == "live"

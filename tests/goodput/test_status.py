@@ -3,6 +3,7 @@ import pytest
 
 from paft import events
 from paft.control.store import open_store
+from paft.control.store.interface import Claim
 from paft.goodput.status import StatusReader
 from paft.goodput.views.rackmap import draw_status
 from tests.goodput.logs import Log
@@ -11,7 +12,7 @@ from tests.goodput.logs import Log
 @pytest.fixture
 def log(tmp_path):
     """A run whose coordinator counts as live for as long as any test takes."""
-    open_store(tmp_path).claim("")
+    open_store(tmp_path).claim(Claim(1, "a:1"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("paft.control.store.files.LEASE_LIVE", 3600)
         yield Log(tmp_path).launch()
@@ -22,7 +23,7 @@ def states(reader):
 
 
 def test_a_lost_replica_is_down_then_starting_then_training(log):
-    reader = StatusReader(log.run_dir)
+    reader = StatusReader(open_store(log.run_dir))
     log.commit().lose(1)
     assert states(reader) == ["training", "down", "training"]
     log.restart(1)
@@ -36,11 +37,11 @@ def test_a_loss_logged_after_the_next_start_does_not_end_the_new_life(log):
     log.restart(1)
     cause = events.Cause("drain", "")
     log.add(events.ReplicaLost(replica=1, life=1, step=1, cause=cause, member=False))
-    assert states(StatusReader(log.run_dir))[1] == "starting"
+    assert states(StatusReader(open_store(log.run_dir)))[1] == "starting"
 
 
 def test_a_line_that_is_half_written_is_read_once_it_is_whole(log):
-    reader = StatusReader(log.run_dir)
+    reader = StatusReader(open_store(log.run_dir))
     line = msgspec.json.encode(events.Note(text="hello")) + b"\n"
     with (log.run_dir / events.LOG_NAME).open("ab", buffering=0) as file:
         for piece, seen in ((line[:9], 0), (line[9:-1], 1), (line[-1:], 1)):
@@ -53,7 +54,7 @@ def test_the_map_draws_each_slot_in_its_place(log):
         log.slot(f"0/{position}", "active" if position < 10 else "spare")
         log.slot(f"1/{position}", "reserve")
     log.slot("0/2", "quarantined").slot("0/10", "active")
-    lines = draw_status(StatusReader(log.run_dir).look()).plain.splitlines()
+    lines = draw_status(StatusReader(open_store(log.run_dir)).look()).plain.splitlines()
     assert "     0  ##Q########o" in lines
     assert "     1  ............" in lines
     assert "2 racks: 10 active #, 1 spare o, 12 reserve ., 1 quarantined Q" in lines
@@ -64,14 +65,14 @@ def test_a_large_fleet_shows_its_troubled_racks_and_replicas_on_one_screen(log):
     log.launch().lose(400)
     for rack in range(523):
         log.slot(f"{rack}/0", "retired" if rack == 500 else "active")
-    lines = draw_status(StatusReader(log.run_dir).look()).plain.splitlines()
+    lines = draw_status(StatusReader(open_store(log.run_dir)).look()).plain.splitlines()
     assert "   500  X" in lines
     assert "   400  down      slot 0/400" in lines
     assert len(lines) < 50
 
 
 def test_waiting_shows_until_the_next_commit(log):
-    reader = StatusReader(log.run_dir)
+    reader = StatusReader(open_store(log.run_dir))
     log.add(events.Waiting(step=1, replicas=2, needed=3))
     assert reader.look().waiting_for == 3
     log.commit()
@@ -80,11 +81,11 @@ def test_waiting_shows_until_the_next_commit(log):
 
 def test_a_run_without_a_coordinator_or_an_end_has_crashed(tmp_path):
     Log(tmp_path).launch().commit(count=7)
-    status = StatusReader(tmp_path).look()
+    status = StatusReader(open_store(tmp_path)).look()
     assert (status.state, status.step) == ("crashed", 7)
     assert {replica.state for replica in status.replicas} == {"ended"}
 
 
 def test_a_finished_runs_map_is_the_one_that_it_ended_with(log):
     log.slot("0/0", "retired").finish().slot("0/0", "away")
-    assert StatusReader(log.run_dir).look().racks[0].slots[0].state == "retired"
+    assert StatusReader(open_store(log.run_dir)).look().racks[0].slots[0].state == "retired"

@@ -30,7 +30,7 @@ class Gradient:
         # Inner DDP rewrites a plain parameter's gradient after the hooks have fired.
         self.final_in_hook = not (arrives_after_hook(parameter) if self._distributed else sharded)
         part = local(parameter)
-        dtype = grad_dtype(parameter) or part.dtype
+        dtype = self._grad_dtype = grad_dtype(parameter) or part.dtype
         self._complex = dtype.is_complex
         layout = self._real(torch.empty_like(part, dtype=dtype, device="meta"))
         self.shape, self.strides, self.dtype = layout.shape, layout.stride(), layout.dtype
@@ -58,6 +58,12 @@ class Gradient:
             raise ValueError(
                 f"a parameter of shape {tuple(grad.shape)} has a gradient of layout "
                 f"{grad.layout}, which paft cannot sum; make it dense, or sparse COO"
+            )
+        if grad.dtype != self._grad_dtype:
+            raise ValueError(
+                f"a {self._grad_dtype} parameter of shape {tuple(grad.shape)} has a gradient of "
+                f"{grad.dtype}, which the sum would round; set its grad_dtype to {grad.dtype} "
+                "before the step loop"
             )
         return self.values(grad)
 

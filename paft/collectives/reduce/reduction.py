@@ -69,13 +69,14 @@ class Reducer:
 
     def overlap(self, reduce_group: ReduceGroup) -> None:
         """The next microbatch is this member's last: send buckets as backward completes them."""
-        if reduce_group.group.size == 1 or reduce_group is self._reduce_group:
+        group = reduce_group.group
+        if group.size == 1 or group.takes_turns or reduce_group is self._reduce_group:
             return
         attempt, position = self._start(reduce_group), 0
         assert attempt  # only a lone member may have nothing to sum
         self._local.settle()
         if self._exact:
-            remaining = set(reduce_group.shares[reduce_group.group.index]) - self._local.positions
+            remaining = set(reduce_group.shares[group.index]) - self._local.positions
             if len(remaining) != 1:
                 return
             position = remaining.pop()
@@ -127,9 +128,7 @@ class Reducer:
         self._drop_attempt()
         for hook in self._hooks:
             hook.remove()
-        for bucket in self._buckets:
-            bucket.provide(0)
-        self._summation.release()
+        self._free_buffers()
         self._group = None
         self._local.reset()
 
@@ -162,9 +161,14 @@ class Reducer:
 
     def _drop_attempt(self) -> None:
         attempt, self._reduce_group, self._attempt = self._attempt, None, None
-        if attempt is not None and attempt.under_way:
-            # Its peers expect the remaining buckets, and its thread may be using the buffers.
-            attempt.group.abandon()
+        # Its peers expect the remaining buckets, and its thread may be using the buffers.
+        if attempt is not None and attempt.under_way and not attempt.group.abandon():
+            self._free_buffers()
+
+    def _free_buffers(self) -> None:
+        for bucket in self._buckets:
+            bucket.provide(0)
+        self._summation.release()
 
     def _apply_shared(self, used: Sequence[int], divisor: float) -> None:
         self._local.reset()

@@ -15,6 +15,7 @@ from paft.collectives.transport.interface import Transport
 # Longer buckets go in several slices, which bounds the scratch memory and keeps it in cache.
 STRIPE_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
+_Scratch = dict[torch.device, Tensor]
 _Covers = Sequence[Sequence[tree.Node]]
 
 
@@ -23,7 +24,7 @@ class StripedSum:
 
     def __init__(self) -> None:
         # For incoming stripes, reused by one group's thread after another.
-        self._scratch: dict[torch.device, Tensor] = {}
+        self._scratch: _Scratch = {}
 
     def cover(self, root: tree.Node, positions: Collection[int]) -> list[tree.Node]:
         return tree.cover(root, positions)
@@ -32,6 +33,7 @@ class StripedSum:
         nodes = covers or [[(member, member + 1)] for member in range(group.size)]
         if group.size == 1 and len(nodes[0]) <= 1:
             return None
+        scratch = self._scratch  # which a job that outlives `release` keeps to itself
 
         def sum_bucket(buffers: Sequence[Tensor], transport: Transport) -> None:
             first = buffers[0]
@@ -41,45 +43,51 @@ class StripedSum:
             step = group.size * STRIPE_BYTES[first.device.type] // first.itemsize
             for start in range(0, len(first), step):
                 slices = [buffer[start : start + step] for buffer in buffers]
-                self._sum_slice(group, nodes, slices, transport)
+                _sum_slice(group, nodes, slices, transport, scratch)
 
         return sum_bucket
 
     def release(self) -> None:
         self._scratch = {}
 
-    def _rows(self, count: int, like: Tensor) -> Sequence[Tensor]:
-        size, memory = count * like.nbytes, self._scratch.get(like.device)
-        if memory is None or len(memory) < size:
-            memory = self._scratch[like.device] = packing.empty(size, like.device)
-        return memory[:size].view(like.dtype).view(count, len(like)).unbind()
 
-    def _sum_slice(
-        self, group: Group, covers: _Covers, buffers: Sequence[Tensor], transport: Transport
-    ) -> None:
-        me, peers = group.index, group.peers
-        stripes = [buffer.tensor_split(group.size) for buffer in buffers]
-        result, own = stripes[0], stripes[: len(covers[me])]
-        theirs = [(peer, node) for peer in peers for node in covers[peer]]
-        rows = self._rows(len(theirs), result[me])
-        transport.exchange(
-            peers,
-            [(peer, each[peer]) for peer in peers for each in own],
-            [(peer, row) for (peer, _), row in zip(theirs, rows, strict=True)],
-        )
+def _rows(scratch: _Scratch, count: int, like: Tensor) -> Sequence[Tensor]:
+    size, memory = count * like.nbytes, scratch.get(like.device)
+    if memory is None or len(memory) < size:
+        memory = scratch[like.device] = packing.empty(size, like.device)
+    return memory[:size].view(like.dtype).view(count, len(like)).unbind()
 
-        root = 0, max(stop for cover in covers for _, stop in cover)
-        known = {node: row for (_, node), row in zip(theirs, rows, strict=True)}
-        known.update((node, each[me]) for node, each in zip(covers[me], own, strict=True))
 
-        def add(left: Tensor, right: Tensor, node: tree.Node) -> Tensor:
-            last = node == root or right is result[me]
-            return torch.add(left, right, out=result[me] if last else left)
+def _sum_slice(
+    group: Group,
+    covers: _Covers,
+    buffers: Sequence[Tensor],
+    transport: Transport,
+    scratch: _Scratch,
+) -> None:
+    me, peers = group.index, group.peers
+    stripes = [buffer.tensor_split(group.size) for buffer in buffers]
+    result, own = stripes[0], stripes[: len(covers[me])]
+    theirs = [(peer, node) for peer in peers for node in covers[peer]]
+    rows = _rows(scratch, len(theirs), result[me])
+    transport.exchange(
+        peers,
+        [(peer, each[peer]) for peer in peers for each in own],
+        [(peer, row) for (peer, _), row in zip(theirs, rows, strict=True)],
+    )
 
-        total = tree.total(root, known, add)
-        if total is not result[me]:
-            result[me].copy_(total)
-        # A peer's answer overwrites what was sent to it, but only after it has received that.
-        transport.exchange(
-            peers, [(peer, result[me]) for peer in peers], [(peer, result[peer]) for peer in peers]
-        )
+    root = 0, max(stop for cover in covers for _, stop in cover)
+    known = {node: row for (_, node), row in zip(theirs, rows, strict=True)}
+    known.update((node, each[me]) for node, each in zip(covers[me], own, strict=True))
+
+    def add(left: Tensor, right: Tensor, node: tree.Node) -> Tensor:
+        last = node == root or right is result[me]
+        return torch.add(left, right, out=result[me] if last else left)
+
+    total = tree.total(root, known, add)
+    if total is not result[me]:
+        result[me].copy_(total)
+    # A peer's answer overwrites what was sent to it, but only after it has received that.
+    transport.exchange(
+        peers, [(peer, result[me]) for peer in peers], [(peer, result[peer]) for peer in peers]
+    )

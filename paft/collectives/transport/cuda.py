@@ -3,9 +3,8 @@
 import ipaddress
 import os
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,11 +19,25 @@ current_stream = torch.cuda.current_stream
 _POLL_SECONDS = 50e-6
 
 
-class SideStream:
-    """The stream on which a group's thread works. On the CPU it does nothing."""
+_idle_streams: dict[torch.device, list[Stream]] = defaultdict(list)
 
-    def __init__(self, device: torch.device) -> None:
-        self._stream = _side_stream(device) if device.type == "cuda" else None
+
+class SideStream:
+    """The stream on which a group's thread works. On the CPU it does nothing.
+
+    Streams are used again, because the allocator caches memory for each, but only once their group
+    has closed: work would otherwise queue behind the kernels of an abort that stalls.
+    """
+
+    def __init__(self, device: torch.device | None) -> None:
+        self._stream = None
+        if device and device.type == "cuda":
+            idle = _idle_streams[device]
+            self._stream = idle.pop() if idle else Stream(device, priority=-1)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            _idle_streams[self._stream.device].append(self._stream)
 
     def adopt(self) -> None:
         """Make it the calling thread's stream."""
@@ -50,10 +63,15 @@ class SideStream:
             current_stream(self._stream.device).wait_stream(self._stream)
 
 
-@cache
-def _side_stream(device: torch.device) -> Stream:
-    # One for all generations, because the allocator caches memory per stream.
-    return Stream(device, priority=-1)
+def wait_for_own_work(device: torch.device) -> None:
+    """Calls return before a GPU has run them, so this is where a hung or slow one shows."""
+    if device.type == "cuda":
+        current_stream(device).synchronize()
+
+
+def pin_algorithm() -> None:
+    """NCCL would choose by the topology of a replica's slots. It is read at a first collective."""
+    os.environ.setdefault("NCCL_ALGO", "Ring")
 
 
 def indexed(device: torch.device) -> torch.device:

@@ -17,6 +17,7 @@ from paft.collectives.transport import cuda
 from paft.collectives.transport.gloo import GlooTransport
 from paft.collectives.transport.interface import GroupError, Meet, RendezvousStore, Transport
 from paft.system import threads
+from paft.timing import ABORT_PATIENCE
 
 __all__ = ["Group", "GroupError", "RendezvousStore", "Task"]
 
@@ -68,10 +69,22 @@ class Gauge:
 
 
 class Group:
-    """Runs communication in order on its own thread, so that callers wait only on what aborts."""
+    """Runs communication in order on its own thread, so that callers wait only on what aborts.
+
+    Two NCCL communicators can deadlock if their kernels start in different orders on different
+    GPUs. So beside a ``sharded`` replica's own, this one ``takes_turns``: it connects at its first
+    job, and its caller lets no job run while the replica computes.
+    """
 
     def __init__(
-        self, store: RendezvousStore, index: int, size: int, *, device: torch.device, address: str
+        self,
+        store: RendezvousStore,
+        index: int,
+        size: int,
+        *,
+        device: torch.device,
+        address: str,
+        sharded: bool = False,
     ) -> None:
         self.index, self.size, self.device = index, size, cuda.indexed(device)
         self.peers = [member for member in range(size) if member != index]
@@ -82,7 +95,8 @@ class Group:
         self._finished = threading.Condition()
         self._running = threading.Lock()
         self._connected = self._closed = False
-        self._stream = cuda.SideStream(self.device)
+        self._stream = cuda.SideStream(self.device if size > 1 else None)
+        self.takes_turns = size > 1 and sharded and uses_nccl(self.device)
         meet = partial(self._meet, store)
         if size == 1:
             self._unconnected = GlooTransport(meet, index, size, address)  # it has nobody to call
@@ -140,11 +154,17 @@ class Group:
             self._queued.release()
         return task
 
-    def abandon(self) -> None:
-        """Abort, and wait the few milliseconds until no job can touch its tensors any more."""
+    def abandon(self) -> bool:
+        """Abort, and wait the few milliseconds until no job can touch its tensors any more.
+
+        False if the abort stalls, as NCCL's can for minutes. Those tensors are then lost to it.
+        """
         self.abort()
-        with self._running:
-            self._stream.join()
+        if not self._running.acquire(timeout=ABORT_PATIENCE):
+            return False
+        self._stream.join()
+        self._running.release()
+        return True
 
     def _fail(self, reason: str | threads.ThreadError) -> None:
         with self._finished:
@@ -177,7 +197,10 @@ class Group:
 
     def _work(self, transport: Transport) -> None:
         self._stream.adopt()
-        self._connected = self._attempt(transport.connect)
+        if self.takes_turns:
+            self._queued.acquire()
+            self._queued.release()
+        self._connected = self._failure is None and self._attempt(transport.connect)
         while self._failure is None:
             self._queued.acquire()
             with self._running:
@@ -209,15 +232,20 @@ class Group:
             transport.interrupt()
         transport.release()
         transport.close()
+        self._stream.close()
         self._closed = True
         _unclosed.discard(self)
 
 
-def _transport(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
+def uses_nccl(device: torch.device) -> bool:
     backend = os.environ.get("PAFT_BACKEND", "").strip().lower()
     if backend not in ("", "gloo", "nccl"):
         raise ValueError(f"PAFT_BACKEND={backend!r} is no backend; use gloo or nccl, or unset it.")
-    if device.type == "cuda" and backend != "gloo":
+    return device.type == "cuda" and backend != "gloo"
+
+
+def _transport(meet: Meet, index: int, size: int, address: str, device: torch.device) -> Transport:
+    if uses_nccl(device):
         return cuda.NcclTransport(meet, index, size, address, device)
     return GlooTransport(meet, index, size, address)
 

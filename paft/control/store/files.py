@@ -8,16 +8,18 @@ import errno
 import os
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from paft.control.store.interface import Record
-from paft.timing import LEASE_LIVE, LEASE_RENEWAL
+from paft import events
+from paft.control.store.interface import Claim, Record, Sighting
+from paft.timing import LEASE_LIVE
 
 FOLDER = "coordinator"
-WATCH_SECONDS = 2.5 * LEASE_RENEWAL
+WATCH_SECONDS = 2.5  # a file's time may count whole seconds
 _RESERVE = 32 << 10  # bytes set aside for the next record, in case the disk fills up
 
 
@@ -47,22 +49,33 @@ class RunFolder:
 
 
 class DirectoryStore:
+    overlap = 0.0  # a claim is checked before every send
+
     def __init__(self, run_dir: Path | RunFolder) -> None:
         self._held = run_dir if isinstance(run_dir, RunFolder) else None
-        self._folder = (run_dir.path if isinstance(run_dir, RunFolder) else run_dir) / FOLDER
+        self._run_dir = run_dir.path if isinstance(run_dir, RunFolder) else run_dir
+        self._folder = self._run_dir / FOLDER
         self.name = f"the run directory {self._held.name if self._held else run_dir}"
 
-    def claim(self, address: str, after: int = 0) -> "DirectoryLease":
-        return DirectoryLease(self._folder, address, after)
+    def look(self) -> Sighting:
+        try:
+            epoch = _highest(self._folder)
+            with (self._folder / f"{epoch}.epoch").open("rb") as file:
+                address, _, holder = file.read().decode().partition(" ")
+                return Sighting(Claim(epoch, address, holder), os.fstat(file.fileno()).st_mtime)
+        except FileNotFoundError:
+            return Sighting()
+
+    def claim(self, claim: Claim) -> "DirectoryLease | None":
+        lease = DirectoryLease(self._folder, claim)
+        return lease if lease.take() else None
+
+    def twin(self) -> None:
+        return None
 
     def mend(self) -> None:
         if self._held:
             self._held.make(FOLDER)
-
-    def address(self) -> str | None:
-        with suppress(OSError):
-            return self._latest_claim().read_text()
-        return None
 
     def is_live(self) -> bool:
         if not (touched := self._touched()):
@@ -87,25 +100,50 @@ class DirectoryStore:
                 (self._folder / f"{number}.json").unlink(missing_ok=True)
             _sync(self._folder)
 
+    def tail(self) -> "FileTail":
+        return FileTail(self._run_dir / events.LOG_NAME)
+
+    def recent(self) -> Iterator[events.AnyEvent]:
+        return events.read_back(self._run_dir, 1 << 20)
+
     def _touched(self) -> float:
-        """0 if there is no claim, or it was released."""
-        with suppress(OSError), self._latest_claim().open("rb") as claim:
-            return os.fstat(claim.fileno()).st_mtime
+        with suppress(OSError):
+            return self.look().renewed
         return 0
 
-    def _latest_claim(self) -> Path:
-        return self._folder / f"{_highest(self._folder)}.epoch"
+
+class FileTail:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def read(self) -> Iterator[events.AnyEvent]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as log:
+            log.seek(self._offset)
+            for line in log:
+                event = events.decode(line)
+                if event is None and not line.endswith(b"\n"):
+                    return  # it may still be being written
+                self._offset += len(line)
+                if event is not None:
+                    yield event
 
 
 class DirectoryLease:
-    def __init__(self, folder: Path, address: str, after: int) -> None:
-        self._folder, self._address = folder, address.encode()
+    def __init__(self, folder: Path, claim: Claim) -> None:
+        self._folder, self.epoch, self.inherited = folder, claim.epoch, Record()
+        self._text = f"{claim.address} {claim.holder}".strip().encode()
+
+    def take(self) -> bool:
         self._folder.mkdir(parents=True, exist_ok=True)
+        if _highest(self._folder) > self.epoch:
+            return False
         for number in _numbers(self._folder, ".draft"):  # their room may be all that is left
-            (self._folder / f"{number}.draft").unlink(missing_ok=True)
-        self.epoch = max(after, _highest(self._folder)) + 1
-        while not self._create():
-            self.epoch += 1
+            if number < self.epoch:
+                (self._folder / f"{number}.draft").unlink(missing_ok=True)
+        if not (self._create() or self.holds()) or _highest(self._folder) > self.epoch:
+            return False
         try:
             for number in _numbers(self._folder, ".epoch"):
                 if number < self.epoch:
@@ -118,12 +156,13 @@ class DirectoryLease:
             raise
         self.inherited = Record() if last.ended else last
         self._reserve()
+        return True
 
     def holds(self) -> bool:
         """A successor empties this claim. Only a claim that can be read is known to hold."""
         claim = os.open(f"{self._folder}/{self.epoch}.epoch", os.O_RDONLY)
         try:
-            if os.read(claim, 1024) != self._address:
+            if os.read(claim, 1024) != self._text:
                 return False
         finally:
             os.close(claim)
@@ -142,6 +181,9 @@ class DirectoryLease:
             self._reserve()
         _sync(self._folder)
 
+    def publish(self, logged: Sequence[events.Event]) -> None:
+        pass
+
     def renew(self) -> None:
         os.utime(self._file(".epoch"))
 
@@ -156,6 +198,9 @@ class DirectoryLease:
         self.store(record)
         return self._create()
 
+    def close(self) -> None:
+        pass
+
     def _file(self, suffix: str) -> Path:
         return self._folder / f"{self.epoch}{suffix}"
 
@@ -167,7 +212,7 @@ class DirectoryLease:
             return False
         try:
             with claim:
-                claim.write(self._address)
+                claim.write(self._text)
         except OSError:
             path.unlink(missing_ok=True)
             raise
@@ -185,7 +230,10 @@ def _last_record(folder: Path) -> Record:
 
 
 def _highest(folder: Path) -> int:
-    return max(_numbers(folder, ".epoch"), default=0)
+    highest = max(_numbers(folder, ".epoch"), default=0)
+    while (folder / f"{highest + 1}.epoch").exists():  # the listing may be a cached one
+        highest += 1
+    return highest
 
 
 def _numbers(folder: Path, suffix: str) -> list[int]:

@@ -1,12 +1,14 @@
-"""What a coordinator needs of its store: a rising epoch, and one small record.
+"""What a coordinator needs of its store: a rising epoch, one small record, and the event log.
 
 A method may block, or raise ``OSError`` and then be tried again.
 """
 
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 
+from paft import events
 from paft.protocol.coordinator.recovery import ProtocolRecord
 
 
@@ -14,6 +16,17 @@ class Record(msgspec.Struct, frozen=True):
     protocol: ProtocolRecord = ProtocolRecord()
     supervisor: bytes | None = None
     ended: bool = False  # so the next coordinator inherits nothing
+
+
+class Claim(msgspec.Struct, frozen=True):
+    epoch: int
+    address: str = ""  # where the coordinator listens
+    holder: str = ""  # the launcher that runs it, if one does
+
+
+class Sighting(NamedTuple):
+    claim: Claim = Claim(0)
+    renewed: float = 0.0  # changes while its lease is renewed; 0 if that is known to be over
 
 
 class Lease(Protocol):
@@ -28,24 +41,40 @@ class Lease(Protocol):
     def holds(self) -> bool:
         """Asked before every batch of sends, so it must be quick. In doubt, it raises."""
 
+    def publish(self, logged: Sequence[events.Event]) -> None:
+        """For readers who cannot see this host's run directory. It never waits."""
+
     def renew(self) -> None: ...
-    def release(self) -> None: ...
+
+    def release(self) -> None:
+        """Let others claim at once. Until one has, ``renew`` takes this back."""
 
     def reclaim(self, record: Record) -> bool:
         """Put back what the store has lost. False if another job has come to it since."""
 
+    def close(self) -> None: ...
+
+
+class Tail(Protocol):
+    def read(self) -> Iterator[events.AnyEvent]:
+        """The events that were logged since the last call."""
+
 
 class Store(Protocol):
     name: str  # in messages, such as "the run directory /shared/run"
+    overlap: float  # seconds for which a coordinator may go on committing after its lease lapsed
 
-    def claim(self, address: str, after: int = 0) -> Lease:
-        """``after`` is an epoch that members have seen, though the store may have lost it."""
+    def look(self) -> Sighting:
+        """The latest claim."""
+
+    def claim(self, claim: Claim) -> Lease | None:
+        """None if another has that epoch or a later one. The same claim can be made again."""
+
+    def twin(self) -> str | None:
+        """A live job of another name that runs this launcher's command."""
 
     def mend(self) -> None:
         """Called between tries, once the store has failed for a while."""
-
-    def address(self) -> str | None:
-        """Where the latest coordinator listens."""
 
     def is_live(self) -> bool:
         """Whether a coordinator keeps renewing its lease. This machine's clock has no say."""
@@ -54,3 +83,8 @@ class Store(Protocol):
 
     def reset(self) -> None:
         """Begin a new launch. Epochs keep rising, so that life numbers are not used again."""
+
+    def tail(self) -> Tail: ...
+
+    def recent(self) -> Iterator[events.AnyEvent]:
+        """The end of the log, newest first."""

@@ -6,21 +6,20 @@ answers for the coordinator, so that nobody gives it up: a call to a store may n
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from paft import events
 from paft.control import sockets, wire
-from paft.control.store import open_store
-from paft.control.store.files import RunFolder
-from paft.control.store.interface import Lease, Record
+from paft.control.store.interface import Claim, Lease, Record, Store
 from paft.fleet.messages import HOST_PREFIX, Stalled
 from paft.protocol.messages import Greeting
 from paft.system import threads
-from paft.timing import HOST_BEAT, LEASE_RENEWAL, MISSING_FOR, STAND_IN_AFTER
+from paft.timing import HOST_BEAT, LEASE_RENEWAL, MISSING_FOR, OFFERED_FOR, STAND_IN_AFTER
 
 T = TypeVar("T")
 
@@ -32,9 +31,9 @@ class LeaseLostError(Exception):
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, router: sockets.Socket) -> None:
-        self._store, self._path, self._router = open_store(folder), folder.path, router
-        self._log = events.EventLog(folder.path)
+    def __init__(self, store: Store, run_dir: Path, router: sockets.Socket) -> None:
+        self._store, self._router = store, router
+        self._log = events.EventLog(run_dir)
         self._lease: Lease | None = None
         self._renewed = 0.0
         self._trouble = ""  # the store's last error in this wait
@@ -44,41 +43,68 @@ class Recorder:
         self.told: list[wire.Tell] = []  # for the log; all other messages are repeated
         self._thread = threads.start("paft-stand-in", self._stand_in)
 
-    def claim(self, address: str, after: int) -> int:
-        """Take the next epoch, and what the last one stored."""
+    def claim(self, wanted: Claim) -> int:
+        """Take that epoch if it is free or ours, else the next, and what the last one stored.
+
+        A launcher's coordinator takes over only from that launcher's. Others need an election.
+        """
+
+        def attempt() -> Lease:
+            while True:
+                last = self._store.look().claim
+                if wanted.holder and last.epoch and last.holder != wanted.holder:
+                    raise LeaseLostError
+                epoch = max(wanted.epoch, last.epoch + (not wanted.holder or last != wanted))
+                if lease := self._store.claim(msgspec.structs.replace(wanted, epoch=epoch)):
+                    return lease
+
+        if self._lease:
+            self._lease.close()
         self._lease = None
-        self._lease = self._patiently(lambda: self._store.claim(address, after))
+        self._lease = self._patiently(attempt)
         self.stored = self._lease.inherited
         return self._lease.epoch
 
     def last_commit(self) -> int | None:
         """The log's newest commit, unless a branch has begun since."""
         with self._away(), suppress(OSError):
-            for event in events.read_back(self._path, 1 << 20):
+            for event in self._store.recent():
                 if isinstance(event, events.Committed | events.Began):
                     return event.step if isinstance(event, events.Committed) else None
         return None
 
-    def keep(self, record: Record, logged: Iterable[events.Event]) -> None:
+    def keep(self, record: Record, logged: Sequence[events.Event]) -> None:
         """Returns once the record is durable and the lease was seen to hold after that."""
         behind = self._log.trouble
         self._patiently(lambda: self._try_to_store(record))
         with self._away():
             for event in logged:
                 self._log.write(event)
+            if logged and self._lease:
+                self._lease.publish(logged)
             self._tend()
         if self._log.trouble and not behind:
             self._note(f"cannot write the event log ({self._log.trouble}); events wait in memory")
 
+    def offer(self) -> None:
+        """Give other launchers a moment to elect a coordinator. If they do, ``keep`` raises."""
+        with self._away():
+            self.release()
+            time.sleep(OFFERED_FOR)
+
     def end(self) -> None:
         """The next coordinator here starts a new launch."""
         self.keep(msgspec.structs.replace(self.stored, ended=True), ())
-        assert self._lease
         self._log.mend()
+
+    def release(self) -> None:
+        assert self._lease
         with suppress(OSError):
             self._lease.release()
 
     def close(self) -> None:
+        if self._lease:
+            self._lease.close()
         self._log.close()
         self._stop.set()
         self._thread.join()

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from paft.control.store import open_store, pointed_to
 from paft.events import SlotState
 from paft.goodput.accounting import Accountant
 from paft.goodput.log import ReplicaState
@@ -56,7 +57,7 @@ class _Collector:
 
     def __init__(self, run_dir: Path) -> None:
         self._accountant = Accountant(listed=0)
-        self._status = StatusReader(run_dir)
+        self._status = StatusReader(open_store(pointed_to(run_dir) or run_dir))
         self._lock = threading.Lock()  # each scrape has its own thread
 
     def collect(self) -> Iterator["Metric"]:

@@ -5,9 +5,8 @@ import time
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
-from pathlib import Path
 
-from paft import events
+from paft.control.store.interface import Store
 from paft.goodput.summary import PART_NAMES, RunReport
 from paft.goodput.views import tables
 from paft.goodput.views.timeline import Timeline, draw_timeline
@@ -16,8 +15,8 @@ from paft.text import duration, printable
 _MOST_ROWS = 200
 
 
-def draw_page(report: RunReport, run_dir: Path) -> str:
-    name = escape(printable(run_dir.resolve().name))
+def draw_page(report: RunReport, store: Store, name: str) -> str:
+    name = escape(printable(name))
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(report.started))
     interruptions = "<p>None.</p>"
     if report.causes:
@@ -39,7 +38,7 @@ def draw_page(report: RunReport, run_dir: Path) -> str:
 </header>
 {_figures(report)}
 <section><h2>Timeline</h2>
-<div class="wide">{draw_timeline(report, Timeline(report, events.read(run_dir)))}</div>
+<div class="wide">{draw_timeline(report, Timeline(report, store.tail().read()))}</div>
 </section>
 <div class="pair">
 <section><h2>Where the time went</h2>{_parts(report)}</section>

@@ -6,7 +6,7 @@ import socket
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from paft.control.sockets import split_address
+from paft.control import addresses
 from paft.fleet.messages import Check, Probe
 from paft.launch.backoff import ending
 from paft.launch.host.machine import Machine
@@ -83,10 +83,12 @@ class Prober:
 
     def __init__(self, address: str, loop: Loop) -> None:
         self._loop = loop
-        self._listener = socket.create_server((address, 0), backlog=1024)
+        self._listener = socket.create_server(
+            (address, 0), family=addresses.family(address), backlog=1024
+        )
         self._listener.setblocking(False)
         loop.watch(self._listener.fileno(), self._accept)
-        self.address = f"{address}:{self._listener.getsockname()[1]}"
+        self.address = addresses.join(address, self._listener.getsockname()[1])
         self._failed: dict[int, list[int]] = {}  # hosts, by probe
         self._open: dict[int, dict[int, socket.socket]] = {}  # by probe and host
 
@@ -111,12 +113,13 @@ class Prober:
             self._listener.accept()[0].close()
 
     def _knock(self, probe: int, host: int, address: str) -> None:
+        place = addresses.split(address)
         try:
-            door = self._open[probe][host] = socket.socket()
+            door = self._open[probe][host] = socket.socket(addresses.family(place[0]))
         except OSError:  # this process is short of descriptors, which says nothing of the link
             return
         door.setblocking(False)
-        door.connect_ex(split_address(address))
+        door.connect_ex(place)
         settle = partial(self._settle, probe, host)
         self._loop.watch(door.fileno(), settle, write=True)
         self._loop.later(PROBE_PATIENCE, settle)

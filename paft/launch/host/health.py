@@ -2,11 +2,13 @@
 
 import os
 import signal
+import subprocess
 import sys
 from typing import NoReturn
 
 import torch
 
+from paft.launch.host import devices
 from paft.launch.workers.entry import leave
 
 _SIDE = 192
@@ -19,11 +21,23 @@ def check(command: str | None) -> NoReturn:
     if command is not None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execv("/bin/sh", ["sh", "-c", command])
-    on_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES")) and torch.cuda.is_available()
-    if flaw := find_flaw(torch.device("cuda" if on_gpu else "cpu")):
+    gpu = next(iter(devices.visible()), None)
+    on_gpu = gpu is not None and torch.cuda.is_available()
+    flaw = None if on_gpu or gpu is None else _why_absent(gpu)
+    if flaw := flaw or find_flaw(torch.device("cuda" if on_gpu else "cpu")):
         print(flaw, file=sys.stderr)
         leave(1)
     leave(0)
+
+
+def _why_absent(gpu: str) -> str | None:
+    """None if the GPU is well, and it is only this torch that cannot use one."""
+    try:
+        asked = subprocess.run(["nvidia-smi", "-i", gpu], capture_output=True, text=True)
+    except FileNotFoundError:
+        return f"torch cannot open GPU {gpu}" if torch.version.cuda else None
+    said = (asked.stdout + asked.stderr).strip().partition("\n")[0]
+    return f"nvidia-smi cannot open GPU {gpu}: {said}" if asked.returncode else None
 
 
 def find_flaw(device: torch.device) -> str | None:

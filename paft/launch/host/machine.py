@@ -9,11 +9,10 @@ import shutil
 import socket
 from pathlib import Path
 
-import psutil
-
-from paft.control import sockets
+from paft.control import addresses
 from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
 from paft.fleet.worker import WorkerSpec
+from paft.launch.host.devices import Devices
 from paft.launch.options import Options, refusal
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -22,15 +21,12 @@ _RENDEZVOUS_BYTES = 1 << 20
 
 
 class Machine:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, address: str = addresses.LOOPBACK) -> None:
+        self._options, self.address = options, address
         self.name = socket.gethostname()
-        if options.settings.hosts > 1:
-            self.name += f"-{options.host}"
-        coordinator = sockets.split_address(options.address.split(",")[0])[0]
-        self.loopback = sockets.is_loopback(coordinator)
-        self.address = "127.0.0.1" if self.loopback else sockets.address_towards(coordinator)
-        self._devices = _devices()
+        if not options.settings.alone:
+            self.name += f"-{os.getpid() if options.settings.min_hosts else options.host}"
+        self.loopback, self._devices = addresses.is_loopback(address), Devices(options)
         # A rank holds a socket for each of its peers, and the launcher five files for each rank.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -39,19 +35,32 @@ class Machine:
         self.scratch = SHARED_MEMORY / f"{_PREFIX}{os.getpid()}-{secrets.token_hex(4)}"
         self.memory = self.scratch / "memory"
         try:
-            with contextlib.ExitStack() as undo:
-                self.scratch.mkdir(mode=0o700)
-                undo.callback(self.scratch.rmdir)
-                self._lock = os.open(self.scratch, os.O_RDONLY)
-                undo.callback(os.close, self._lock)
-                fcntl.flock(self._lock, fcntl.LOCK_EX)
-                self.memory.mkdir()
-                undo.pop_all()
+            self._lock = self._make_scratch()
         except OSError as error:
             raise refusal(f"write to {SHARED_MEMORY}", error, "mount a tmpfs there") from None
 
+    def tend(self) -> None:
+        """systemd empties /dev/shm when a user's last login ends."""
+        with contextlib.suppress(OSError):
+            if not os.fstat(self._lock).st_nlink or not self.memory.exists():
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+                old, self._lock = self._lock, self._make_scratch()
+                os.close(old)
+
+    def _make_scratch(self) -> int:
+        with contextlib.ExitStack() as undo:
+            self.scratch.mkdir(mode=0o700, exist_ok=True)
+            undo.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+            lock = os.open(self.scratch, os.O_RDONLY)
+            undo.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.memory.mkdir(exist_ok=True)
+            undo.pop_all()
+        return lock
+
     def store_file(self, life: int) -> str | None:
         """For the rendezvous of a replica's ranks. With None they use TCP."""
+        self.tend()
         with contextlib.suppress(OSError):
             if self.loopback and shutil.disk_usage(self.scratch).free >= _RENDEZVOUS_BYTES:
                 return str(self.scratch / f"{life}.store")
@@ -64,23 +73,21 @@ class Machine:
     def environment(self) -> dict[str, str]:
         """For the fork server, and so for every worker."""
         defaults, settings = {"OMP_NUM_THREADS": "1"}, self._options.settings
-        if self._devices:
+        if self._devices.any:
             # Else an error between replicas makes the script's own NCCL group end the process.
             defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
             # Else torch.cuda.is_available() in a preloaded module spoils CUDA for every fork.
             defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-            if settings.hosts == 1 and len(self._devices) < settings.slots_a_host:
+            if settings.hosts == 1 and self._devices.shared:
                 defaults["PAFT_BACKEND"] = "gloo"  # NCCL refuses two ranks on one GPU
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self.address for address in addresses):
-                defaults["GLOO_SOCKET_IFNAME"] = interface
+        if interface := addresses.interface_of(self.address):
+            defaults[addresses.INTERFACE_VARIABLE] = interface
         # An outer torchrun's store is for the launchers, not for a replica.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
         return defaults | inherited
 
-    def spec(self, assignment: Assignment, given: RankAssignment, coordinator: str) -> WorkerSpec:
+    def spec(self, assignment: Assignment, given: RankAssignment) -> WorkerSpec:
         return WorkerSpec(
-            coordinator=coordinator,
             life=assignment.life,
             replica=assignment.replica,
             rank=given.rank,
@@ -114,30 +121,10 @@ class Machine:
         return {k: str(v) for k, v in variables.items()} | self.slot_variables(given.slot, devices)
 
     def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
-        """With these, ``LOCAL_RANK`` selects the slot's GPU. Surplus slots share the GPUs."""
-        if not self._devices:
+        """With these, ``LOCAL_RANK`` selects the slot's GPU."""
+        if not self._devices.any:
             return {"PAFT_SLOT": slot}
-        first = self._options.neighbour * self._options.settings.slots_a_host
-        chosen = (self._devices[(first + device) % len(self._devices)] for device in devices)
-        return {"PAFT_SLOT": slot, "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(chosen))}
-
-
-def reserve_port(address: str, port: int = 0) -> socket.socket:
-    """While it is open the kernel gives the port to nobody else, yet a server can bind it."""
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        holder.bind((address, port))
-    except OSError:
-        holder.close()
-        raise
-    return holder
-
-
-def _devices() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [name.strip() for name in visible.split(",") if name.strip()]
-    return [str(number) for number, _ in enumerate(Path("/dev").glob("nvidia[0-9]*"))]
+        return {"PAFT_SLOT": slot, "CUDA_VISIBLE_DEVICES": ",".join(self._devices.of(devices))}
 
 
 def _sweep() -> None:

@@ -19,6 +19,7 @@ from typing import NoReturn
 
 import msgspec
 
+from paft.fleet.messages import PREEMPTED
 from paft.fleet.worker import Raised
 from paft.system.imports import Imports
 
@@ -44,6 +45,8 @@ def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> 
     try:
         exec(imports.script(), main.__dict__)
     except SystemExit as leaving:
+        if leaving.code == PREEMPTED:
+            _shut_down(main, PREEMPTED)
         if isinstance(leaving.code, int) and leaving.code:
             leave(leaving.code)
         if not isinstance(leaving.code, int | None):
@@ -82,7 +85,7 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _shut_down(main: types.ModuleType) -> NoReturn:
+def _shut_down(main: types.ModuleType, code: int = 0) -> NoReturn:
     # Python's own shutdown would take torch apart too, which copies every page that this process
     # shares with the fork server. So do the part that a script can observe.
     threading._shutdown()  # type: ignore[attr-defined]
@@ -96,4 +99,4 @@ def _shut_down(main: types.ModuleType) -> NoReturn:
             with contextlib.suppress(Exception):
                 survivor.flush()
     ctypes.CDLL(None).fflush(None)
-    leave(0)
+    leave(code)

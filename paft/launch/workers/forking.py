@@ -5,12 +5,12 @@ import msgspec
 from paft.fleet.worker import WorkerSpec
 
 PACKET_BYTES = 1 << 17
-MOST_DESCRIPTORS = 6
+MOST_DESCRIPTORS = 7
 
 
 class Script(msgspec.Struct, tag=True):
-    """Comes with descriptors: stdout, stderr, the channel, files for its progress and its
-    stacks, and for rank 0 perhaps a listener."""
+    """Comes with descriptors: stdout, stderr, the channel, files for its progress, its
+    stacks and its directions, and for rank 0 perhaps a listener."""
 
     spec: WorkerSpec
     store_file: str | None  # the ranks' rendezvous, if they are all on this machine

@@ -6,8 +6,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from paft.control.addresses import reserve_port
 from paft.fleet.messages import Assignment, Exited, RendezvousAddress, Running
-from paft.launch.host.machine import Machine, reserve_port
+from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.launch.output import Logs, Terminal
 from paft.launch.workers.processes import Processes
@@ -25,8 +26,14 @@ class _LocalRanks:
 
 class WorkerGroup:
     def __init__(
-        self, machine: Machine, processes: Processes, loop: Loop, terminal: Terminal
+        self,
+        machine: Machine,
+        processes: Processes,
+        loop: Loop,
+        terminal: Terminal,
+        directions: int,
     ) -> None:
+        self._directions = directions
         self._machine, self._processes = machine, processes
         self._loop, self._terminal = loop, terminal
         self._parts: dict[int, _LocalRanks] = {}  # by life
@@ -47,7 +54,20 @@ class WorkerGroup:
     def rendezvous(self) -> dict[int, RendezvousAddress]:
         return {life: part.rendezvous for life, part in self._parts.items() if part.port}
 
-    def match(self, assignments: tuple[Assignment, ...], coordinator: str, logs: Logs) -> None:
+    def let_go(self, lives: tuple[int, ...]) -> None:
+        for life in self._parts.keys() & lives:
+            for worker in self._parts[life].workers:
+                worker.let_go()
+
+    def disown(self) -> None:
+        """End them all. They are not the job's, whose lives may have the same numbers."""
+        while self._parts:
+            part = self._parts.popitem()[1]
+            for worker in part.workers:
+                worker.end()
+            self._discard(part)
+
+    def match(self, assignments: tuple[Assignment, ...], logs: Logs) -> None:
         wanted = {assignment.life: assignment for assignment in assignments}
         for life in self._parts.keys() - wanted.keys():
             for worker in self._parts[life].workers:
@@ -61,13 +81,13 @@ class WorkerGroup:
             addressed = assignment.rendezvous or assignment.group == 0
             if addressed and occupied.isdisjoint(given.slot for given in assignment.ranks):
                 try:
-                    self._start(assignment, coordinator, logs)
+                    self._start(assignment, logs)
                 except OSError as error:
                     if not self._short:
                         self._terminal.say(f"cannot start a worker ({error.strerror}); waiting")
                     self._short = True
 
-    def _start(self, assignment: Assignment, coordinator: str, logs: Logs) -> None:
+    def _start(self, assignment: Assignment, logs: Logs) -> None:
         """Starts all of its ranks, or raises ``OSError`` and starts none."""
         machine = self._machine
         with ExitStack() as undo:
@@ -82,9 +102,9 @@ class WorkerGroup:
                 listener = None
                 if given.rank == 0 and not part.rendezvous.file:
                     listener = reserve_port(machine.address, part.rendezvous.port)
-                spec = machine.spec(assignment, given, coordinator)
+                spec = machine.spec(assignment, given)
                 part.workers.append(Worker(spec, logs, self._loop, self._terminal))
-                part.workers[-1].prepare(undo, listener)
+                part.workers[-1].prepare(undo, self._directions, listener)
             undo.pop_all()
         self._parts[assignment.life] = part
         for given, worker in zip(assignment.ranks, part.workers, strict=True):

@@ -21,7 +21,7 @@ from paft.launch.workers.entry import STACK_SIGNAL
 from paft.launch.workers.forking import PACKET_BYTES, Script
 from paft.launch.workers.process_tree import close_all
 from paft.launch.workers.processes import Processes
-from paft.timing import FROZEN_AFTER, STACK_WAIT
+from paft.timing import FROZEN_AFTER, PARTING, STACK_WAIT
 
 _DEATHS = itertools.count()
 _LAST_WORDS = 4000  # bytes of stderr
@@ -37,7 +37,7 @@ class Worker:
         self.spec = spec
         self.exited: Exited | None = None
         self.death = 0  # its place in the order of deaths
-        self.saving_stack = False
+        self.lingers = False  # it writes its stacks, or runs its exit handlers
         self.has_imported = False  # and waits to hear that it may go on
         self._ending = False
         self._logs, self._loop, self._terminal = logs, loop, terminal
@@ -50,7 +50,9 @@ class Worker:
         self._last_words = b""
         self._pipes: dict[int, int] = {}  # by the stream that each stands for
 
-    def prepare(self, undo: contextlib.ExitStack, listener: socket.socket | None) -> None:
+    def prepare(
+        self, undo: contextlib.ExitStack, directions: int, listener: socket.socket | None
+    ) -> None:
         """Open all that it needs. Raises ``OSError``; ``undo`` then closes what there is."""
 
         def held(descriptor: int) -> int:
@@ -73,7 +75,7 @@ class Worker:
         # Not in /dev/shm, which may be full.
         self._progress = held(os.memfd_create("paft-progress"))
         self._stacks = held(os.memfd_create("paft-stacks"))
-        files = [held(os.dup(file)) for file in (self._progress, self._stacks)]
+        files = [held(os.dup(file)) for file in (self._progress, self._stacks, directions)]
         self._far[:0] = [*streams, channel, *files]
 
     def start(
@@ -104,12 +106,18 @@ class Worker:
     def end(self, save_stack: bool = False) -> None:
         if self._ending:
             return
-        self._ending, self.saving_stack = True, save_stack
+        self._ending, self.lingers = True, save_stack
         if save_stack:
             self._processes.signal(self.process, STACK_SIGNAL)
             self._loop.later(STACK_WAIT, self._kill)
         else:
             self._kill()
+
+    def let_go(self) -> None:
+        """It has left the job in order, and gets a while to exit by itself."""
+        if not self._ending and not self.exited:
+            self._ending = self.lingers = True
+            self._loop.later(PARTING, self._kill)
 
     def drain(self) -> None:
         """Pass on what it has written. It must be dead, or this might go on for ever."""
@@ -122,7 +130,7 @@ class Worker:
             self._channel.send(msgspec.json.encode(release))
 
     def _kill(self) -> None:
-        self.saving_stack = False
+        self.lingers = False
         self._processes.signal(self.process, signal.SIGKILL)
 
     def _read(self) -> bool:
@@ -183,7 +191,7 @@ class Worker:
             self._close_pipe(stream)
         self._loop.forget(self._channel.fileno())
         self._channel.close()
-        self.exited, self.saving_stack = self._explain(code), False
+        self.exited, self.lingers = self._explain(code), False
         if stacks := _contents(self._stacks):
             self._logs.replace(f"{self._name}.stack", stacks)
         close_all([self._stacks, self._progress])

@@ -124,4 +124,5 @@ class Commits:
             if state.peers[life].count_commit() == 1:
                 state.emit(signals.Contributed(life))
         for life, ratio in self._planner.record(votes).items():
-            state.emit(events.Slow(state.peers[life].replica, step, ratio), signals.Lagging(life))
+            slow = events.Slow(state.peers[life].replica, step, ratio)
+            state.emit(slow, signals.Lagging(life, votes[life].slowest))

@@ -47,11 +47,9 @@ class HangDetector:
             idle = now - (peer.heard if activity.waiting else peer.moved)
             least = self._state.config.hang_timeout or MIN_HANG_TIMEOUT
             if idle >= least and idle >= self._limit(peer, last=self._state.is_last(life)):
-                where = activity.microbatch, activity.samples
+                where = activity.rank, None, round_.step, activity.microbatch, activity.samples
                 text = f"no progress for {idle:.0f} s"
-                yield Dismissal(
-                    life, Cause("hang", text, None, None, round_.step, *where, unnoticed=idle)
-                )
+                yield Dismissal(life, Cause("hang", text, *where, unnoticed=idle))
 
     def stalled(self, round_: Round, now: float) -> Iterator[Dismissal]:
         """Regroup a bounded number of times, and then make the group smaller."""

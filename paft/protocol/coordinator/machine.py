@@ -44,6 +44,7 @@ class Coordinator:
         self._short_since: float | None = None
         self._orphaned_since: float | None = None
         self._preempted = False
+        self._warned: set[int] = set()
 
     @property
     def settled(self) -> bool:
@@ -73,6 +74,9 @@ class Coordinator:
             self._greet(life, now)
         elif status.epoch == state.epoch and (peer := self._peer(status, now)):
             peer.update(status, now)
+            if status.warned and life not in self._warned:
+                self._warned.add(life)
+                state.emit(signals.Warned(life))
             if state.round and life in state.round.shares:
                 self._take(state.round, status, now)
             if life in state.peers and not state.awaited:
@@ -178,6 +182,7 @@ class Coordinator:
             return
         for life in absent:
             cause = Cause("fenced", "it did not report to the new coordinator")
+            cause = state.silent[life][0].cause if life in state.silent else cause
             state.dismiss(life, cause, now, state.awaited[life])
         kept = {*resumed.round.shares, *resumed.stopped} if resumed else set()
         for life, status in statuses.items():
@@ -190,6 +195,8 @@ class Coordinator:
         round_ = resumed.round
         state.open(round_, resumed.stopped)
         self._commits.take_over(round_)
+        if state.leader in absent and state.settings and state.settings.checkpoint_every:
+            state.store_again()  # it may have been storing a checkpoint
         state.end_with_stopped()
         if round_.voted and not self._is_short(round_, resumed.planned):
             self._commit(round_, now)

@@ -157,7 +157,8 @@ class CoordinatorState:
 
     def dismiss(self, life: int, cause: Cause, now: float, replica: int | None = None) -> None:
         self._lose(life, self.peers[life].replica if replica is None else replica, cause, now)
-        self.emit(Send(life, Dismiss(self.epoch, cause.text)), signals.Dismissed(life, cause))
+        order = Dismiss(self.epoch, cause.text, planned=cause.kind == "drain")
+        self.emit(Send(life, order), signals.Dismissed(life, cause))
 
     def dismiss_all(self, now: float) -> None:
         """Only survivors stay in the loop, and a rollback has none."""

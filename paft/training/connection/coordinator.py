@@ -4,15 +4,18 @@ import threading
 from collections.abc import Callable
 
 import torch
+from msgspec.structs import replace
 
 from paft import events
 from paft.collectives.transport.group import Group
+from paft.compat.backends import collectives_begun
 from paft.control import wire
 from paft.control.client import Connection, RankInfo
 from paft.protocol.member import Notice, Planned, RankReport
 from paft.protocol.messages import Dismiss, Plan, PlanId
 from paft.protocol.rank import Rank
 from paft.system.threads import ThreadError
+from paft.training import preemption
 from paft.training.connection.rendezvous import RendezvousClient
 
 
@@ -23,7 +26,7 @@ class CoordinatorClient:
         self, info: RankInfo, rank: Rank, device: torch.device, broadcast: Callable[[str], str]
     ) -> None:
         self.rank, self._info, self._device = rank, info, device
-        self._changed = threading.Condition()
+        self._changed, self._collectives = threading.Condition(), 0
         self._failure: ThreadError | None = None
         self._rendezvous: RendezvousClient | None = None
         self._groups: dict[PlanId, Group] = {}
@@ -67,9 +70,14 @@ class CoordinatorClient:
     # The connection's thread calls these.
 
     def report(self) -> RankReport:
-        return self.rank.report
+        report = self.rank.report
+        if self._collectives:
+            activity = replace(report.activity, collectives=self._collectives)
+            report = replace(report, activity=activity)
+        return replace(report, warned=True) if preemption.is_warned() else report
 
     def has_moved(self) -> bool:
+        self._collectives = collectives_begun() if self._info.size > 1 else 0
         with self._changed:
             group = self._newest
         if (traffic := group.traffic()) == "crawling":
@@ -103,8 +111,9 @@ class CoordinatorClient:
         talks = plan.kind == "train" or plan.joiners or plan.verify
         if not self._rendezvous and plan.size > 1 and talks:
             self._rendezvous = RendezvousClient(self._connection, name, info.rank)
+            place = self._rendezvous, plan.index, plan.size
             self._newest = Group(
-                self._rendezvous, plan.index, plan.size, device=self._device, address=info.address
+                *place, device=self._device, address=info.address, sharded=info.size > 1
             )
         return self._newest
 

@@ -11,14 +11,12 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from paft.compat.rendezvous import from_first
-from paft.control import sockets
+from paft.control import addresses
 from paft.control.client import RankInfo
 from paft.control.embedded import Embedded
 from paft.fleet.worker import launch_spec
 from paft.timing import TORCHRUN_PATIENCE
 from paft.training.errors import JobError
-
-LOOPBACK = "127.0.0.1"
 
 
 class _Process:
@@ -74,11 +72,11 @@ class Environment:
                 raise JobError("leave one job's `with` block before the next job begins its steps")
             _Process.busy = self._joined = True
             where = self.rank, self.size, spec.address, self.job
-            return RankInfo(spec.coordinator, spec.life, spec.replica, *where)
+            return RankInfo("", spec.life, spec.replica, *where, spec.directions)
         processes = self.replicas * self.size
         one_host = int(os.environ.get("LOCAL_WORLD_SIZE", processes)) >= processes
-        master = os.environ.get("MASTER_ADDR", LOOPBACK)
-        address = LOOPBACK if one_host else sockets.address_towards(master)
+        master = os.environ.get("MASTER_ADDR", addresses.LOOPBACK)
+        address = addresses.LOOPBACK if one_host else addresses.own(master)
         coordinator = ""
         if self._replica == self.rank == 0:
             self._embedded = Embedded(address, self.replicas)

@@ -15,19 +15,20 @@ import zmq
 
 from paft import events
 from paft.control import service, sockets, wire
-from paft.control.store import files, is_live, open_store
+from paft.control.store import files, open_store
 from paft.control.store.files import RunFolder
-from paft.control.store.interface import Record
+from paft.control.store.interface import Claim, Record
 from paft.fleet import messages as fleet
 from paft.fleet.records import SupervisorRecord
 from paft.fleet.topology.layout import Layout
 from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.messages import Greeting
+from tests.control.store.claims import take_over
 from tests.launch.launches import until
 
 
 def test_a_record_is_synced_before_its_rename_and_the_folder_after(tmp_path, monkeypatch):
-    lease, synced = open_store(tmp_path).claim("a:1"), []
+    lease, synced = take_over(open_store(tmp_path), "a:1"), []
 
     def sync(descriptor):
         name = Path(f"/proc/self/fd/{descriptor}").readlink().name
@@ -39,19 +40,19 @@ def test_a_record_is_synced_before_its_rename_and_the_folder_after(tmp_path, mon
 
 
 def test_a_successor_is_noticed_although_its_claim_cannot_be_seen_yet(tmp_path):
-    first = open_store(tmp_path).claim("a:1")
+    first = take_over(open_store(tmp_path), "a:1")
     assert first.holds()
-    open_store(tmp_path).claim("a:1")
+    take_over(open_store(tmp_path), "a:1")
     (tmp_path / "coordinator/2.epoch").unlink()  # as a cached look-up has it
     assert not first.holds()
 
 
 def test_a_claim_that_cannot_be_read_is_not_taken_to_hold(tmp_path):
-    lease = open_store(tmp_path).claim("a:1")
+    lease = take_over(open_store(tmp_path), "a:1")
     shutil.rmtree(tmp_path / "coordinator")
     with pytest.raises(FileNotFoundError):
         assert not lease.holds()
-    open_store(tmp_path).claim("another job:1")
+    take_over(open_store(tmp_path), "other:1")
     assert not lease.holds()
 
 
@@ -59,18 +60,18 @@ def test_a_directory_of_the_first_release_is_taken_over(tmp_path):
     (tmp_path / "coordinator").mkdir()
     (tmp_path / "coordinator/3.epoch").write_text("a:1")
     (tmp_path / "coordinator/3.json").write_text('{"protocol":{"leader":7},"ended":false}')
-    assert open_store(tmp_path).address() == "a:1"
-    lease = open_store(tmp_path).claim("b:1")
+    assert open_store(tmp_path).look().claim.address == "a:1"
+    lease = take_over(open_store(tmp_path), "b:1")
     assert (lease.epoch, lease.inherited) == (4, Record(ProtocolRecord(leader=7)))
 
 
 @pytest.mark.parametrize("skew", [-3600, 3600])
 def test_liveness_does_not_depend_on_clocks_that_agree(tmp_path, monkeypatch, skew):
-    lease, now = open_store(tmp_path).claim("a:1"), time.time()
+    lease, now = take_over(open_store(tmp_path), "a:1"), time.time()
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", lambda: now + skew)
         patch.setattr(files, "LEASE_LIVE", 600)
-        assert is_live(tmp_path)
+        assert open_store(tmp_path).is_live()
 
     def touch(_):  # by a coordinator whose own clock goes into the file's time
         os.utime(tmp_path / "coordinator/1.epoch", (0, time.time() + skew))
@@ -78,11 +79,11 @@ def test_liveness_does_not_depend_on_clocks_that_agree(tmp_path, monkeypatch, sk
     touch(None)
     with monkeypatch.context() as patch:
         patch.setattr(time, "sleep", touch)
-        assert is_live(tmp_path)
+        assert open_store(tmp_path).is_live()
     monkeypatch.setattr(files, "WATCH_SECONDS", 0.1)
-    assert not is_live(tmp_path)
+    assert not open_store(tmp_path).is_live()
     lease.release()
-    assert not is_live(tmp_path)
+    assert not open_store(tmp_path).is_live()
 
 
 @contextlib.contextmanager
@@ -132,7 +133,9 @@ class Coordinator:
         stack.callback(os.close, folder.descriptor)
 
         def serve():
-            self.codes.append(service.serve("127.0.0.1:0", folder, self._addresses.append))
+            self.codes.append(
+                service.serve(Claim(0, "127.0.0.1:0"), folder, self._addresses.append)
+            )
 
         self.thread = threading.Thread(target=serve, daemon=True)
         self.thread.start()
@@ -206,7 +209,7 @@ def test_a_deleted_directory_comes_back_with_its_record_and_all_its_events(coord
     until(lambda: stored_in(run_dir) == stored and coordinator.orders())
     coordinator.end()
     after = list(events.read(run_dir))
-    assert (after[: len(before)], coordinator.codes) == (before, [0])
+    assert (after[: len(before)], coordinator.codes) == (before, [True])
     assert events.RunEnded in map(type, after)
 
 

@@ -5,6 +5,7 @@ import pytest
 from paft.control.store import open_store
 from paft.control.store.interface import Record
 from paft.protocol.coordinator.recovery import ProtocolRecord
+from tests.control.store.claims import take_over
 
 
 @pytest.fixture
@@ -17,31 +18,27 @@ def record(leader, ended=False):
 
 
 def test_an_overtaken_coordinator_cannot_spoil_its_successors_record(store):
-    first = store.claim("a:1")
+    first = take_over(store, "a:1")
     first.store(record(1))
-    second = store.claim("b:1")
+    second = take_over(store, "b:1")
     assert (first.holds(), second.holds(), second.inherited) == (False, True, record(1))
     second.store(record(2))
     first.store(record(3))
-    assert store.claim("c:1").inherited == record(2)
+    assert take_over(store, "c:1").inherited == record(2)
     store.reset()
-    relaunch = store.claim("d:1")
+    relaunch = take_over(store, "d:1")
     assert (relaunch.epoch, relaunch.inherited) == (4, Record())
 
 
 def test_a_run_is_live_from_its_claim_until_its_release(store):
-    assert (store.is_live(), store.address(), store.last()) == (False, None, Record())
-    lease = store.claim("a:1")
+    assert (store.is_live(), store.look().claim.address, store.last()) == (False, "", Record())
+    lease = take_over(store, "a:1")
     lease.renew()
-    assert (store.is_live(), store.address()) == (True, "a:1")
+    assert (store.is_live(), store.look().claim.address) == (True, "a:1")
     lease.release()
     assert not store.is_live()
 
 
 def test_the_record_of_a_run_that_has_ended_can_be_read_but_is_not_inherited(store):
-    store.claim("a:1").store(record(1, ended=True))
-    assert (store.last(), store.claim("b:1").inherited) == (record(1, ended=True), Record())
-
-
-def test_an_epoch_that_members_have_seen_is_not_used_again(store):
-    assert store.claim("a:1", after=7).epoch == 8
+    take_over(store, "a:1").store(record(1, ended=True))
+    assert (store.last(), take_over(store, "b:1").inherited) == (record(1, ended=True), Record())

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 from paft import events
+from paft.control.store import open_store
 from paft.goodput.accounting import account
 from paft.goodput.views.page import draw_page
 from paft.goodput.views.timeline import Shade, Timeline, draw_timeline
@@ -15,7 +16,7 @@ class Page(HTMLParser):
     def __init__(self, run_dir):
         super().__init__()
         self.tags, self.attributes, self.text = set(), set(), ""
-        self.source = draw_page(account(run_dir), run_dir)
+        self.source = draw_page(account(run_dir), open_store(run_dir), run_dir.name)
         self.feed(self.source)
 
     def handle_starttag(self, tag, attributes):
@@ -81,7 +82,7 @@ def test_the_page_of_512_replicas_and_thousands_of_faults_stays_small(tmp_path):
     for fault in range(8000):
         replica = fault * 37 % 512
         log.lose(replica).restart(replica).heal(replica).commit(retries=1)
-    assert len(draw_page(account(tmp_path), tmp_path)) < 350_000
+    assert len(draw_page(account(tmp_path), open_store(tmp_path), tmp_path.name)) < 350_000
 
 
 def test_an_empty_log_has_a_page(tmp_path):

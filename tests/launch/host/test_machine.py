@@ -5,13 +5,14 @@ import pytest
 import torch
 import zmq
 
+from paft.control.addresses import reserve_port
 from paft.fleet.messages import Assignment, LaunchSettings, Probe, RankAssignment, RendezvousAddress
 from paft.fleet.topology.layout import Layout
 from paft.launch.host import health
 from paft.launch.host.checks import Prober
-from paft.launch.host.machine import Machine, reserve_port
+from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
-from paft.launch.options import Options, Torchrun
+from paft.launch.options import Options
 
 OPTIONS = Options(
     LaunchSettings(Layout.from_flags(replicas=1, replica_size=2, spares=2)), ("a.py",)
@@ -43,16 +44,6 @@ def test_a_launch_removes_the_shared_memory_of_dead_launchers_only(machine):
     (abandoned / "memory").mkdir(parents=True)
     Machine(OPTIONS).close()
     assert (abandoned.exists(), machine.memory.exists()) == (False, True)
-
-
-def test_torchrun_jobs_on_neighbouring_ports_get_coordinators_that_clash_with_neither():
-    def address(port, local):
-        ranks = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": local, "RANK": "3", "LOCAL_RANK": "1"}
-        master = {"MASTER_ADDR": "node0", "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": "none"}
-        return Torchrun.detect(ranks | master).address
-
-    assert (address("29500", "4"), address("29501", "2")) == ("127.0.0.1:22500", "node0:22501")
-    assert Torchrun.detect({"RANK": "0", "WORLD_SIZE": "2"}) is None
 
 
 def test_a_probe_names_the_hosts_that_do_not_answer():

@@ -1,0 +1,37 @@
+"""Stands in for the coordinator of one member that has none, so that it stores what it holds.
+
+It commits nothing. The state is one that was committed, so it cannot begin a second history.
+"""
+
+from msgspec.structs import replace
+
+from paft.protocol.messages import Claim, Dismiss, Grant, Greeting, Order, Plan, Status
+
+
+class Orphan:
+    def __init__(self, epoch: int, reason: str, *, preempted: bool) -> None:
+        """``epoch`` is the member's."""
+        self._epoch, self._end = epoch + 1, Dismiss(epoch + 1, reason, preempted)
+        self._results: dict[str, dict[int, tuple[bytes, ...]]] = {}
+
+    def answer(self, status: Status) -> Order | None:
+        if status.epoch < self._epoch:
+            return Greeting(self._epoch)  # for which it brings its plan
+        if status.introduction:
+            last, stores = status.plan, status.introduction.settings.checkpoint_every
+            if not (stores and last and last.state and last.state.id == status.holds):
+                return self._end
+            save = Plan(self._epoch, 0, last.number, "save", last.state, keep="storage")
+            return replace(save, outcome="preempted", job=status.job)
+        if status.vote or status.fatal:
+            return self._end
+        return self._grant(status.claim) if status.claim and status.claim.open else None
+
+    def _grant(self, claim: Claim) -> Grant:
+        """A state is whole only once its step's body has ended, so it does all of a task itself."""
+        results = self._results.setdefault(claim.task, {})
+        results |= claim.results
+        if items := tuple(item for item in range(claim.count) if item not in results):
+            return Grant(self._epoch, claim.serial, items)
+        whole = tuple(results[item] for item in range(claim.count))
+        return Grant(self._epoch, claim.serial, results=whole)
