@@ -6,6 +6,16 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="also run the tests marked cluster")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--cluster"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cluster")])
+        items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+
+
 @pytest.fixture(scope="session")
 def undisturbed(tmp_path_factory):
     """Runs the test script in this process, as one replica with no fault, once for each options."""
