@@ -78,6 +78,7 @@ class SlotChanged(Event, tag="slot_changed"):
     host: str | None = None
     replica: int | None = None
     reason: str = ""
+    building_name: str = ""  # if the job has buildings
 
 
 class ReplicaStarted(Event, tag="replica_started"):
@@ -85,6 +86,7 @@ class ReplicaStarted(Event, tag="replica_started"):
     life: int
     slots: list[str]
     restart: bool = False  # it has run before in this launch
+    building: str = ""
 
 
 class Began(Event, tag="began"):

@@ -65,6 +65,10 @@ def run(
     ] = None,
     etcd: Annotated[str | None, _text("HOST:PORT,...", "Meet and elect through etcd.")] = None,
     job: Annotated[str | None, _text("NAME", "The job's name, the same on every host.")] = None,
+    building: Annotated[str | None, _text("NAME", "The building that this host is in.")] = None,
+    buildings: Annotated[
+        int | None, at_least(1, "Emulate this many buildings; with --building, the job's number.")
+    ] = None,
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
     from paft.control.addresses import AddressError
@@ -93,8 +97,9 @@ def run(
         )
         faults = tuple(map(parse, inject or ()))
         limits = min_replicas, hang_timeout, start_timeout
+        housing = buildings or 0, building is not None
         options = Options(
-            LaunchSettings(layout, on.hosts, *limits, faults, on.min_hosts, on.job),
+            LaunchSettings(layout, on.hosts, *limits, faults, on.min_hosts, on.job, *housing),
             command=(script, *(args or ())),
             host=on.host or 0,
             address=on.address,
@@ -105,6 +110,7 @@ def run(
             health_check=health_check,
             grace=grace,
             neighbour=on.neighbour,
+            building=(building or "").strip(),
         )
         companion = None
         if metrics_port and not (on.host or on.neighbour):

@@ -58,7 +58,7 @@ _TARGETS = ("coordinator", "writer")
 KINDS = {
     "kill": Kind("launcher", (*_RANK, *_TARGETS), ends_life="at once"),
     "freeze": Kind("launcher", (*_RANK, *_TARGETS, "for"), ends_life="once noticed"),
-    "fail": Kind("supervisor", (*_RANK, "slot", "host", "rack", "for")),
+    "fail": Kind("supervisor", (*_RANK, "slot", "host", "rack", "building", "for")),
     "hang": Kind("worker", _RANK, ends_life="once noticed"),
     "gil": Kind("worker", (*_RANK, "for"), defaults={"for": 10.0}),
     "raise": Kind("worker", _RANK, ends_life="once noticed"),
@@ -150,10 +150,12 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     duration: Annotated[float | None, _period] = None  # ``for=``; None is for good
     by: Annotated[float | None, _period] = None
     dir: Annotated[str | None, str] = None
+    building: Annotated[str | None, str] = None
 
     @property
     def place(self) -> str | None:
-        return self.slot or self.host or (None if self.rack is None else str(self.rack))
+        rack = None if self.rack is None else str(self.rack)
+        return self.slot or self.host or self.building or rack
 
     @property
     def needs_victim(self) -> bool:
@@ -180,7 +182,7 @@ _READERS: dict[str, Callable[[str], object]] = {
 }
 _WHEN = ("step", "at", "every", "rate")
 _ALWAYS = (*_WHEN, "phase", "times", "seed")
-_EXCLUSIVE = (_WHEN, ("replica", "slot", "host", "rack", "coordinator"), _TARGETS)
+_EXCLUSIVE = (_WHEN, ("replica", "slot", "host", "rack", "building", "coordinator"), _TARGETS)
 
 
 def parse(text: str) -> Fault:

@@ -13,17 +13,21 @@ from paft.fleet.messages import HostReport
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import FaultCount, Life
 from paft.fleet.state import ClusterState
-from paft.fleet.topology.layout import Layout
+from paft.fleet.topology.buildings import Buildings
 from paft.fleet.worker import Release
 from paft.protocol import signals
 
 _AFTERMATH = 3.0  # seconds
 # Not every replica passes these phases, so the first that does is the victim.
 _RARE_PHASES = ("restore", "heal", "donate", "checkpoint", "end")
+_PLACES = ("host", "rack", "building")
 
 
-def slots_hit(fault: Fault, layout: Layout) -> list[str]:
+def slots_hit(fault: Fault, buildings: Buildings) -> list[str]:
     """Those of the place that it names. Raises ``LayoutError``."""
+    layout = buildings.layout
+    if fault.building:
+        return buildings.slots(fault.building)
     if not fault.place:
         return []
     return layout.tray(fault.place) if fault.host else layout.slots(fault.place)
@@ -137,7 +141,7 @@ class FaultInjector:
     def _victims(self, index: int) -> list[Life]:
         state, fault = self._state, self._faults[index]
         lives = list(state.lives.values())
-        if slots := slots_hit(fault, state.settings.layout):
+        if slots := slots_hit(fault, state.buildings):
             return [state.lives[number] for number in state.fleet.holders(*slots)]
         if fault.replica == "all" or KINDS[fault.kind].persists:
             return lives
@@ -180,11 +184,13 @@ class FaultInjector:
     def _fail(self, index: int, victims: list[Life]) -> None:
         state, fault = self._state, self._faults[index]
         own = (life.slots[self._rank(index, life)] for life in victims)
-        slots = slots_hit(fault, state.settings.layout) or list(own)
+        slots = slots_hit(fault, state.buildings) or list(own)
+        if fault.building and not slots:
+            state.note(f"--inject {fault.text} did nothing: no host is in that building")
+        what = next((key for key in _PLACES if getattr(fault, key) is not None), "slot")
         for number in self._quarantine.break_down(slots, fault.duration):
             life = state.lives[number]
             rank = next(rank for rank, slot in enumerate(life.slots) if slot in slots)
-            what = "host" if fault.host else "slot" if fault.rack is None else "rack"
             state.lose(life, events.Cause("slot", f"its {what} failed", rank, injected=True))
 
     def _cut(self, index: int, life: Life) -> bool:

@@ -4,12 +4,14 @@ A launcher reports its whole state, and is told its whole desired state. Both ar
 lost message or a new coordinator needs no special care.
 """
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from paft.events import AnyEvent, Cause
 from paft.faults.kinds import Failpoint, Fault
+from paft.fleet.topology.buildings import Buildings
 from paft.fleet.topology.layout import Layout
 from paft.fleet.worker import Release
 
@@ -29,6 +31,8 @@ class LaunchSettings(Struct, frozen=True):
     faults: tuple[Fault, ...] = ()
     min_hosts: int = 0  # from 1 up, hosts come and go, and the supervisor numbers them
     job: str = ""  # its name
+    buildings: int = 0  # how many, if a flag says so
+    named_buildings: bool = False  # each launcher names its own; else they are emulated
 
     @property
     def alone(self) -> bool:
@@ -39,13 +43,27 @@ class LaunchSettings(Struct, frozen=True):
     def least_replicas(self) -> int:
         """``min_replicas``, or the replicas that ``min_hosts`` run if those are more."""
         layout, fit = self.layout, self.min_hosts * self.slots_a_host // self.layout.replica_size
-        if layout.platform:  # whose spares and reserve racks run none
+        if layout.platform or self.named_buildings:  # whose spares and reserve racks run none
             fit = layout.replicas * self.min_hosts // self.hosts
         return max(self.min_replicas, min(fit, layout.replicas) if self.min_hosts > 1 else 1)
 
     @property
+    def count_buildings(self) -> int:
+        """0 if there are none, or only the hosts can tell."""
+        by_platform = self.layout.buildings > 1 and not self.named_buildings
+        return self.buildings or self.layout.buildings * by_platform
+
+    @property
     def slots_a_host(self) -> int:
         return self.layout.size // self.hosts
+
+    def find_buildings(self, names: Mapping[int, str]) -> Buildings:
+        """``names`` are those that hosts have given so far. Raises ``LayoutError``."""
+        if self.named_buildings:
+            return Buildings.named(self.layout, self.hosts, names)
+        if self.buildings:
+            return Buildings.emulated(self.layout, self.buildings)
+        return Buildings.of_platform(self.layout)
 
     def locate(self, slot: str) -> tuple[int, int]:
         """The slot's host, and its number among that host's slots."""
@@ -113,6 +131,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     acted: tuple[int, ...] = ()
     leaving: bool = False  # it got SIGTERM, or a scheduler's warning
     gone: ExitStatus | None = None  # its last report
+    building: str = ""
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -144,6 +163,7 @@ class Assignment(Struct, frozen=True, omit_defaults=True):
     groups: int = 1
     first_leader: bool = False
     rendezvous: RendezvousAddress | None = None
+    building: str = ""
 
 
 class Check(Struct, frozen=True):

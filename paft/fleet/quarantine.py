@@ -114,13 +114,20 @@ class Quarantine:
                 patient.check = Check(state.new_id(), slot, state.settings.locate(slot)[1])
 
     def _suspect(self, slot: str, reason: str, count: bool) -> None:
-        """Deaths alone retire a slot only while its rack has more slots than it needs."""
-        fleet, layout = self._state.fleet, self._state.settings.layout
         if slot not in self._patients:
-            rack = layout.slots(slot.partition("/")[0])
-            left = sum(fleet.state(other) != "retired" for other in rack)
-            fleet.fail(slot, reason=reason, count=count and left > layout.slice)
+            self._state.fleet.fail(slot, reason=reason, count=count and self._can_spare(slot))
             self._admit(slot, 0.0)
+
+    def _can_spare(self, slot: str) -> bool:
+        """Deaths alone retire a slot only while its rack and building have more than they need."""
+        state, layout = self._state, self._state.settings.layout
+        needs = [(layout.slots(slot.partition("/")[0]), layout.slice)]
+        if share := state.buildings.shares.get(name := state.buildings.of(slot)):
+            needs.append((state.buildings.slots(name), share * layout.replica_size))
+        return all(
+            sum(state.fleet.state(other) != "retired" for other in slots) > needed
+            for slots, needed in needs
+        )
 
     def _admit(self, slot: str, wait: float | None) -> None:
         if self._state.fleet.state(slot) != "retired":

@@ -28,6 +28,7 @@ class Life(Struct, frozen=True, omit_defaults=True):
     retiring: str = ""  # why
     injected: bool = False  # a fault that will end it has been injected
     warned: bool = False  # one of its ranks got SIGTERM
+    building: str = ""
 
     def locate(self, cause: Cause) -> Cause:
         """The cause, with what only the supervisor knows of it."""
@@ -69,6 +70,7 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     ending_tries: int = 0
     exit_status: ExitStatus | None = msgspec.field(default=None, name="verdict")
     launch: str = ""  # tells it from every other launch
+    buildings: Mapping[int, str] = {}  # by host, where launchers name them
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "SupervisorRecord | None":

@@ -15,6 +15,7 @@ from paft.events import Cause
 from paft.fleet.messages import Envelope, ExitStatus, HostAction, HostReport, LoggedEvent
 from paft.fleet.records import FaultCount, Host, Life, LifeReports, SupervisorRecord
 from paft.fleet.topology.placement import Fleet
+from paft.fleet.topology.racks import Area
 from paft.protocol import signals
 from paft.timing import CONGESTION, FORMER_HOST, HOST_SILENCE, PARTING, RECONNECTION
 
@@ -30,6 +31,8 @@ class ClusterState:
         self.holder = holder  # the launcher that runs this coordinator, if one does
         self.congested_at = float("-inf")
         self.fleet: Fleet[int] = Fleet(self.settings.layout, present=False, state=record.fleet)
+        self.buildings = self.settings.find_buildings(record.buildings)
+        self._assigned: dict[int, str] | None = None  # each replica's building, until that changes
         self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}
         if (former := record.coordinating) is not None and holder not in (
             "",
@@ -118,6 +121,7 @@ class ClusterState:
         for change in self.fleet.changes():
             host = self.hosts.get(self.settings.locate(change.slot)[0])
             change.host = host.report.name if host and host.report else None
+            change.building_name = self.buildings.of(change.slot)
             self.emit(change)
         self._amend(fleet=self.fleet.snapshot())
         self.stored, self._changed = msgpack.encode(self.record), False
@@ -147,6 +151,11 @@ class ClusterState:
         self.hosts.setdefault(number, Host(self.now))
         self._put("senders", number, sender)
         self._put("actions", number, ())
+        if report.building != self.record.buildings.get(number, ""):
+            self._put("buildings", number, report.building)
+            self.buildings = self.settings.find_buildings(self.record.buildings)
+            self._assigned = None
+            self.fleet.retell(*self.settings.slots_of(number))
 
     def confirm_launch(self) -> None:
         """A launcher from before the fresh ones was heard, so those have rejoined its job."""
@@ -214,13 +223,15 @@ class ClusterState:
     def start(self, replica: int) -> bool:
         """Start a life of the replica, if there are slots for it."""
         number, restart = self.record.next_life, replica in self.record.started
-        if not self.fleet.place(number, replica):
+        area = self._area(replica)
+        if area == {} or not self.fleet.place(number, replica, area):
             return False
-        life = Life(number, replica, self.fleet.slots(number), replica == 0 and not restart)
+        slots, leads = self.fleet.slots(number), replica == 0 and not restart
+        life = Life(number, replica, slots, leads, building=self.buildings.of(slots[0]))
         self._amend(next_life=number + 1, started=self.record.started | {replica})
         self._put("lives", number, life)
         self._track(life)
-        self.emit(events.ReplicaStarted(replica, number, life.slots, restart=restart))
+        self.emit(events.ReplicaStarted(replica, number, slots, restart, life.building))
         return True
 
     def contribute(self, life: Life) -> None:
@@ -274,6 +285,7 @@ class ClusterState:
         for host in self.reports.pop(life.number).hosts:
             self.hosts[host].lives.discard(life.number)
         self.fleet.release(life.number)
+        self._assigned = None
 
     def strike(self, replica: int, cause: Cause) -> int:
         self._amend(failure=cause)
@@ -363,6 +375,15 @@ class ClusterState:
         if present != host.present:
             host.present = present
             (self.fleet.arrive if present else self.fleet.leave)(*self.settings.slots_of(number))
+
+    def _area(self, replica: int) -> Area | None:
+        """Where it may start. None is anywhere."""
+        if not self.buildings.shares:
+            return None
+        if self._assigned is None:
+            running = {life.replica: life.building for life in self.lives.values()}
+            self._assigned = self.buildings.assign(running)
+        return self.buildings.areas[name] if (name := self._assigned.get(replica)) else {}
 
     def _track(self, life: Life) -> None:
         known = self.reports[life.number] = LifeReports(self.now)

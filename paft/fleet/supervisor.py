@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from paft import events
-from paft.fleet import hosts, messages, restarts
+from paft.fleet import hosts, messages, naming, restarts
 from paft.fleet.admission import Admission
 from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
@@ -95,7 +95,8 @@ class Supervisor:
         if isinstance(message, Drain):
             state.emit(Envelope(sender, hosts.drain(state, self._quarantine, message)))
             return self._settle()
-        refusal = self._admission.check(sender, message)
+        refusal = self._admission.check(sender, message) or naming.refusal(state, sender, message)
+        buildings = state.buildings
         number = None if refusal else self._admission.number(sender, message)
         if number is not None:
             message = replace(message, host=number)
@@ -106,6 +107,8 @@ class Supervisor:
             status = ExitStatus(2, refusal) if refusal else state.record.exit_status
             state.emit(Envelope(sender, replace(self._bare, exit_status=status, standby=True)))
             return self._settle()
+        if state.buildings is not buildings:
+            naming.review(state)
         if state.hear(sender, message):
             self._judge(state.lives_on(number))
             for rule in self._quarantine, self._links, self._injector:
@@ -238,9 +241,8 @@ class Supervisor:
             device = self._state.settings.locate(slot)[1]
             ranks.append(messages.RankAssignment(rank, slot, device, failpoints))
         group = list(known.hosts).index(host), len(known.hosts)
-        return Assignment(
-            life.number, life.replica, tuple(ranks), *group, life.first_leader, known.rendezvous
-        )
+        rest = life.first_leader, known.rendezvous, life.building
+        return Assignment(life.number, life.replica, tuple(ranks), *group, *rest)
 
     def _in_order(self, effects: list[Effect]) -> list[Effect]:
         """The protocol logs a loss, so events that follow from one wait until it has."""

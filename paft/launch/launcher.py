@@ -276,6 +276,7 @@ class _Launcher:
             acted=tuple(self._acted),
             leaving=self._leaving,
             gone=self._status,
+            building=options.building,
         )
         return self._link.send(report)
 

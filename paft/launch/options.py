@@ -1,6 +1,7 @@
 """What one launcher is to do, and whether it can."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from paft.control.store import EtcdJob
 from paft.faults.kinds import Fault
 from paft.fleet.injection import slots_hit
 from paft.fleet.messages import LaunchSettings
-from paft.fleet.topology.layout import Layout
+from paft.fleet.topology.buildings import Buildings
 from paft.system.shortage import is_shortage
 
 
@@ -44,6 +45,7 @@ class Options:
     health_check: str | None = None
     grace: float = 25.0
     neighbour: int = 0  # how many launchers come before this one on its machine
+    building: str = ""
 
     @property
     def coordinates(self) -> bool:
@@ -72,11 +74,33 @@ class Options:
         for module in self.preload:
             if not all(map(str.isidentifier, module.split("."))):
                 raise LaunchError(f"--preload takes a module's name, not {module!r}.")
+        buildings = self._buildings()
         for fault in settings.faults:
-            if problem := self._problem(fault, layout):
+            if problem := self._problem(fault, buildings):
                 raise LaunchError(f"--inject {fault.text!r}: {problem}")
 
-    def _problem(self, fault: Fault, layout: Layout) -> str | None:
+    def _buildings(self) -> Buildings:
+        """As far as flags tell. Raises ``LayoutError`` too."""
+        settings = self.settings
+        if settings.named_buildings and not re.fullmatch(r"\w[\w.-]{0,63}", self.building):
+            raise LaunchError(
+                f"--building takes up to 64 letters, digits and any of _.-, not {self.building!r}."
+            )
+        most = min(settings.hosts, settings.layout.replicas)
+        if settings.named_buildings and settings.buildings > most:
+            raise LaunchError(
+                f"--buildings {settings.buildings} is more than this job can fill, as each needs "
+                "a host and a replica; lower it, or raise --hosts and --replicas. To emulate "
+                "buildings, leave out --building."
+            )
+        return settings.find_buildings({0: self.building} if settings.alone else {})
+
+    def _problem(self, fault: Fault, buildings: Buildings) -> str | None:
+        layout, names = buildings.layout, buildings.names
+        if fault.building and names and fault.building not in names:
+            return f"there is no building {fault.building!r}: the job has {', '.join(names)}."
+        if fault.building and not buildings.areas:
+            return "the job has no buildings; give --buildings N, or each host's --building."
         for replica in (fault.replica, fault.peer):
             if isinstance(replica, int) and replica >= layout.replicas:
                 return f"there is no replica {replica}: replicas are 0 to {layout.replicas - 1}."
@@ -89,7 +113,7 @@ class Options:
         if fault.dir and "://" in fault.dir:
             return "dir must be a local folder."
         try:
-            slots_hit(fault, layout)
+            slots_hit(fault, buildings)
         except ValueError as error:
             return str(error)
         return None

@@ -27,7 +27,8 @@ def over_the_wire(message, kind):
 class Host:
     """Obeys at once. Its workers reach the loop, and its checks pass, unless told otherwise."""
 
-    def __init__(self, number, boot=0):
+    def __init__(self, number, boot=0, building=""):
+        self.building = building
         self.number, self.sender = number, f"host:{number}:{boot}"
         self.orders = Orders(0)
         self.mute = self.leaving = False
@@ -67,21 +68,41 @@ class Host:
             acted=tuple(action.id for action in self.orders.actions),
             leaving=self.leaving,
             gone=self.orders.exit_status,
+            building=self.building,
         )
 
 
 class Cluster:
     def __init__(
-        self, *, hosts=1, inject=(), min_replicas=1, arrive=True, absent=(), min_hosts=0, **flags
+        self,
+        *,
+        hosts=1,
+        inject=(),
+        min_replicas=1,
+        arrive=True,
+        absent=(),
+        min_hosts=0,
+        buildings=0,
+        names="",
+        **flags,
     ):
         faults = tuple(map(parse, inject))
         layout = Layout.from_flags(**flags)
         self.settings = LaunchSettings(
-            layout, hosts, min_replicas, start_timeout=100, faults=faults, min_hosts=min_hosts
+            layout,
+            hosts,
+            min_replicas,
+            start_timeout=100,
+            faults=faults,
+            min_hosts=min_hosts,
+            buildings=buildings,
+            named_buildings=bool(names),
         )
         self.now, self.epoch, self.stored = 0.0, 1, None
         self.supervisor = Supervisor(1, None, 0.0, Host(0).sender)
-        self.hosts = {number: Host(number) for number in range(hosts)}
+        self.hosts = {
+            number: Host(number, 0, names[number : number + 1]) for number in range(hosts)
+        }
         for host in self.hosts.values():
             host.arrive, host.mute = arrive, host.number in absent
         self.log, self.answers, self._hits = [], [], 0
@@ -149,6 +170,10 @@ class Cluster:
             if part.life == self.life(part.replica):
                 found.setdefault(part.replica, []).extend(assigned.slot for assigned in part.ranks)
         return found
+
+    def buildings(self):
+        """By replica."""
+        return {part.replica: part.building for _, part in self.assignments()}
 
     def host_of(self, life, rank):
         return next(

@@ -24,7 +24,7 @@ import msgspec
 
 from paft.events import SlotChanged, SlotState
 from paft.fleet.topology.layout import Layout, LayoutError, slot_name
-from paft.fleet.topology.racks import Rack, RackShare, mask_of, positions_in
+from paft.fleet.topology.racks import Area, Rack, RackShare, mask_of, positions_in
 
 Holder = TypeVar("Holder", bound=Hashable)
 RETIRE_AFTER = 3
@@ -73,7 +73,7 @@ class Fleet(Generic[Holder]):
 
     # Placements.
 
-    def place(self, holder: Holder, replica: int) -> bool:
+    def place(self, holder: Holder, replica: int, within: Area | None = None) -> bool:
         """Give the holder a usable slot for each rank; or return False, and it holds none.
 
         The replica gets back the slots that it had last, where they are usable and free. Holes
@@ -81,11 +81,14 @@ class Fleet(Generic[Holder]):
         For a holder that is placed already, this mends its placement in the same way.
 
         To move a live replica, place a second holder for it, which gets other slots. If there
-        is no room for both, release the first and try again.
+        is no room for both, release the first and try again. ``within`` confines it to those slots.
         """
         held = self._placed[holder][1] if holder in self._placed else []
         home = held or self._homes.get(replica) or self._first_home(replica)
-        parts = self._find(replica, home, own=bool(held))
+        if within is None:
+            parts = self._find(replica, home, own=bool(held))
+        else:
+            parts = self._find_within(replica, home, bool(held), within)
         if parts is None:
             self.release(holder)
             return False
@@ -207,6 +210,11 @@ class Fleet(Generic[Holder]):
         """Whether any transition has been made since ``changes``."""
         return bool(self._dirty)
 
+    def retell(self, *names: str) -> None:
+        """Have ``changes`` give these slots again."""
+        for _, _, slot in self._changing(names):
+            self._told.pop(slot, None)
+
     def changes(self) -> list[SlotChanged]:
         """The slots whose state or replica differs from the last call's: at first, all of them.
 
@@ -316,18 +324,36 @@ class Fleet(Generic[Holder]):
             racks = next((racks for racks in self._open if len(racks) >= len(home)), set())
             if not racks:
                 return None
-        # Racks in service fill up before a reserve rack is opened.
-        order = iter(sorted(racks, key=lambda rack: (self._racks[rack].reserve, rack)))
+        order = self._in_order(racks)
         return [new or self._fresh(next(order), old) for new, old in zip(mended, home, strict=True)]
 
-    def _mend(self, replica: int, part: RackShare, own: bool) -> RackShare | None:
+    def _find_within(
+        self, replica: int, home: list[RackShare], own: bool, area: Area
+    ) -> list[RackShare] | None:
+        mended = [self._mend(replica, part, own, area.get(part.rack, 0)) for part in home]
+        racks = set().union(*self._open) - {part.rack for part in mended if part}
+        free = {rack: self._racks[rack].free & area.get(rack, 0) for rack in racks}
+        racks = {rack for rack, mask in free.items() if mask.bit_count() >= self._part_size}
+        if len(racks) < mended.count(None):
+            return None
+        order = self._in_order(racks)
+        return [
+            new or self._fresh(rack := next(order), old, area[rack])
+            for new, old in zip(mended, home, strict=True)
+        ]
+
+    def _in_order(self, racks: set[int]) -> Iterator[int]:
+        """Racks in service fill up before a reserve rack is opened."""
+        return iter(sorted(racks, key=lambda rack: (self._racks[rack].reserve, rack)))
+
+    def _mend(self, replica: int, part: RackShare, own: bool, mask: int = -1) -> RackShare | None:
         rack = self._racks[part.rack]
         if replica not in rack.tenants and len(rack.tenants) >= self._replicas_a_rack:
             return None
-        holes = part.mask & (rack.unusable if own else ~rack.free)
+        holes = part.mask & (~mask | (rack.unusable if own else ~rack.free))
         if not holes:
             return part
-        free = rack.free & ~part.mask
+        free = rack.free & mask & ~part.mask
         if free.bit_count() < holes.bit_count():
             return None
         # The slice's free slots come last: replicas that are about to start may want them.
@@ -336,6 +362,6 @@ class Fleet(Generic[Holder]):
         positions = tuple(next(filler) if holes >> at & 1 else at for at in part.positions)
         return RackShare(part.rack, positions, mask_of(positions))
 
-    def _fresh(self, rack: int, like: RackShare) -> RackShare:
-        positions = tuple(islice(positions_in(self._racks[rack].free), len(like.positions)))
+    def _fresh(self, rack: int, like: RackShare, mask: int = -1) -> RackShare:
+        positions = tuple(islice(positions_in(self._racks[rack].free & mask), len(like.positions)))
         return RackShare(rack, positions, mask_of(positions))

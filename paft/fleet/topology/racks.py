@@ -1,10 +1,12 @@
 """One rack's slots, as bit masks, so that a fleet of a million slots is a few thousand objects."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from paft.events import SlotState
+
+Area = Mapping[int, int]  # some slots, as a mask for each of their racks
 
 
 def mask_of(positions: Iterable[int]) -> int:

@@ -98,6 +98,8 @@ class Machine:
             memory_dir=str(self.memory),
             replicas=self._options.settings.layout.replicas,
             failpoints=given.failpoints,
+            building=assignment.building,
+            buildings=self._options.settings.count_buildings,
         )
 
     def rank_variables(
