@@ -37,11 +37,13 @@ def compute(reducer, reduce_group, model, positions, work=backward, weights=None
         reducer.take(position)
 
 
-def step(reducer, group, model, shares, work=backward, weights=None):
-    count, reduce_group = sum(map(len, shares)), ReduceGroup(group, shares)
+def step(reducer, group, model, shares, work=backward, weights=None, buildings=()):
+    count, reduce_group = sum(map(len, shares)), ReduceGroup(group, shares, buildings)
     reducer.begin_step(count)
     compute(reducer, reduce_group, model, shares[group.index], work, weights)
-    reducer.reduce(reduce_group, b"", [], 0).apply(sum(weights) if weights else count)
+    reduced = reducer.reduce(reduce_group, b"", [], 0)
+    reduced.apply(sum(weights) if weights else count)
+    return reduced
 
 
 def gradient_bits(model):

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.buckets import Bucket
+from paft.collectives.reduce.channel import Channel
 from paft.collectives.reduce.local_sum import Chain, LocalSum, Term, evaluate
-from paft.collectives.sums.interface import BucketSum
 from paft.collectives.transport import cuda
-from paft.collectives.transport.group import Group
 from paft.compat.tensors import Seal
 
 
@@ -20,15 +19,10 @@ class Attempt:
     """Every member sends every bucket, in `order`. How early it sends them is its own affair."""
 
     def __init__(
-        self,
-        group: Group,
-        local: LocalSum,
-        buckets: Sequence[Bucket],
-        order: Sequence[int],
-        sum_bucket: BucketSum,
+        self, channel: Channel, local: LocalSum, buckets: Sequence[Bucket], order: Sequence[int]
     ) -> None:
-        self.group, self.order = group, list(order)
-        self._local, self._buckets, self._sum = local, buckets, sum_bucket
+        self.channel, self.group, self.order = channel, channel.group, list(order)
+        self._local, self._buckets = local, buckets
         self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
         self._chains: list[Chain] = []
         self._running: Term | None = None
@@ -93,7 +87,7 @@ class Attempt:
             self._stage_and_send(number)
         count, used = len(self._buckets), self._local.used
         flags = [*(n in self._dirty for n in range(count)), *map(self._turn, range(count)), *used]
-        gather = partial(notes.gather, self.group, note, flags, extras, extras_from)
+        gather = partial(self.channel.gather, note, flags, extras, extras_from)
         gathered = self.group.submit(gather).wait()
         agreed: list[int] = gathered.flags.tolist()
         dirty, turns = agreed[:count], agreed[count : 2 * count]
@@ -103,7 +97,7 @@ class Attempt:
             for number in self.order:
                 if dirty[number]:
                     self._stage_and_send(number)
-            self.group.submit(lambda transport: transport.exchange(self.group.peers)).wait()
+            self.group.submit(self.channel.flush).wait()
         self.order.sort(key=turns.__getitem__)
         return gathered, agreed[2 * count :]
 
@@ -158,8 +152,10 @@ class Attempt:
         self._send(number)
 
     def _send(self, number: int) -> None:
+        if self.channel.rounds:
+            self._buckets[number].clear_gaps()
         buffers = list(self._buckets[number].buffers)
-        self.group.submit(partial(self._sum, buffers), self._streams[number])
+        self.group.submit(partial(self.channel.sum, buffers), self._streams[number])
         self._sent.add(number)
 
     def _turn(self, number: int) -> int:

@@ -97,6 +97,7 @@ class Bucket:
         self.buffers: list[Tensor] = []
         self.views: list[dict[int, Tensor]] = []
         self._doubt = 0
+        self._gaps: Tensor | None = None
 
     def provide(self, count: int) -> None:
         """Have `count` buffers, reusing those of the step before."""
@@ -110,6 +111,17 @@ class Bucket:
             self.buffers.append(buffer)
             view, members = buffer.as_strided, self.members.items()
             self.views.append({at: view(g.shape, g.strides, starts[at]) for at, g in members})
+
+    def clear_gaps(self) -> None:
+        """Zero what lies between the gradients, where an earlier sum may have left a NaN."""
+        if self._gaps is None:
+            gaps, end = list[int](), len(self.buffers[0])
+            for view in reversed(self.views[0].values()):
+                gaps += range(int(view.storage_offset()) + view.numel(), end)
+                end = int(view.storage_offset())
+            self._gaps = torch.tensor(gaps, dtype=torch.int64, device=self.buffers[0].device)
+        for buffer in self.buffers:
+            buffer.index_fill_(0, self._gaps, 0)
 
     @property
     def trusted(self) -> bool:

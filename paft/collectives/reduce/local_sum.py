@@ -33,6 +33,7 @@ class LocalSum:
 
     def reset(self, microbatches: int = 0) -> None:
         self.root = (0, microbatches)
+        self.roots = self._summation.roots(microbatches)
         self.positions: set[int] = set()
         self.used = bytearray(len(self.gradients))
         self._totals: dict[tree.Node, Term] = {}
@@ -78,18 +79,19 @@ class LocalSum:
         return [chains[node] for node in sorted(chains)]
 
     def whole(self) -> list[Tensor | None]:
-        """The total of a member that computed the whole step."""
+        """The total of a member that has only one."""
         self.settle()
-        total = self._totals.get(self.root)
+        total = next(iter(self._totals.values()), None)
         return total.values if total else [None] * len(self.gradients)
 
     def _merges(self, position: int) -> tuple[list[tree.Node], tree.Node]:
         """The totals that a new position joins, in order, and the node that results."""
         if not self.exact:
             return list(self._totals), self.root
-        siblings, node, cover = [], (position, position + 1), self._summation.cover
-        for sibling, parent in tree.climb(self.root, position):
-            if sibling not in self._totals or len(cover(self.root, range(*parent))) > 1:
+        siblings, node = [], (position, position + 1)
+        root = next(root for root in self.roots if position < root[1])
+        for sibling, parent in tree.climb(root, position):
+            if sibling not in self._totals:
                 break
             siblings.append(sibling)
             node = parent

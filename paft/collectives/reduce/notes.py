@@ -24,19 +24,21 @@ class Gathered:
 
 
 def gather(
-    group: Group,
+    members: Sequence[int],
+    me: int,
     note: bytes,
     flags: Sequence[int],
     extras: Tensor,
     extras_from: int,
     transport: Transport,
+    inline: int = INLINE_BYTES,
 ) -> Gathered:
     """`extras` is packed on member `extras_from`, and only gives the size on the others."""
-    me, peers = group.index, group.peers
+    peers, own = [member for member in members if member != me], members.index(me)
     head = np.array([len(note), *flags], dtype=np.int32).tobytes()
-    table = np.empty((group.size, len(head) + INLINE_BYTES), dtype=np.uint8)
-    table[me] = np.frombuffer(head + note[:INLINE_BYTES].ljust(INLINE_BYTES, b"\0"), np.uint8)
-    rows = torch.from_numpy(table).unbind()
+    table = np.empty((len(members), len(head) + inline), dtype=np.uint8)
+    table[own] = np.frombuffer(head + note[:inline].ljust(inline, b"\0"), np.uint8)
+    rows = dict(zip(members, torch.from_numpy(table).unbind(), strict=True))
     sends: list[Message] = [(peer, rows[me]) for peer in peers]
     receives: list[Message] = [(peer, rows[peer]) for peer in peers]
     if len(extras) and me == extras_from:
@@ -53,17 +55,14 @@ def gather(
     heads = table[:, : len(head)].view(np.int32)
     lengths: list[int] = heads[:, 0].tolist()
     notes = [row[len(head) :][:size].tobytes() for row, size in zip(table, lengths, strict=True)]
-    notes[me] = note
-    if max(lengths) > INLINE_BYTES:
-        rest = packing.from_bytes(note[INLINE_BYTES:])
-        rests = [
-            (peer, packing.empty(lengths[peer] - INLINE_BYTES))
-            for peer in peers
-            if lengths[peer] > INLINE_BYTES
-        ]
+    notes[own] = note
+    if max(lengths) > inline:
+        rest = packing.from_bytes(note[inline:])
+        long = [at for at, length in enumerate(lengths) if at != own and length > inline]
+        rests = [(members[at], packing.empty(lengths[at] - inline)) for at in long]
         transport.exchange(peers, [(peer, rest) for peer in peers if len(rest)], rests)
-        for peer, received in rests:
-            notes[peer] += received.numpy().tobytes()
+        for at, (_, received) in zip(long, rests, strict=True):
+            notes[at] += received.numpy().tobytes()
     return Gathered(notes, heads[:, 1:].max(axis=0), extras)
 
 
@@ -71,13 +70,17 @@ def exchange(group: Group, note: bytes) -> list[bytes]:
     """Every member's note, apart from any reduction. All members call it."""
     if group.size == 1:
         return [note]
-    return group.submit(partial(gather, group, note, (), packing.empty(0), 0)).wait().notes
+    return group.submit(partial(_only_notes, group, note)).wait()
 
 
 def compare_layouts(group: Group, layout: int, transport: Transport) -> None:
-    heard = gather(group, b"%d" % layout, (), packing.empty(0), 0, transport).notes
+    heard = _only_notes(group, b"%d" % layout, transport)
     if others := [peer for peer in group.peers if int(heard[peer]) != layout]:
         raise GroupError(
             f"the trainable parameters of member {others[0]} differ from member {group.index}'s in "
             "shape, dtype or memory format; every replica must build the same model."
         )
+
+
+def _only_notes(group: Group, note: bytes, transport: Transport) -> list[bytes]:
+    return gather(range(group.size), group.index, note, (), packing.empty(0), 0, transport).notes

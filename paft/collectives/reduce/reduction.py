@@ -10,9 +10,11 @@ from paft.collectives import packing
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.attempt import Attempt
 from paft.collectives.reduce.buckets import Gradient, make_buckets
+from paft.collectives.reduce.channel import Channel
 from paft.collectives.reduce.local_sum import LocalSum, Term
+from paft.collectives.sums import tree
+from paft.collectives.sums.buildings import TwoLevelSum
 from paft.collectives.sums.interface import Summation
-from paft.collectives.sums.stripes import StripedSum
 from paft.collectives.transport.group import Group
 from paft.compat import heap
 
@@ -23,6 +25,7 @@ class ReduceGroup:
 
     group: Group
     shares: tuple[tuple[int, ...], ...]  # if exact, every member's positions, by group index
+    buildings: tuple[int, ...] = ()  # every member's, by group index, or none if all are in one
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Reduced:
     extras: list[Tensor]  # copies of the chosen member's
     apply: Callable[[float], None]
     """After the commit, once: set each `.grad` to the sum over a divisor, or None if unused."""
+    crossed: int = 0  # bytes that this member sent to other buildings
 
 
 class Reducer:
@@ -44,7 +48,7 @@ class Reducer:
         sharded: bool,
         summation: Summation | None = None,
     ) -> None:
-        self._exact, self._summation = exact, summation or StripedSum()
+        self._exact, self._summation = exact, summation or TwoLevelSum()
         self._gradients = [Gradient(parameter, sharded=sharded) for parameter in parameters]
         self._buckets = make_buckets(self._gradients)
         heap.retain(sum(g.nbytes for g in self._gradients if g.device.type == "cpu"))
@@ -103,7 +107,10 @@ class Reducer:
     def reduce(
         self, reduce_group: ReduceGroup, note: bytes, extras: Sequence[Tensor], extras_from: int
     ) -> Reduced:
-        """Block until this member holds the global sum. The local work is left intact."""
+        """Block until this member holds the global sum. The local work is left intact.
+
+        Where the summation keeps buildings apart, `extras_from` is in this member's building.
+        """
         group, local = reduce_group.group, self._local
         group.check()
         if self._exact and local.positions != set(share := reduce_group.shares[group.index]):
@@ -121,7 +128,8 @@ class Reducer:
         self._order, self._reduce_group, self._attempt = attempt.order, None, None
         views = packing.unpack(gathered.extras, extras)
         copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
-        return Reduced(gathered.notes, copies, partial(self._apply_shared, used))
+        apply = partial(self._apply_shared, used)
+        return Reduced(gathered.notes, copies, apply, attempt.channel.meter.crossed)
 
     def close(self) -> None:
         """Remove the hooks and free the buffers. Each `.grad` stays as it is."""
@@ -143,19 +151,21 @@ class Reducer:
 
     def _start(self, reduce_group: ReduceGroup) -> Attempt | None:
         self._drop_attempt()
-        group, shares, root = reduce_group.group, reduce_group.shares, self._local.root
-        covers = None
+        group, shares, buildings = reduce_group.group, reduce_group.shares, reduce_group.buildings
+        summation, count, covers = self._summation, self._local.root[1], None
         if self._exact:
-            if sorted(p for share in shares for p in share) != list(range(*root)):
-                raise ValueError(f"{shares} do not hold each of {root[1]} positions once")
-            covers = [self._summation.cover(root, share) for share in shares]
-        if (sum_bucket := self._summation.bind(group, covers)) is None:
+            held = sorted(p for share in shares for p in share)
+            if held != (sorted(set(held)) if summation.apart else list(range(count))):
+                raise ValueError(f"{shares} do not hold each of {count} positions once")
+            covers = [tree.covers(self._local.roots, share) for share in shares]
+        if (sum_bucket := summation.bind(group, covers, count, buildings)) is None:
             return None
         if group is not self._group:
             self._group, self._order = group, list(range(len(self._buckets)))
             layout = packing.checksum([(g.dtype, g.shape, g.strides) for g in self._gradients])
             group.submit(partial(notes.compare_layouts, group, layout))
-        self._attempt = Attempt(group, self._local, self._buckets, self._order, sum_bucket)
+        channel = Channel(group, buildings, summation, sum_bucket)
+        self._attempt = Attempt(channel, self._local, self._buckets, self._order)
         self._reduce_group = reduce_group
         return self._attempt
 

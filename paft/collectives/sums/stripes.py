@@ -1,13 +1,13 @@
 """Summing a bucket over the members: each sums one stripe and sends the result to the others."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from paft.collectives import packing
 from paft.collectives.sums import tree
-from paft.collectives.sums.interface import BucketSum
+from paft.collectives.sums.interface import BucketSum, Covers
 from paft.collectives.transport.cuda import NcclTransport
 from paft.collectives.transport.group import Group
 from paft.collectives.transport.interface import Transport
@@ -16,20 +16,16 @@ from paft.collectives.transport.interface import Transport
 STRIPE_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}
 
 _Scratch = dict[torch.device, Tensor]
-_Covers = Sequence[Sequence[tree.Node]]
 
 
 class StripedSum:
-    """A `Summation` that treats all members alike, and rounds only where it adds."""
+    """The sum of members that are all in one building. It rounds only where it adds."""
 
     def __init__(self) -> None:
         # For incoming stripes, reused by one group's thread after another.
         self._scratch: _Scratch = {}
 
-    def cover(self, root: tree.Node, positions: Collection[int]) -> list[tree.Node]:
-        return tree.cover(root, positions)
-
-    def bind(self, group: Group, covers: _Covers | None) -> BucketSum | None:
+    def bind(self, group: Group, covers: Covers | None) -> BucketSum | None:
         nodes = covers or [[(member, member + 1)] for member in range(group.size)]
         if group.size == 1 and len(nodes[0]) <= 1:
             return None
@@ -60,7 +56,7 @@ def _rows(scratch: _Scratch, count: int, like: Tensor) -> Sequence[Tensor]:
 
 def _sum_slice(
     group: Group,
-    covers: _Covers,
+    covers: Covers,
     buffers: Sequence[Tensor],
     transport: Transport,
     scratch: _Scratch,

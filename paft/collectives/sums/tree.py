@@ -4,7 +4,7 @@ A node is the half-open range of the positions under it. Its left child is the l
 that leaves something for the right one. Changing this changes the bits of every exact run.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -35,6 +35,11 @@ def cover(root: Node, positions: Collection[int]) -> list[Node]:
     if len(inside) == root[1] - root[0]:
         return [root]
     return [node for child in children(root) for node in cover(child, inside)]
+
+
+def covers(roots: Iterable[Node], positions: Collection[int]) -> list[Node]:
+    """The same in several trees."""
+    return [node for root in roots for node in cover(root, positions)]
 
 
 def total(root: Node, known: Mapping[Node, T], add: Callable[[T, T, Node], T]) -> T:
