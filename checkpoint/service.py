@@ -131,6 +131,7 @@ def main() -> None:
     # A preempted worker still needs its writer, for the last checkpoint.
     for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])  # It was blocked for the imports.
     os.nice(5)
     os.set_inheritable(descriptor, False)
     channel = MessageSocket(socket.socket(fileno=descriptor))

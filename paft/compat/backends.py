@@ -4,7 +4,7 @@ import os
 import socket
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -24,12 +24,13 @@ def gloo_group(
 
 
 def collectives_begun() -> int:
-    """By this rank, in the default group. 0 if its backend does not count them."""
-    world: Any = dist.group.WORLD
-    try:
-        return int(world._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError):  # the script may have destroyed the group
-        return 0
+    """By this rank, in all the script's groups: a mesh's collectives are not in the default one."""
+    count = 0
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        with suppress(RuntimeError):  # its backend does not count them
+            count += group._get_sequence_number_for_group()
+    return count
 
 
 def gloo_sockaddr(published: bytes) -> bytes:

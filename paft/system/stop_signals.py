@@ -1,5 +1,38 @@
 """The signals with which schedulers end a job, or warn it. They go to all of its processes."""
 
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _Process:
+    warned = False
+
+
+def note_warning(*_: object) -> None:
+    """The handler of a training process."""
+    _Process.warned = True
+
+
+def is_warned() -> bool:
+    return _Process.warned
+
+
+def forget_warning() -> None:
+    """In a fork, to which the warning and the handler of its parent do not apply."""
+    _Process.warned = False
+    for number in STOP_SIGNALS:
+        if signal.getsignal(number) is note_warning:
+            signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def masked(how: int) -> Iterator[None]:
+    """Block or unblock them in this thread, and so in the processes that it starts."""
+    before = signal.pthread_sigmask(how, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -70,7 +70,7 @@ def wait_for_own_work(device: torch.device) -> None:
 
 
 def pin_algorithm() -> None:
-    """NCCL would choose by the topology of a replica's slots. It is read at a first collective."""
+    """NCCL would choose by the topology of a replica's slots. It is read as a group connects."""
     os.environ.setdefault("NCCL_ALGO", "Ring")
 
 

@@ -1,13 +1,10 @@
 """Loads microbatches ahead of their use, in loader workers."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
-
-from paft.training import preemption
 
 
 class Prefetch:
@@ -24,7 +21,6 @@ class Prefetch:
             sampler=self._sampler,
             collate_fn=_unchanged,
             persistent_workers=True,
-            worker_init_fn=partial(_begin, options.pop("worker_init_fn", None)),
             **options,
         )
 
@@ -41,12 +37,6 @@ class _Sampler:
 
     def __iter__(self) -> Iterator[Any]:
         return self.keys
-
-
-def _begin(own: Callable[[int], None] | None, worker: int) -> None:
-    preemption.shield()  # one that was spawned has inherited nothing
-    if own:
-        own(worker)
 
 
 def _unchanged(batch: Any) -> Any:

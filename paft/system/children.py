@@ -1,0 +1,111 @@
+"""Keeps a process's ``multiprocessing`` children alive through a signal that a scheduler sends
+to them all, because it needs them to finish its step.
+
+They are born with the stop signals blocked, and a thread takes those. A handler would not do:
+torch replaces it in loader workers, and Python does not tell it who sent the signal.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from multiprocessing import current_process
+from multiprocessing.process import BaseProcess
+from multiprocessing.resource_tracker import ResourceTracker
+from multiprocessing.util import register_after_fork
+from typing import Any
+
+import psutil
+
+from paft.system import threads
+from paft.system.stop_signals import STOP_SIGNALS, forget_warning, masked
+
+_POLL_SECONDS = 0.2
+_WAKE = signal.SIGURG  # which does nothing by default
+
+
+@cache
+def shield() -> None:
+    """All that are started from now on."""
+    start = BaseProcess.start
+
+    @wraps(start)
+    def with_guard(process: Any) -> None:
+        process._config["paft"] = _Guard()  # no subclass leaves that out of its pickle
+        start(process)
+
+    BaseProcess.start = with_guard  # type: ignore[method-assign,assignment]
+    _mask_during(BaseProcess, "start", signal.SIG_BLOCK)
+    _mask_during(ResourceTracker, "ensure_running", signal.SIG_BLOCK)
+    register_after_fork(_Guard, _after_fork)
+
+
+@cache
+def _mask_during(kind: type, method: str, how: int) -> None:
+    setattr(kind, method, masked(how)(getattr(kind, method)))
+
+
+class _Guard:
+    """Goes to a child with its ``Process``: in a copy of memory, or in a pickle."""
+
+    def __init__(self) -> None:
+        self.parent = os.getpid()
+
+    def __reduce__(self) -> tuple[Callable[[int], None], tuple[int]]:
+        return _guard, (self.parent,)
+
+
+def _after_fork(_: object) -> None:
+    if guard := current_process()._config.get("paft"):  # type: ignore[attr-defined]
+        _guard(guard.parent)
+
+
+def _guard(parent: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    forget_warning()
+    if signal.getsignal(_WAKE) == signal.SIG_DFL:
+        signal.signal(_WAKE, lambda *_: None)
+    inherited: dict[int, object] = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    threads.start("paft-shield", partial(_take_signals, parent, inherited))
+    shield()
+    _mask_during(subprocess.Popen, "__init__", signal.SIG_UNBLOCK)  # a program has no such thread
+
+
+def _take_signals(parent: int, inherited: dict[int, object]) -> None:
+    """A stranger's is put off until the parent is gone, unless the child has set a handler."""
+    put_off = False
+    while True:
+        if put_off:
+            got = signal.sigtimedwait(STOP_SIGNALS, _POLL_SECONDS)
+        else:
+            got = signal.sigwaitinfo(STOP_SIGNALS)
+        if got:
+            handler = signal.getsignal(got.si_signo)
+            asked = callable(handler) and handler is not inherited[got.si_signo]
+            if asked or got.si_pid in (parent, os.getpid()):
+                _deliver(got.si_signo, asked=asked)
+            else:
+                put_off = True
+        elif _is_gone(parent):
+            put_off = False
+            _deliver(signal.SIGTERM, asked=False)
+
+
+def _deliver(number: int, *, asked: bool) -> None:
+    data = sys.modules.get("torch.utils.data")
+    if number == signal.SIGTERM and not asked and data and data.get_worker_info():
+        os._exit(0)  # as torch's handler does for the parent's signal
+    with masked(signal.SIG_UNBLOCK):
+        signal.raise_signal(number)
+    # Python runs handlers on the main thread, which may be asleep in a system call.
+    signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)
+
+
+def _is_gone(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
