@@ -21,7 +21,7 @@ class Room(NamedTuple):
 
 
 def free() -> Room:
-    """The page cache counts as free, as the kernel drops it before it kills anything."""
+    """Caches count as free, as the kernel drops them before it kills anything."""
     host = Room(psutil.virtual_memory().available, "this host")
     return min([host, *(Room(limit - used, "its cgroup") for limit, used in _cgroups())])
 
@@ -44,4 +44,4 @@ def _cgroups() -> Iterator[tuple[int, int]]:
                     words = (folder / "memory.stat").read_text().split()
                     counts = dict(zip(words[::2], map(int, words[1::2]), strict=True))
                     cache = (counts.get(f"{prefix}{k}_file", 0) for k in ("active", "inactive"))
-                    yield most, used - sum(cache)
+                    yield most, used - sum(cache) - counts.get("slab_reclaimable", 0)

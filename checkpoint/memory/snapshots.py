@@ -40,6 +40,7 @@ class SnapshotBuffer(Buffer):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             deleted, self._lock_file = self._lock_file, _open_lock(folder, self.index)
             deleted.close()
+        if not self.shortage and not os.fstat(self.fileno()).st_nlink:
             self.shortage = f"{folder} was emptied"
 
     def acquire(self, mode: int) -> bool:

@@ -37,6 +37,7 @@ class Storage:
         self.url = os.fspath(url)
         self.options = dict(options or {})
         self._tick: Callable[[], None] = lambda: None
+        _read_variables()
         with self._reporting("open"):
             self.filesystem, self._root = fsspec.url_to_fs(self.url, **self.options)
         self.local = type(self.filesystem) is LocalFileSystem
@@ -50,7 +51,7 @@ class Storage:
     def is_object_store(self) -> bool:
         """Such a store has no folders, and a file that one request writes appears whole."""
         inner = self.filesystem
-        while isinstance(wrapped := vars(inner).get("fs"), fsspec.AbstractFileSystem):
+        while isinstance(wrapped := getattr(inner, "fs", None), fsspec.AbstractFileSystem):
             inner = wrapped
         names = [inner.protocol] if isinstance(inner.protocol, str) else inner.protocol
         return not _OBJECT_STORES.isdisjoint(names)
@@ -255,6 +256,14 @@ class Storage:
 def intended(name: str) -> str:
     """The name that a file has, or would have had if `publish` had finished."""
     return name.partition(_PARTIAL)[0]
+
+
+def _read_variables() -> None:
+    """fsspec read its own when it was imported, which may have been before the script began."""
+    found: dict[str, dict[str, Any]] = {}
+    fsspec.config.set_conf_env(found)
+    for protocol, options in found.items():
+        fsspec.config.conf[protocol] = options | fsspec.config.conf.get(protocol, {})
 
 
 def _list_local(folder: str) -> dict[str, int]:

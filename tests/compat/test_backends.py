@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
 from paft.collectives.transport import gloo
@@ -45,3 +46,10 @@ def test_nccls_store_passes_on_member_zeros_id_and_nothing_else():
 def test_process_groups_have_what_nccl_needs(name):
     """On a GPU, transport/test_cuda.py uses them."""
     assert callable(getattr(dist.ProcessGroup, name))
+
+
+def test_collectives_are_counted_in_every_group(mesh):
+    before = backends.collectives_begun()
+    for group in None, dist.new_group([0]), mesh["tp"].get_group():
+        dist.all_reduce(torch.ones(1), group=group)
+    assert backends.collectives_begun() == before + 3

@@ -59,3 +59,7 @@ def test_a_seal_breaks_with_any_write_and_copies_nothing(use, holds):
     use(grad)
     assert seal.holds(grad, grad.detach()) == holds
     assert values.data_ptr() == address
+
+
+def test_borrowed_memory_is_never_a_tensors_alone():
+    assert not tensors.has_storage_alone(torch.frombuffer(bytearray(16), dtype=torch.float32))

@@ -51,6 +51,16 @@ def hang_for_ever(script):
     threading.Event().wait()
 
 
+def hang_the_gpu(script):
+    """Calls to a GPU return at once, so the host first waits where paft reads a result."""
+
+    class OnDevice:
+        def __float__(self):
+            threading.Event().wait()
+
+    script.step.record(loss=OnDevice())
+
+
 def hold_the_gil(script, seconds):
     ctypes.PyDLL(None).sleep(seconds)
 

@@ -1,0 +1,78 @@
+"""A member with no coordinator stores the state that it holds, and commits nothing."""
+
+import pytest
+from msgspec.structs import replace
+
+from paft.protocol.member import Member, RankReport
+from paft.protocol.messages import (
+    BranchInfo,
+    Claim,
+    Cursor,
+    Dismiss,
+    Grant,
+    JobSettings,
+    Plan,
+    State,
+    Vote,
+)
+from paft.protocol.orphan import Orphan
+
+STATE = State(BranchInfo("1-a", 1, None, 0), 7, Cursor(14))
+RESTORE = Plan(1, 1, 7, "restore")
+TRAIN = Plan(1, 1, 8, "train", STATE, size=2, count=2, share=(0,))
+REPORT = RankReport(0, "host", JobSettings(100, 2, checkpoint_every=50))
+
+
+def orphaned(plan, report=REPORT):
+    """What its rank is told after each of its reports."""
+    member = Member(1, 0, 1)
+    member.report(report)
+    if plan:
+        member.hear(RESTORE)
+        member.report(replace(report, vote=Vote(RESTORE.id)))
+        member.hear(plan)
+    orphan = Orphan(member.epoch, "nobody answers", preempted=True)
+
+    def told(**changes):
+        notices = member.report(replace(report, **changes))
+        while order := orphan.answer(member.status()):
+            notices += member.hear(order)
+            if isinstance(order, Dismiss):
+                break
+        return notices
+
+    return member, told
+
+
+@pytest.mark.parametrize("vote", [None, Vote(TRAIN.id)], ids=["computing", "has voted"])
+def test_it_stores_the_state_before_the_step_under_way_and_then_leaves(vote):
+    member, told = orphaned(TRAIN)
+    (planned,) = told(vote=vote)
+    save = planned.plan
+    assert (save.kind, save.keep, save.state, save.size) == ("save", "storage", STATE, 1)
+    assert not save.commits(TRAIN)
+    assert not member.hear(replace(TRAIN, number=9)), "the old coordinator is no longer obeyed"
+    assert told(vote=vote) == []
+    assert told(vote=Vote(save.id)) == [Dismiss(2, "nobody answers", planned=True)]
+
+
+@pytest.mark.parametrize(
+    ("plan", "report"),
+    [
+        (None, REPORT),
+        (RESTORE, REPORT),
+        (replace(TRAIN, joiners=(0,)), REPORT),
+        (TRAIN, replace(REPORT, settings=JobSettings(100, 2))),
+    ],
+    ids=["never admitted", "restoring", "healing", "no storage"],
+)
+def test_with_nothing_to_store_it_just_leaves(plan, report):
+    assert [type(notice) for notice in orphaned(plan, report)[1]()] == [Dismiss]
+
+
+def test_it_does_what_is_left_of_an_evaluation_alone():
+    _, told = orphaned(TRAIN)
+    told()
+    assert told(claim=Claim("evaluate", 3, 1, 0, {1: (b"b",)})) == [Grant(2, 1, (0, 2))]
+    (grant,) = told(claim=Claim("evaluate", 3, 2, 0, {0: (b"a",), 2: (b"c",)}))
+    assert grant.results == ((b"a",), (b"b",), (b"c",))
