@@ -70,25 +70,24 @@ def the_other_hosts_memory_serves_a_rollback(job):
 
 
 @pytest.fixture
-def net():
-    if reason := network.obstacle():
-        pytest.skip(reason)
-    made = network.Network(5)
+def net(tmp_path):
+    made = network.Network(tmp_path, 5)
     yield made
     made.close()
 
 
+@pytest.mark.cluster
 def test_partitions_leave_one_history(net, job):
     places = [f"{net.address(host)}:29600" for host in (COORDINATOR, COORDINATOR + 1)]
 
     def coordinate(index):
-        prefix = net.hosts[COORDINATOR + index].prefix
+        prefix = net.hosts[COORDINATOR + index].network_prefix
         return job.paft("coordinator", job.run_dir, "--address", places[index], prefix=prefix)
 
     first = coordinate(0)
     for host in range(3):
         flags = "--hosts", 3, "--host", host, "--coordinator", ",".join(places)
-        job.launch(*flags, prefix=net.hosts[host].prefix)
+        job.launch(*flags, prefix=net.hosts[host].network_prefix)
     job.trains_on(3)
     a_cut_between_two_replicas_costs_one_of_them(job, net)
     a_host_that_is_cut_off_cannot_train_on(job, net)

@@ -1,0 +1,13 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.cluster.live")
+
+from tests.cluster.live import ClusterJob  # noqa: E402
+
+
+@pytest.fixture
+def job(tmp_path, request):
+    """A test's parameter for it says whether the network has IPv6 alone."""
+    live = ClusterJob(tmp_path, ipv6=getattr(request, "param", False))
+    yield live
+    live.close()

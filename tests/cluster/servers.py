@@ -1,0 +1,73 @@
+"""Real servers on test hosts, which end with those."""
+
+import shutil
+import subprocess
+import urllib.request
+from contextlib import suppress
+
+from paft.control import addresses
+
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def require(program):
+    assert shutil.which(program), f"{program} is missing: run scripts/test --cluster"
+    return program
+
+
+def serve(job, host, program, *words):
+    """Its output goes to a file of its own."""
+    logged = f'exec "$@" >>{job.folder}/{program}-{host.name}.log 2>&1'
+    return job.run(host, "sh", "-c", logged, "sh", require(program), *words)
+
+
+def answers(url, method="GET", data=None):
+    request = urllib.request.Request(url, data, method=method)
+    with suppress(OSError), _DIRECT.open(request, timeout=5):
+        return True
+    return False
+
+
+def etcd(job, *hosts):
+    """A member on each host. Returns their endpoints."""
+    peers = {host.name: f"http://{addresses.join(host.address, 2380)}" for host in hosts}
+    endpoints = [addresses.join(host.address, 2379) for host in hosts]
+    for host, endpoint in zip(hosts, endpoints, strict=True):
+        flags = {
+            "name": host.name,
+            "data-dir": "/dev/shm/etcd",  # a busy disk would pause it
+            "listen-client-urls": f"http://{endpoint}",
+            "advertise-client-urls": f"http://{endpoint}",
+            "listen-peer-urls": peers[host.name],
+            "initial-advertise-peer-urls": peers[host.name],
+            "initial-cluster": ",".join(f"{name}={url}" for name, url in peers.items()),
+        }
+        serve(job, host, "etcd", *(f"--{flag}={value}" for flag, value in flags.items()))
+    job.until(lambda: hosts[0].call(answers, f"http://{endpoints[0]}/health"), "etcd")
+    return endpoints
+
+
+def s3(job, host):
+    """From now on the job's checkpoints go there."""
+    url = f"http://{host.address}:8333"
+    (folder := job.folder / "s3").mkdir()
+    flags = "-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=100"
+    flags += tuple(f"-{part}.localSocket=/dev/shm/{part}" for part in ("s3", "filer"))
+    serve(job, host, "weed", "server", "-s3", f"-dir={folder}", f"-ip={host.address}", *flags)
+    job.until(lambda: host.call(answers, f"{url}/bucket", "PUT"), "a bucket")
+    job.until(lambda: host.call(answers, f"{url}/bucket/first", "PUT", b"x" * 4096), "a volume")
+    job.variables |= {
+        "CHECKPOINTS": "s3://bucket/run",
+        "FSSPEC_S3_ENDPOINT_URL": url,
+        "FSSPEC_S3_ANON": "true",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+def certificate(folder, *names):
+    """A self-signed one for those, such as IP:127.0.0.1, and its key."""
+    files = folder / "certificate.pem", folder / "key.pem"
+    words = [require("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=t"]
+    words += ["-addext", f"subjectAltName={','.join(names)}", "-out", files[0], "-keyout", files[1]]
+    subprocess.run(words, check=True, capture_output=True)
+    return files
