@@ -24,6 +24,8 @@ from .write.saver import Save, Saver, WriterSettings
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+# A preempted worker still needs its writer, for the last checkpoint.
+IGNORED_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Start(msgspec.Struct, frozen=True):
@@ -128,8 +130,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != worker:
         return
-    # A preempted worker still needs its writer, for the last checkpoint.
-    for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2:
+    for number in IGNORED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])  # It was blocked for the imports.
     os.nice(5)

@@ -161,6 +161,7 @@ def _spawn(descriptor: int) -> psutil.Process:
             (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
         ],
         setpgroup=0,  # Ctrl-C is the worker's to handle.
+        setsigmask=service.IGNORED_SIGNALS,
     )
     return psutil.Process(pid)
 

@@ -48,6 +48,8 @@ class Fit:
         self._has_files = self._driver.leads
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         resources.enter_context(self._steps.muted)
+        # Lightning's handlers would end or requeue the job before it has stored its step.
+        resources.enter_context(replaced(trainer._signal_connector, register_signal_handlers=bool))
         resources.enter_context(replaced(epoch_loop._results, log=self._logged.log))
         resources.enter_context(replaced(epoch_loop.automatic_optimization, run=self._train))
         for saver in self._files.savers:
