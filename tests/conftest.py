@@ -4,6 +4,8 @@ import pytest
 
 # Workers compute on one thread, and their results are compared bit for bit with this process's.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Else each of the tests' processes would compile paft anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_addoption(parser):

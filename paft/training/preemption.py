@@ -1,9 +1,10 @@
 """Keeps a training process alive through a scheduler's signal, so that it can store its step."""
 
+import atexit
 import re
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,7 +20,8 @@ children.shield()  # now, because a script starts pools and loaders before it en
 def listening(*, for_good: bool) -> Iterator[None]:
     """A signal that the script handles itself is left to it.
 
-    The handlers stay once one has run: more signals may come while the script exits.
+    The handlers stay if the script exits from the job. More signals may come then, also to a
+    process that had none: torchrun sends one to each when the first has exited.
     """
     main = threading.current_thread() is threading.main_thread()
     taken = [number for number in STOP_SIGNALS if main and _is_free(number)]
@@ -27,10 +29,22 @@ def listening(*, for_good: bool) -> Iterator[None]:
         signal.signal(number, note_warning)
     try:
         yield
+    except SystemExit:
+        for_good = True
+        raise
     finally:
-        for number in () if for_good or is_warned() else taken:
-            if signal.getsignal(number) is note_warning:
-                signal.signal(number, signal.SIG_DFL)
+        if not for_good:
+            _replace_handlers(taken, signal.SIG_DFL)
+
+
+def _replace_handlers(numbers: Iterable[int], action: signal.Handlers) -> None:
+    for number in numbers:
+        if signal.getsignal(number) is note_warning:
+            signal.signal(number, action)
+
+
+# Python gives up its handlers before it closes the script's files.
+atexit.register(_replace_handlers, STOP_SIGNALS, signal.SIG_IGN)
 
 
 def _is_free(number: int) -> bool:

@@ -9,8 +9,8 @@ import trl
 
 import paft
 from paft import events
+from paft.control.addresses import reserve_port
 from paft.integrations.transformers import FaultTolerant, Trainer
-from paft.launch.host.machine import reserve_port
 from tests import jobs
 from tests.integrations import hf
 from tests.notes import fingerprint

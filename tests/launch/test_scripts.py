@@ -1,5 +1,6 @@
 """What a script sees under ``paft run``, and what is left when the launcher ends."""
 
+import gzip
 import json
 import signal
 
@@ -26,7 +27,7 @@ def test_a_script_runs_as_it_would_under_python_and_torchrun(folder):
     folder.write(
         "my train.py",
         """
-        import atexit, json, os, random, sys, threading
+        import atexit, gzip, json, os, random, sys, threading
         import checkpoint, numpy, psutil, torch, torch.distributed as dist
 
         dist.init_process_group("gloo")
@@ -49,6 +50,8 @@ def test_a_script_runs_as_it_would_under_python_and_torchrun(folder):
         dist.barrier()
         unclosed = open(f"{os.environ['PAFT_REPLICA']}-{os.environ['RANK']}.json", "w")
         json.dump(seen, unclosed)
+        checkpoint.held = gzip.open(f"{unclosed.name}.gz", "wt")
+        checkpoint.held.write("whole")
         atexit.register(print, "at exit")
         threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
         print("slot", os.environ["PAFT_SLOT"], file=sys.stderr)
@@ -68,6 +71,7 @@ def test_a_script_runs_as_it_would_under_python_and_torchrun(folder):
         assert (seen["RANK"], seen["LOCAL_RANK"]) == (str(index % 2),) * 2
         assert (seen["WORLD_SIZE"], seen["total"], seen["PAFT_SLOT"]) == ("2", 2, f"0/{index}")
         assert set(seen["listeners"]) == {"127.0.0.1"}
+    assert gzip.decompress((folder.path / "1-1.json.gz").read_bytes()) == b"whole"
     assert len({seen["MASTER_PORT"] for seen in ranks}) == 2
     assert len({draw for seen in ranks for draw in seen["draws"]}) == 12
     assert not scratch_of(launcher)

@@ -26,6 +26,8 @@ from paft.system.imports import Imports
 # Real-time, so that it is no signal that a script would use, and it ends the process.
 STACK_SIGNAL = signal.SIGRTMIN + 3
 _LONGEST_TRACEBACK = 16_000  # characters; it must fit one packet
+_BUFFERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_COMPRESSED = ("GzipFile", "BZ2File", "LZMAFile")
 
 
 def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> NoReturn:
@@ -41,15 +43,15 @@ def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> 
         __file__=path, __loader__=SourceFileLoader("__main__", path), __builtins__=builtins
     )
     sys.modules["__main__"] = main
-    sys.argv = argv
+    sys.argv, code = argv, 0
     try:
         exec(imports.script(), main.__dict__)
     except SystemExit as leaving:
         if leaving.code == PREEMPTED:
-            _shut_down(main, PREEMPTED)
-        if isinstance(leaving.code, int) and leaving.code:
+            code = PREEMPTED
+        elif isinstance(leaving.code, int) and leaving.code:
             leave(leaving.code)
-        if not isinstance(leaving.code, int | None):
+        elif not isinstance(leaving.code, int | None):
             print(leaving.code, file=sys.stderr)
             leave(1)
     except BaseException as error:
@@ -59,7 +61,7 @@ def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> 
         else:
             traceback.print_exc()
         leave(1)
-    _shut_down(main)
+    _shut_down(main, code)  # here, as the exception would keep the script's frames and files open
 
 
 def leave(code: int) -> NoReturn:
@@ -85,7 +87,7 @@ def _encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _shut_down(main: types.ModuleType, code: int = 0) -> NoReturn:
+def _shut_down(main: types.ModuleType, code: int) -> NoReturn:
     # Python's own shutdown would take torch apart too, which copies every page that this process
     # shares with the fork server. So do the part that a script can observe.
     threading._shutdown()  # type: ignore[attr-defined]
@@ -94,9 +96,16 @@ def _shut_down(main: types.ModuleType, code: int = 0) -> NoReturn:
         if not isinstance(value, types.ModuleType) and not name.startswith("__"):
             main.__dict__[name] = value = None
     gc.collect()
-    for survivor in gc.get_objects():
-        if issubclass(type(survivor), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
-            with contextlib.suppress(Exception):
-                survivor.flush()
-    ctypes.CDLL(None).fflush(None)
+    _finish_files()
     leave(code)
+
+
+def _finish_files() -> None:
+    """Those that other modules still hold. A compressed one is whole only once it is closed."""
+    survivors = gc.get_objects()
+    flushes = [each.flush for each in survivors if issubclass(type(each), _BUFFERS)]
+    closes = [each.close for each in survivors if type(each).__name__ in _COMPRESSED]
+    for finish in (*flushes, *closes, *flushes):
+        with contextlib.suppress(Exception):
+            finish()
+    ctypes.CDLL(None).fflush(None)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from paft.launch.host.machine import reserve_port
+from paft.control.addresses import reserve_port
 from tests import jobs
 from tests.end_to_end.sharded.references import SCRIPT, hashes, one_replica
 
