@@ -240,9 +240,16 @@ class Supervisor:
             slot, failpoints = life.slots[rank], self._injector.failpoints(life, rank)
             device = self._state.settings.locate(slot)[1]
             ranks.append(messages.RankAssignment(rank, slot, device, failpoints))
-        group = list(known.hosts).index(host), len(known.hosts)
-        rest = life.first_leader, known.rendezvous, life.building
-        return Assignment(life.number, life.replica, tuple(ranks), *group, *rest)
+        return Assignment(
+            life.number,
+            life.replica,
+            tuple(ranks),
+            group=list(known.hosts).index(host),
+            groups=len(known.hosts),
+            first_leader=life.first_leader,
+            rendezvous=known.rendezvous,
+            building=life.building,
+        )
 
     def _in_order(self, effects: list[Effect]) -> list[Effect]:
         """The protocol logs a loss, so events that follow from one wait until it has."""

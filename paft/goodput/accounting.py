@@ -1,6 +1,7 @@
 """Puts every second of a run into one part, in one pass over its event log."""
 
 import time
+from collections import Counter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,9 +9,10 @@ from msgspec.structs import replace
 from paft import events
 from paft.control.store.interface import Store
 from paft.goodput.blame import Blame, Mean
-from paft.goodput.log import open_run, precedes_launch, run_state
-from paft.goodput.steps import ProductiveTime, StepPace
-from paft.goodput.summary import PART_NAMES, Costs, Interruption, Part, RunReport
+from paft.goodput.log import natural, open_run, precedes_launch, run_state
+from paft.goodput.steps import ProductiveTime, StepPace, overheads
+from paft.goodput.summary import PART_NAMES, BuildingTotal, Costs, Interruption, Part, RunReport
+from paft.text import counted
 
 MOST_LISTED = 10_000  # interruptions; older ones are only counted
 _LONGEST_TEXT = 1000  # characters of a cause
@@ -44,7 +46,9 @@ class Accountant:
         self._unnoticed = self._noticed_at = 0.0
         self._waiting_since: float | None = None
         self._refundable = 0.0  # what this short-handed stretch has been charged
-        self._slots: dict[int, list[str]] = {}  # by life
+        self._starts: dict[int, events.ReplicaStarted] = {}  # by life
+        self._homes: dict[int, str] = {}  # each replica's building, if it has one
+        self._struck: Counter[str] = Counter()  # interruptions, by building
         self._slot_seconds = 0.0
         self._step, self._stall, self._interval = Mean(), Mean(), Mean()
         self._held_by_saves = 0.0
@@ -69,7 +73,9 @@ class Accountant:
             case events.Began():
                 self._begin(event)
             case events.ReplicaStarted():
-                self._slots[event.life] = event.slots
+                self._starts[event.life] = event
+                if event.building:
+                    self._homes[event.replica] = event.building
             case events.ReplicaLost():
                 self._lose(event)
             case events.Healed():
@@ -109,22 +115,34 @@ class Accountant:
         self._phase, self._report.command = "startup", event.command
         self._report.replicas, self._report.replica_size = event.replicas, event.replica_size
         self._outcome = self._exit_code = self._saved_at = None
-        self._slots.clear()
+        self._starts.clear()
+        self._homes.clear()
         self._report.launches += 1
 
     def _begin(self, event: events.Began) -> None:
         self._first = "rollback" if event.rollback else "startup"
         if event.rollback:
-            self._report.rollbacks += 1
-            if not self._blame.troubled:
-                self._interrupt("rollback", f"rolled back to step {event.step}", self._now)
-            self._blame.roll_back()
+            self._roll_back(event)
         self._pass(self._now, self._first)
         if self._outcome and not event.rollback:  # the script's next job
             self._history, self._outcome = ProductiveTime(), None
         self._move_to(event.step)
         self._blame.returning(event.replicas)
         self._phase = "under_way"
+
+    def _roll_back(self, event: events.Began) -> None:
+        self._report.rollbacks += 1
+        self._report.skipped_steps += event.skipped
+        text = f"rolled back to step {event.step}"
+        if event.skipped:
+            text += f", and skipped the data of {counted(event.skipped, 'step')}"
+        if event.reason == "asked":
+            self._blame.forget_fresh()
+        elif event.reason:  # it may follow some commits after the replica was lost
+            self._blame.single_out(event.reason)
+        if not self._blame.troubled:
+            self._interrupt(event.reason or "rollback", text, self._now)
+        self._blame.roll_back(event.lost_steps)
 
     def _move_to(self, step: int) -> None:
         steps, seconds = self._history.move_to(step)
@@ -143,7 +161,9 @@ class Accountant:
             if since < self._now:
                 self._unnoticed += self._now - since
                 self._noticed_at = self._now
-        slots = self._slots.pop(event.life, [])
+        start = self._starts.pop(event.life, None)
+        slots, building = (start.slots, start.building) if start else ([], "")
+        rank = 0 if len(slots) == 1 else cause.rank  # the protocol knows no slots
         loss = Interruption(
             self._now - self._report.started,
             event.step,
@@ -151,9 +171,12 @@ class Accountant:
             cause.text[:_LONGEST_TEXT],
             event.replica,
             cause.rank,
-            cause.slot or (slots[0] if len(slots) == 1 else None),  # a hang names no rank
+            cause.slot or (slots[rank] if rank is not None and rank < len(slots) else None),
             cause.injected,
+            building=building or None,
         )
+        if building and cause.kind not in events.PLANNED_CAUSES:
+            self._struck[building] += 1
         self._blame.interrupt(loss, holds_up_step=event.member or not in_loop)
 
     def _interrupt(self, cause: str, text: str, when: float) -> None:
@@ -180,10 +203,11 @@ class Accountant:
             self._move_to(step.step - 1)
         self._phase = "under_way"
         seconds = self._advance(self._now)
-        stall = min(step.stall, seconds)
-        seconds -= stall
-        self._parts["checkpoint"] += stall
-        self._held_by_saves += stall
+        for part, overhead in overheads(step).items():
+            taken = min(overhead, seconds)
+            seconds -= taken
+            self._parts[part] += taken
+            self._held_by_saves += taken * (part == "checkpoint")
         if expected is None:
             self._step.add(seconds)
             self._refundable = 0.0
@@ -192,6 +216,7 @@ class Accountant:
         self._parts["productive"] += seconds
         self._history.extend(step.step, seconds)
         self._report.commits += 1
+        self._report.crossed_bytes += step.crossed
         self._report.retried_steps += step.retries > 0
         self._first, self._unnoticed, self._waiting_since = None, 0.0, None
         full_strength = step.replicas >= self._report.replicas
@@ -238,6 +263,7 @@ class Accountant:
         wall = sum(parts.values())
         count = sum(total.count for total in self._blame.causes.values())
         report, slot_hours = self._report, self._slot_seconds / 3600
+        housed = Counter(self._homes.values())
         return replace(
             report,
             state=state,
@@ -261,4 +287,8 @@ class Accountant:
             causes=dict(self._blame.causes),
             interruptions_omitted=count - len(self._blame.interruptions),
             interruptions=list(self._blame.interruptions),
+            buildings={
+                name: BuildingTotal(housed[name], self._struck[name])
+                for name in sorted(housed | self._struck, key=natural)
+            },
         )

@@ -37,6 +37,7 @@ class Blame:
         self.causes: defaultdict[str, CauseTotal] = defaultdict(CauseTotal)
         self.rejoin = Mean()
         self._fresh: list[Interruption] = []  # since the last commit
+        self._latest: dict[str, Interruption] = {}  # by cause
         self._absent: dict[int, _Absence] = {}
         self._returning: set[int] = set()
         # A running sum for one absent replica, so that a step costs the same however many are.
@@ -52,6 +53,7 @@ class Blame:
         if not planned:
             self.interruptions.append(loss)
             self.causes[loss.cause].count += 1
+            self._latest[loss.cause] = loss
             # A crash loop may never commit. The cap keeps its memory and its time bounded.
             if holds_up_step and len(self._fresh) < 1024:
                 self._fresh.append(loss)
@@ -67,9 +69,15 @@ class Blame:
         """They hold the job's state, and will take part in the next commit."""
         self._returning.update(replica for replica in replicas if replica in self._absent)
 
-    def roll_back(self) -> None:
+    def single_out(self, cause: str) -> None:
+        """What comes next is the doing of that cause alone, if this launch has had it."""
+        latest = [self._latest[cause]] if cause in self._latest else []
+        self._fresh = [loss for loss in self._fresh if loss.cause == cause] or latest
+
+    def roll_back(self, steps: int) -> None:
         for loss in self._fresh:
             loss.rolled_back = True
+            loss.lost_steps += steps
 
     def charge_fresh(self, seconds: float) -> None:
         for loss in self._fresh:
@@ -100,6 +108,7 @@ class Blame:
         for replica in list(self._absent):
             self._close(replica)
         self._returning.clear()
+        self._latest.clear()
 
     def forget_fresh(self) -> None:
         self._fresh.clear()

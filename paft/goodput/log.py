@@ -55,6 +55,11 @@ def precedes_launch(event: events.Event) -> bool:
     return isinstance(event, events.CoordinatorStarted) and not event.restarted
 
 
+def natural(name: str) -> tuple[int, str]:
+    """A key to sort by, so that 0/9 comes before 0/10."""
+    return len(name), name
+
+
 def run_state(live: bool, outcome: events.Outcome | None, exit_code: int | None) -> RunState:
     """From the newest launch's ``Finished`` and ``RunEnded``, where it has them."""
     if exit_code is None:
@@ -77,6 +82,7 @@ class Replica:
     ended: bool = False
     restarts: int = 0
     slots: list[str] = field(default_factory=list)
+    building: str = ""
 
     @property
     def state(self) -> ReplicaState:
@@ -100,6 +106,7 @@ class ReplicaStates:
                 replica = self.replicas.setdefault(event.replica, Replica())
                 replica.newest, replica.slots, replica.ended = event.life, event.slots, False
                 replica.restarts += event.restart
+                replica.building = event.building
                 return (event.replica,)
             case events.Healed():
                 self.replicas.setdefault(event.replica, Replica()).intact = event.life

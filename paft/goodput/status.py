@@ -1,7 +1,7 @@
 """How a run stands now. ``paft status --json`` prints these records."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -9,7 +9,7 @@ import msgspec
 
 from paft import events
 from paft.control.store.interface import Store
-from paft.goodput.log import ReplicaState, ReplicaStates, run_state
+from paft.goodput.log import ReplicaState, ReplicaStates, natural, run_state
 from paft.goodput.summary import RunState
 from paft.goodput.views.lines import describe
 
@@ -22,6 +22,7 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     state: ReplicaState
     restarts: int
     slots: list[str]
+    building: str | None = None
 
 
 class SlotStatus(msgspec.Struct, frozen=True):
@@ -36,6 +37,13 @@ class RackStatus(msgspec.Struct, frozen=True):
     rack: int
     building: int
     slots: list[SlotStatus]
+
+
+class BuildingStatus(msgspec.Struct, frozen=True):
+    name: str
+    replicas: list[int]  # those that last started there
+    training: int  # how many of them
+    slots: list[str]
 
 
 class Line(msgspec.Struct, frozen=True):
@@ -53,6 +61,9 @@ class RunStatus(msgspec.Struct, frozen=True):
     replicas: list[ReplicaStatus]
     racks: list[RackStatus]
     recent: list[Line]
+    buildings: list[BuildingStatus] = []
+    crossed_bytes: int = 0  # from one building to another, in this launch
+    step_crossed_bytes: int = 0  # in its last step
 
 
 class StatusReader:
@@ -69,6 +80,7 @@ class StatusReader:
     def _reset(self) -> None:
         self.slots.clear()
         self._commit: events.Committed | None = None
+        self._crossed = 0
         self._checkpoint: int | None = None
         self._waiting_for: int | None = None
         self._outcome: events.Outcome | None = None
@@ -83,6 +95,7 @@ class StatusReader:
     def _add(self, event: events.Event) -> None:
         if isinstance(event, events.Committed):
             self._step, self._commit, self._waiting_for = event.step, event, None
+            self._crossed += event.crossed
             return
         self.states.add(event)
         if line := describe(event):
@@ -94,6 +107,8 @@ class StatusReader:
                 self.slots[event.slot] = event  # after the end, every slot is just given up
             case events.Began():
                 self._step, self._waiting_for, self._outcome = event.step, None, None
+                if (self._checkpoint or 0) > event.step:
+                    self._checkpoint = None  # it is of a history that the job has left
             case events.Waiting():
                 self._waiting_for = event.needed
             case events.Saving(kind="durable"):
@@ -116,6 +131,10 @@ class StatusReader:
             pass
         state, now = run_state(live, self._outcome, self._exit_code), time.time()
         live = state == "live"
+        replicas = [
+            ReplicaStatus(n, r.state if live else "ended", r.restarts, r.slots, r.building or None)
+            for n, r in sorted(self.states.replicas.items())
+        ]
         return RunStatus(
             state=state,
             step=self._step,
@@ -123,22 +142,34 @@ class StatusReader:
             seconds_since_commit=max(now - self._commit.time, 0.0) if self._commit else None,
             checkpoint_step=self._checkpoint,
             waiting_for=self._waiting_for if live else None,
-            replicas=[
-                ReplicaStatus(number, each.state if live else "ended", each.restarts, each.slots)
-                for number, each in sorted(self.states.replicas.items())
-            ],
+            replicas=replicas,
             racks=self._racks(),
             recent=list(self._recent),
+            buildings=self._buildings(replicas),
+            crossed_bytes=self._crossed,
+            step_crossed_bytes=self._commit.crossed if self._commit else 0,
         )
 
+    def _buildings(self, replicas: list[ReplicaStatus]) -> list[BuildingStatus]:
+        slots: defaultdict[str, list[str]] = defaultdict(list)
+        for slot in self._ordered():
+            slots[slot.building_name].append(slot.slot)
+        found = []
+        for name in sorted(filter(None, slots), key=natural):
+            own = [each for each in replicas if each.building == name]
+            training = sum(each.state == "training" for each in own)
+            found.append(BuildingStatus(name, [r.replica for r in own], training, slots[name]))
+        return found
+
+    def _ordered(self) -> list[events.SlotChanged]:
+        return sorted(self.slots.values(), key=lambda each: (each.rack, natural(each.slot)))
+
     def _racks(self) -> list[RackStatus]:
-        # By length first, so that 0/9 comes before 0/10.
-        ordered = sorted(self.slots.values(), key=lambda s: (s.rack, len(s.slot), s.slot))
         return [
             RackStatus(
                 rack,
                 building,
                 [SlotStatus(s.slot, s.state, s.host, s.replica, s.reason) for s in slots],
             )
-            for (rack, building), slots in groupby(ordered, lambda s: (s.rack, s.building))
+            for (rack, building), slots in groupby(self._ordered(), lambda s: (s.rack, s.building))
         ]

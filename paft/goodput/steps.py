@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from paft import events
+from paft.goodput.summary import Part
 
 _NEIGHBOURS = 16  # undisturbed steps on each side
 _MOST_HELD = 2000  # events
@@ -14,6 +15,11 @@ _EXACT = 2048  # the newest steps; about as many older ones are kept to interpol
 
 # An event and, if it commits a disturbed step, the seconds that the step should have taken.
 Paced = tuple[events.Event, float | None]
+
+
+def overheads(step: events.Committed) -> dict[Part, float]:
+    """Its seconds that the replicas measured themselves, and that were not spent on training."""
+    return {"checkpoint": step.stall, "audit": step.audit}
 
 
 class StepPace:
@@ -72,7 +78,7 @@ class StepPace:
         """Learn from the step, and say whether it was undisturbed."""
         troubled = self._troubled or step.retries or step.joiners
         self._troubled = False
-        each = max(step.seconds - step.stall, 0.0) / max(step.microbatches, 1)
+        each = max(step.seconds - sum(overheads(step).values()), 0.0) / max(step.microbatches, 1)
         if not troubled and step.replicas >= self._replicas:
             self._full.append(each)
             self._undisturbed += 1

@@ -14,6 +14,7 @@ Part = Literal[
     "rollback",
     "lost_work",
     "checkpoint",
+    "audit",
     "ending",
     "between_launches",
     "under_way",
@@ -23,6 +24,7 @@ PART_NAMES: dict[Part, str] = {part: part.replace("_", " ") for part in get_args
     "startup": "start-up",
     "short_handed": "running short-handed",
     "checkpoint": "checkpoint stalls",
+    "audit": "audits",
     "under_way": "step under way",
 }
 RunState = Literal["live", "done", "preempted", "stopped", "failed", "crashed"]
@@ -31,7 +33,7 @@ RunState = Literal["live", "done", "preempted", "stopped", "failed", "crashed"]
 class Interruption(msgspec.Struct):
     at_seconds: float  # since the first launch
     step: int
-    cause: str  # a kind of events.Cause, or "coordinator" or "relaunch"
+    cause: str  # a kind of events.Cause, or "coordinator", "relaunch" or "asked"
     text: str
     replica: int | None = None  # None if it befell the whole job
     rank: int | None = None
@@ -40,11 +42,18 @@ class Interruption(msgspec.Struct):
     cost_seconds: float = 0.0
     rejoin_seconds: float | None = None  # until its replica took part in a commit again
     rolled_back: bool = False
+    lost_steps: int = 0  # that its rollbacks undid
+    building: str | None = None
 
 
 class CauseTotal(msgspec.Struct):
     count: int = 0
     cost_seconds: float = 0.0
+
+
+class BuildingTotal(msgspec.Struct):
+    replicas: int = 0  # those that last started there
+    interruptions: int = 0
 
 
 class Costs(msgspec.Struct, frozen=True):
@@ -83,6 +92,9 @@ class RunReport(msgspec.Struct):
     causes: dict[str, CauseTotal] = {}  # every interruption, by cause
     interruptions_omitted: int = 0  # the oldest, when there are too many to list
     interruptions: list[Interruption] = []
+    buildings: dict[str, BuildingTotal] = {}
+    crossed_bytes: int = 0  # from one building to another, in all commits
+    skipped_steps: int = 0  # steps' worth of data that rollbacks were asked to leave out
 
     @property
     def interruption_count(self) -> int:

@@ -51,3 +51,14 @@ def test_a_directory_without_a_log_is_refused(tmp_path):
     result = status(tmp_path)
     assert result.exit_code == 2
     assert "holds no events.jsonl" in result.stderr
+
+
+def test_status_and_the_report_show_buildings_and_what_crossed_between_them(tmp_path):
+    log = Log(tmp_path, buildings="aab").launch().commit(count=2, crossed=1500)
+    log.lose(2).commit(replicas=2, crossed=0).restart(2).heal(2).commit(crossed=3000).finish()
+    output = status(tmp_path).stdout
+    assert "2 buildings: 3.0 kB crossed in the last step, 6.0 kB in this launch" in output
+    assert "a  0 of 2 replicas training; slots 0/0, 0/1" in output
+    report = CliRunner().invoke(app, ["report", str(tmp_path)]).stdout
+    assert "6.0 kB crossed between buildings, 1.5 kB a step" in report
+    assert ["b", "1", "1"] in map(str.split, report.splitlines())

@@ -10,10 +10,10 @@ from paft import events
 class Log:
     """A scripted run: each method moves the clock and logs what the coordinator would."""
 
-    def __init__(self, run_dir, replicas=3, replica_size=1):
+    def __init__(self, run_dir, replicas=3, replica_size=1, buildings=""):
         self.run_dir, self.replicas, self.replica_size = run_dir, replicas, replica_size
         self.now = self.committed_at = 1_800_000_000.0
-        self.step = 0
+        self.step, self.buildings = 0, buildings
         self.lives = Counter()
         run_dir.mkdir(exist_ok=True)
 
@@ -32,7 +32,7 @@ class Log:
             self.restart(replica, restart=False)
         return self.begin(step, startup, rollback=False)
 
-    def begin(self, step, after, rollback=True):
+    def begin(self, step, after, rollback=True, **fields):
         began = events.Began(
             step=step,
             branch="b",
@@ -40,6 +40,7 @@ class Log:
             replicas=list(range(self.replicas)),
             rollback=rollback,
             lost_steps=max(self.step - step, 0),
+            **fields,
         )
         self.add(began, after)
         self.step, self.committed_at = step, self.now
@@ -77,13 +78,11 @@ class Log:
 
     def restart(self, replica, after=0.0, restart=True):
         self.lives[replica] += 1
-        slots = [f"0/{replica}"]
-        return self.add(
-            events.ReplicaStarted(
-                replica=replica, life=self.lives[replica], slots=slots, restart=restart
-            ),
-            after,
-        )
+        slots, building = [f"0/{replica}"], self.buildings[replica : replica + 1]
+        if building:
+            self.slot(slots[0], "active", building_name=building)
+        started = events.ReplicaStarted(replica, self.lives[replica], slots, restart, building)
+        return self.add(started, after)
 
     def heal(self, replica, after=0.0):
         healed = events.Healed(

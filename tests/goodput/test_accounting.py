@@ -304,3 +304,24 @@ def test_the_parts_add_up_and_bound_the_costs_whatever_the_order_of_events(scrip
     lost = report.wall_seconds - report.parts["productive"]
     assert all(loss.cost_seconds >= 0 for loss in report.interruptions)
     assert sum(loss.cost_seconds for loss in report.interruptions) <= lost + 1e-6
+
+
+def test_wrong_gradients_cost_their_audits_and_every_rollback_that_undoes_them(tmp_path):
+    log = Log(tmp_path).launch().commit(count=9).commit(1.5, audit=0.5)
+    log.lose(1, kind="miscomputed").lose(0, kind="rollback").begin(8, 1, reason="miscomputed")
+    log.commit().lose(2).begin(4, 1, reason="miscomputed").commit(count=6).finish()
+    report = account(tmp_path)
+    expected = {"productive": 10, "startup": 2, "audit": 0.5, "rollback": 2, "lost_work": 7}
+    assert parts(report) == expected
+    found = [(loss.cause, loss.lost_steps, loss.cost_seconds) for loss in report.interruptions]
+    assert found == [("miscomputed", 7, 9), ("killed", 0, 0)]
+
+
+def test_an_asked_rollback_is_its_own_interruption_and_its_steps_count_again(tmp_path):
+    log = Log(tmp_path).launch().commit(count=10)
+    log.begin(9, 0.5, reason="asked", skipped=3).commit(count=3).finish()
+    report = account(tmp_path)
+    assert (report.step, report.commits, report.skipped_steps) == (12, 13, 3)
+    [asked] = report.interruptions
+    assert (asked.cause, asked.lost_steps, asked.cost_seconds) == ("asked", 1, 1.5)
+    assert asked.text == "rolled back to step 9, and skipped the data of 3 steps"

@@ -10,6 +10,7 @@ _SOURCES = {
     "storage": "storage",
     "resume_from": "resume_from",
 }
+_REASONS = {"": "", "asked": ", as asked", "miscomputed": ", to undo wrong gradients"}
 
 
 def describe(event: events.Event) -> str | None:
@@ -37,7 +38,8 @@ def _line(event: events.Event) -> str | None:
             state = {"spare": "a spare", "reserve": "in reserve"}.get(event.state, event.state)
             return f"slot {event.slot} is {state} ({event.reason})"
         case events.ReplicaStarted(restart=True):
-            return f"replica {event.replica} restarts on {name_slots(event.slots)}"
+            home = f" in building {event.building}" if event.building else ""
+            return f"replica {event.replica} restarts on {name_slots(event.slots)}{home}"
         case events.Began():
             return _began(event)
         case events.ReplicaLost():
@@ -88,7 +90,9 @@ def _began(event: events.Began) -> str | None:
     source = _SOURCES.get(event.source, event.source)
     if event.rollback:
         target = "the start" if event.source == "scratch" else f"step {event.step} from {source}"
-        return f"rolled back to {target}; {counted(event.lost_steps, 'step')} lost"
+        lost = counted(event.lost_steps, "step")
+        skipped = f"; skipping the data of {counted(event.skipped, 'step')}" * bool(event.skipped)
+        return f"rolled back to {target}{_REASONS[event.reason]}; {lost} lost{skipped}"
     return None if event.source == "scratch" else f"resumed at step {event.step} from {source}"
 
 

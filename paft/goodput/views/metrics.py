@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -69,6 +70,7 @@ class _Collector:
             report = copy.deepcopy(self._accountant).close(time.time())
             replicas = Counter(each.state for each in self._status.states.replicas.values())
             slots = Counter(each.state for each in self._status.slots.values())
+            housed = Counter((r.building, r.state) for r in self._status.states.replicas.values())
 
         yield GaugeMetricFamily("paft_goodput", "Productive over wall time", report.goodput)
         yield GaugeMetricFamily("paft_step", "The newest committed step", report.step)
@@ -100,4 +102,13 @@ class _Collector:
             gauge = GaugeMetricFamily(f"paft_{name}", text, labels=[label])
             for key, amount in values:
                 gauge.add_metric([key], amount)
+            yield gauge
+
+        if report.buildings:
+            text = "Bytes that went from one building to another"
+            yield CounterMetricFamily("paft_crossed_bytes", text, report.crossed_bytes)
+            labels = ["building", "state"]
+            gauge = GaugeMetricFamily("paft_building_replicas", "Replicas", labels=labels)
+            for place in product(report.buildings, get_args(ReplicaState)):
+                gauge.add_metric(place, housed[place])
             yield gauge

@@ -21,6 +21,9 @@ def draw_page(report: RunReport, store: Store, name: str) -> str:
     interruptions = "<p>None.</p>"
     if report.causes:
         interruptions = _table(tables.interruptions_table(report, _MOST_ROWS))
+    buildings = ""
+    if report.buildings:
+        buildings = f"<section><h2>Buildings</h2>{_table(tables.buildings_table(report))}</section>"
     return f"""<!doctype html>
 <html lang="en">
 <head>
@@ -45,7 +48,7 @@ def draw_page(report: RunReport, store: Store, name: str) -> str:
 <section><h2>Mean costs</h2>{_table(tables.costs_table(report))}
 {f"<h2>Causes</h2>{_table(tables.causes_table(report))}" if report.causes else ""}</section>
 </div>
-<section><h2>Interruptions</h2>{interruptions}</section>
+{buildings}<section><h2>Interruptions</h2>{interruptions}</section>
 </body>
 </html>
 """

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 
+from rich.filesize import decimal
 from rich.text import Text
 
 from paft.events import SlotState
@@ -29,7 +30,9 @@ def draw_status(status: RunStatus) -> Text:
         Text.assemble((time.strftime("%H:%M:%S  ", time.localtime(line.time)), "dim"), line.text)
         for line in status.recent
     ]
-    blocks = [[_headline(status)], _replicas(status.replicas), _racks(status.racks), recent]
+    homes = {slot: building.name for building in status.buildings for slot in building.slots}
+    places = _buildings(status), _racks(status.racks, homes)
+    blocks = [[_headline(status)], _replicas(status.replicas), *places, recent]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
@@ -55,17 +58,40 @@ def _replicas(replicas: list[ReplicaStatus]) -> list[Text]:
     shown = sorted(replicas, key=lambda replica: replica.state == "training")[:_MOST_ROWS]
     for replica in sorted(shown, key=lambda replica: replica.replica):
         restarts = f"; {counted(replica.restarts, 'restart')}" if replica.restarts else ""
+        home = f" in building {replica.building}" if replica.building else ""
         lines.append(
             Text.assemble(
                 f"{replica.replica:>6}  ",
                 (f"{replica.state:<10}", _COLOURS[replica.state]),
-                printable(name_slots(replica.slots)) + restarts,
+                printable(name_slots(replica.slots) + home) + restarts,
             )
         )
     return lines + _rest(len(replicas) - len(shown))
 
 
-def _racks(racks: list[RackStatus]) -> list[Text]:
+def _buildings(status: RunStatus) -> list[Text]:
+    if not status.buildings:
+        return []
+    last, whole = map(decimal, (status.step_crossed_bytes, status.crossed_bytes))
+    count = counted(len(status.buildings), "building")
+    lines = [Text(f"{count}: {last} crossed in the last step, {whole} in this launch")]
+    shown = sorted(status.buildings, key=lambda each: each.training == len(each.replicas))
+    shown = shown[:_MOST_ROWS]
+    for building in (each for each in status.buildings if each in shown):
+        training = f"{building.training} of {counted(len(building.replicas), 'replica')} training"
+        lines.append(
+            Text(printable(f"{building.name:>6}  {training}; {name_slots(building.slots)}"))
+        )
+    return lines + _rest(len(status.buildings) - len(shown))
+
+
+def _racks(racks: list[RackStatus], homes: dict[str, str]) -> list[Text]:
+    """``homes`` are the slots' buildings. A log without their names has the racks' numbers."""
+
+    def home(rack: RackStatus) -> str:
+        names = (homes.get(slot.slot) if homes else str(rack.building) for slot in rack.slots)
+        return ", ".join(dict.fromkeys(filter(None, names))) or "unknown"
+
     if not racks:
         return []
     states = Counter(slot.state for rack in racks for slot in rack.slots)
@@ -77,11 +103,11 @@ def _racks(racks: list[RackStatus]) -> list[Text]:
     lines = [Text.assemble(f"{counted(len(racks), 'rack')}: ", legend)]
     shown = sorted(racks, key=lambda rack: all(slot.state in _SOUND for slot in rack.slots))
     shown = shown[:_MOST_ROWS]
-    building = None if racks[0].building != racks[-1].building else racks[0].building
+    building = None if len(set(map(home, racks))) > 1 else home(racks[0])
     for rack in sorted(shown, key=lambda rack: rack.rack):
-        if rack.building != building:
-            building = rack.building
-            lines.append(Text(f"  building {building}"))
+        if home(rack) != building:
+            building = home(rack)
+            lines.append(Text(printable(f"  building {building}")))
         glyphs = (_GLYPHS[slot.state] for slot in rack.slots)
         lines.append(Text.assemble(f"{rack.rack:>6}  ", *glyphs))
     return lines + _rest(len(racks) - len(shown))

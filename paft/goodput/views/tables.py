@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import rich.table
 from rich.console import RenderableType
+from rich.filesize import decimal
 from rich.text import Text
 
 from paft.goodput.summary import PART_NAMES, Interruption, Part, RunReport
@@ -13,7 +14,8 @@ from paft.text import counted, duration, name_replicas, printable, shortened
 _FEW_STEPS = 5
 _MOST_ROWS = 30  # of interruptions, on the terminal
 _LONGEST_TEXT = 200  # characters
-_ONLY_IF_ANY: tuple[Part, ...] = ("between_launches", "under_way")
+_ONLY_IF_ANY: tuple[Part, ...] = ("audit", "between_launches", "under_way")
+_UNDOING = ("miscomputed", "asked")  # causes that undo steps by themselves, and not with others
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,16 @@ def causes_table(report: RunReport) -> Table:
     return Table(("cause", "interruptions", "cost"), rows, (0,))
 
 
+def buildings_table(report: RunReport) -> Table:
+    rows = [
+        (printable(name), f"{total.replicas:,}", f"{total.interruptions:,}")
+        for name, total in report.buildings.items()
+    ]
+    each = decimal(report.crossed_bytes // max(report.commits, 1))
+    note = f"{decimal(report.crossed_bytes)} crossed between buildings, {each} a step."
+    return Table(("building", "replicas", "interruptions"), rows, (0,), note)
+
+
 def interruptions_table(report: RunReport, most: int) -> Table:
     rows = [_row(loss) for loss in report.interruptions[-most:]]
     note = ""
@@ -85,6 +97,9 @@ def interruptions_table(report: RunReport, most: int) -> Table:
 def _row(loss: Interruption) -> tuple[str, ...]:
     text = shortened(loss.text, _LONGEST_TEXT)
     notes = ["injected"] * loss.injected + ["rollback"] * loss.rolled_back
+    notes += [f"{counted(loss.lost_steps, 'step')} lost"] * (
+        loss.cause in _UNDOING and loss.rolled_back
+    )
     return (
         duration(loss.at_seconds),
         f"{loss.step:,}",
@@ -101,6 +116,8 @@ def draw_report(report: RunReport) -> Iterator[RenderableType]:
     yield Text(f"goodput {report.goodput:.1%} over {duration(report.wall_seconds)}", "bold")
     yield Text(headline(report))
     yield from _draw(parts_table(report))
+    if report.buildings:
+        yield from _draw(buildings_table(report))
     yield Text()
     if not report.causes:
         yield Text("no interruptions", "bold")

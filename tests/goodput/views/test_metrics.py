@@ -74,3 +74,12 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     with pytest.raises(MetricsError, match="pip install prometheus-client"):
         serve(tmp_path, 0).__enter__()
+
+
+def test_a_job_with_buildings_has_their_replicas_and_the_bytes_that_crossed(tmp_path):
+    with serve(tmp_path, 0) as port:
+        Log(tmp_path, buildings="aab").launch().commit(count=2, crossed=5).lose(2)
+        found = scrape(port)
+    assert found["paft_crossed_bytes_total",] == 10
+    assert found["paft_building_replicas", "a", "training"] == 2
+    assert found["paft_building_replicas", "b", "down"] == 1
