@@ -84,6 +84,9 @@ class Interrupts:
         if kind:  # the error is yet to be printed, which may block
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, signal.SIG_DFL)
+        else:  # Python gives up its handlers as it exits, and a late signal would change the code
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
 
     def await_room(self, say: Callable[[str], None], action: Callable[[], T]) -> T:
         """Try until it raises no ``ShortageError``."""
