@@ -102,4 +102,6 @@ class Planner:
             return {}
         able = [life for life in intact if life not in self._unable] or intact
         hosts = {life: self._state.peers[life].hosts for life in able}
-        return cadence.savers(keep, self._state.leader, hosts)
+        savers = cadence.savers(keep, self._state.leader, hosts)
+        # Without snapshots, as without a launcher, a second replica has nowhere to keep the state.
+        return dict([*savers.items()][:1]) if self._settings.snapshot_every == 0 else savers
