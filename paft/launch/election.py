@@ -111,7 +111,7 @@ class Election:
         if self._lease:
             try:
                 if anew:
-                    self._store.reset()
+                    self._lease.store(Record())
             except OSError:
                 self.close()
                 raise

@@ -13,6 +13,7 @@ import msgspec
 from paft import events
 from paft.control import addresses
 from paft.control.store import POINTER, EtcdJob, open_store
+from paft.control.store.files import DirectoryStore
 from paft.control.store.interface import Claim
 from paft.launch.options import LaunchError, refusal
 from paft.launch.output import LOG_FOLDER
@@ -65,7 +66,7 @@ def lock(run_dir: Path) -> IO[bytes]:
 
 def claim(run_dir: Path, address: str, holder: str) -> Claim:
     """Begin the launch of a job that has one launcher."""
-    store = open_store(run_dir)
+    store = DirectoryStore(run_dir)
     try:
         last = store.look().claim
         wanted = Claim(last.epoch + 1, address, holder)

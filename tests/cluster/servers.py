@@ -28,21 +28,25 @@ def answers(url, method="GET", data=None):
     return False
 
 
+def etcd_flags(name, url, peers):
+    flags = {
+        "name": name,
+        "listen-client-urls": url,
+        "advertise-client-urls": url,
+        "listen-peer-urls": peers[name],
+        "initial-advertise-peer-urls": peers[name],
+        "initial-cluster": ",".join(f"{member}={place}" for member, place in peers.items()),
+    }
+    return [f"--{flag}={value}" for flag, value in flags.items()]
+
+
 def etcd(job, *hosts):
     """A member on each host. Returns their endpoints."""
     peers = {host.name: f"http://{addresses.join(host.address, 2380)}" for host in hosts}
     endpoints = [addresses.join(host.address, 2379) for host in hosts]
     for host, endpoint in zip(hosts, endpoints, strict=True):
-        flags = {
-            "name": host.name,
-            "data-dir": "/dev/shm/etcd",  # a busy disk would pause it
-            "listen-client-urls": f"http://{endpoint}",
-            "advertise-client-urls": f"http://{endpoint}",
-            "listen-peer-urls": peers[host.name],
-            "initial-advertise-peer-urls": peers[host.name],
-            "initial-cluster": ",".join(f"{name}={url}" for name, url in peers.items()),
-        }
-        serve(job, host, "etcd", *(f"--{flag}={value}" for flag, value in flags.items()))
+        flags = etcd_flags(host.name, f"http://{endpoint}", peers)
+        serve(job, host, "etcd", *flags, "--data-dir=/dev/shm/etcd")  # a busy disk would pause it
     job.until(lambda: hosts[0].call(answers, f"http://{endpoints[0]}/health"), "etcd")
     return endpoints
 

@@ -16,7 +16,7 @@ import msgspec
 import zstandard
 
 from paft import events
-from paft.control.store.etcd_client import Entry, Etcd, delete, get, get_under, put
+from paft.control.store.etcd_client import Entry, Etcd, get, get_under, put
 from paft.control.store.interface import Claim, Record, Sighting
 from paft.system import threads
 from paft.timing import ETCD_LEASE, ETCD_PATIENCE, LEASE_TRUSTED
@@ -58,11 +58,7 @@ class EtcdStore:
             get(self.record_key),
             given={self.claim_key: _revision(claims), self.live_key: _revision(live)},
         )
-        if done is None:
-            return None
-        record = _record(done[3])
-        inherited = Record() if record.ended else record
-        return EtcdLease(self, claim, _revision(done[2]), lease, inherited)
+        return EtcdLease(self, claim, _revision(done[2]), lease, done[3]) if done else None
 
     def twin(self) -> str | None:
         claims, live = self._etcd.read(get(self.claim_key), get_under(LIVE))
@@ -78,9 +74,6 @@ class EtcdStore:
     def last(self) -> Record:
         return _record(self._etcd.read(get(self.record_key))[0])
 
-    def reset(self) -> None:
-        self._etcd.transact(delete(self.record_key))
-
     def tail(self) -> "EtcdTail":
         return EtcdTail(self._etcd, self.log_key)
 
@@ -94,9 +87,10 @@ class EtcdLease:
     """A thread renews it and writes the log, so that a step never waits for etcd."""
 
     def __init__(
-        self, store: EtcdStore, claim: Claim, revision: int, lease: int, inherited: Record
+        self, store: EtcdStore, claim: Claim, revision: int, lease: int, records: list[Entry]
     ) -> None:
-        self.epoch, self.inherited = claim.epoch, inherited
+        last, self._recorded = _record(records), _revision(records)
+        self.epoch, self.inherited = claim.epoch, Record() if last.ended else last
         self._store, self._claim, self._lease = store, claim, lease
         self._fence = {store.claim_key: revision}
         self._etcd, self._own = Etcd(store.endpoints), Etcd(store.endpoints)
@@ -110,9 +104,15 @@ class EtcdLease:
         self._thread = threads.start("paft-etcd", self._run)
 
     def store(self, record: Record) -> None:
-        data = zstandard.compress(msgspec.json.encode(record))
-        self._etcd.transact(put(self._store.record_key, data), given=self._fence)
-        self._confirmed = float("-inf")  # so that `holds` asks, and tells whether that took effect
+        """A write names the revision that it replaces, as one that timed out may yet arrive."""
+        key, data = self._store.record_key, zstandard.compress(msgspec.json.encode(record))
+        while not self._lost:
+            given = self._fence | {key: self._recorded}
+            if done := self._etcd.transact(put(key, data), get(key), given=given):
+                self._recorded = _revision(done[1])
+                return
+            self._confirm(self._etcd)
+            self._recorded = _revision(self._etcd.read(get(key))[0])
 
     def holds(self) -> bool:
         if not self._lost and _now() - self._confirmed > LEASE_TRUSTED:
@@ -163,17 +163,21 @@ class EtcdLease:
         self._own.close()
 
     def _confirm(self, etcd: Etcd) -> None:
+        """On either thread, so an answer may be stale. It never takes a loss back."""
         store, asked, fence = self._store, _now(), self._fence
         claims, live = etcd.read(get(store.claim_key), get(store.live_key))
         if not claims:
             raise OSError(None, "its keys are gone")
         if _revision(claims) != fence[store.claim_key]:
-            self._lost = _claim(claims) != self._claim or fence is self._fence
+            if _claim(claims) != self._claim or fence is self._fence:
+                self._lost = True
         elif not self._released:
             if not live:
                 self._lease = int(etcd.call("lease/grant", TTL=ETCD_LEASE)["ID"])
-                alive = put(store.live_key, store.signature, self._lease)
-                self._lost = etcd.transact(alive, given=fence) is None
+                if not etcd.transact(
+                    put(store.live_key, store.signature, self._lease), given=fence
+                ):
+                    self._lost = True
             self._confirmed = asked
 
     def _flush(self, etcd: Etcd) -> None:

@@ -81,10 +81,6 @@ def put(key: str, value: bytes, lease: int = 0) -> Operation:
     return {"request_put": {"key": _encoded(key), "value": _encoded(value), "lease": lease}}
 
 
-def delete(key: str) -> Operation:
-    return {"request_delete_range": {"key": _encoded(key)}}
-
-
 def _client(url: str) -> Etcd3Client:
     parts, variable = urlsplit(url), os.environ.get
     client = Etcd3Client(

@@ -95,6 +95,7 @@ class DirectoryStore:
         return Record()
 
     def reset(self) -> None:
+        """Begin a new launch, even on a full disk. No other launcher may be using the store."""
         with suppress(FileNotFoundError):
             for number in sorted(_numbers(self._folder, ".json")):  # the one that counts goes last
                 (self._folder / f"{number}.json").unlink(missing_ok=True)

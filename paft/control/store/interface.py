@@ -36,7 +36,10 @@ class Lease(Protocol):
     inherited: Record
 
     def store(self, record: Record) -> None:
-        """Durable on return. Once the lease is lost, it must not spoil a successor's record."""
+        """Durable on return, if ``holds`` is true after it. It never spoils a successor's record.
+
+        An empty one begins a new launch.
+        """
 
     def holds(self) -> bool:
         """Asked before every batch of sends, so it must be quick. In doubt, it raises."""
@@ -80,9 +83,6 @@ class Store(Protocol):
         """Whether a coordinator keeps renewing its lease. This machine's clock has no say."""
 
     def last(self) -> Record: ...
-
-    def reset(self) -> None:
-        """Begin a new launch. Epochs keep rising, so that life numbers are not used again."""
 
     def tail(self) -> Tail: ...
 

@@ -8,9 +8,9 @@ from paft.protocol.coordinator.recovery import ProtocolRecord
 from tests.control.store.claims import take_over
 
 
-@pytest.fixture
-def store(tmp_path):
-    return open_store(tmp_path)
+@pytest.fixture(params=["directory", pytest.param("etcd", marks=pytest.mark.cluster)])
+def store(request, tmp_path):
+    return request.getfixturevalue("in_etcd") if request.param == "etcd" else open_store(tmp_path)
 
 
 def record(leader, ended=False):
@@ -21,11 +21,14 @@ def test_an_overtaken_coordinator_cannot_spoil_its_successors_record(store):
     first = take_over(store, "a:1")
     first.store(record(1))
     second = take_over(store, "b:1")
-    assert (first.holds(), second.holds(), second.inherited) == (False, True, record(1))
+    assert second.inherited == record(1)
     second.store(record(2))
     first.store(record(3))
-    assert take_over(store, "c:1").inherited == record(2)
-    store.reset()
+    assert (first.holds(), second.holds()) == (False, True)
+    third = take_over(store, "c:1")
+    assert third.inherited == record(2)
+    third.store(Record())
+    second.store(record(4))
     relaunch = take_over(store, "d:1")
     assert (relaunch.epoch, relaunch.inherited) == (4, Record())
 
