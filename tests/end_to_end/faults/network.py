@@ -88,12 +88,16 @@ class Host(Namespaces):
         (self._folder / "hosts").write_text("".join(lines))
 
     def signal(self, number):
-        """To every process in it, and to each `nsenter`, which stops when its child does."""
+        """To every process in it.
+
+        An `nsenter` stops itself whenever it finds its child stopped, so it is only resumed, last.
+        """
         ours = _network_of(self.pid).readlink()
-        for process in psutil.Process().children(recursive=True):
+        for process in reversed(psutil.Process().children(recursive=True)):
             with suppress(OSError, psutil.Error):
                 holds = process.pid in (self.pid, self._holder.pid)
-                if _network_of(process.pid).readlink() == ours and not holds:
+                spared = holds or (process.name() == "nsenter" and number != signal.SIGCONT)
+                if _network_of(process.pid).readlink() == ours and not spared:
                     process.send_signal(number)
 
     def plug(self, state):
