@@ -8,6 +8,7 @@ from paft.cli.coordinator import coordinator
 from paft.cli.drain import drain
 from paft.cli.plan import plan
 from paft.cli.report import report
+from paft.cli.rollback import rollback
 from paft.cli.run import run
 from paft.cli.simulate import simulate
 from paft.cli.status import status
@@ -35,7 +36,7 @@ app = typer.Typer(
 # Whatever follows the script is the script's.
 for launches in (run, chaos):
     app.command(context_settings={"allow_interspersed_args": False})(launches)
-for command in (status, report, drain, coordinator, plan, simulate):
+for command in (status, report, drain, rollback, coordinator, plan, simulate):
     app.command()(command)
 app.add_typer(checkpoint.app, name="checkpoint")
 

@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from paft.faults.kinds import Failpoint, Fault
+from paft.faults.kinds import Failpoint, Fault, Flaw
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from paft.faults.miscompute import Miscomputing
 
 WRITER_MODULE = "paft.checkpoint.service"
 
@@ -28,8 +30,9 @@ class WorkerFaults:
     def __init__(self, parameters: Sequence["Tensor"]) -> None:
         self._parameters = parameters
         self._delay = 0.0
+        self._miscomputing: Miscomputing | None = None
 
-    def inject(self, effect: str, seconds: float, at: Failpoint) -> None:
+    def inject(self, effect: str, seconds: float, at: Failpoint, flaw: Flaw | None = None) -> None:
         """``seconds`` is the fault's ``for`` or ``by``."""
         match effect:
             case "hang":
@@ -42,10 +45,18 @@ class WorkerFaults:
                 _flip(self._parameters[0])
             case "slow":
                 self._delay = seconds
+            case "miscompute" if flaw and not self._miscomputing:
+                from paft.faults.miscompute import Miscomputing
+
+                self._miscomputing = Miscomputing(self._parameters, flaw)
 
     def after_batch(self) -> None:
         if self._delay:
             time.sleep(self._delay)
+
+    def close(self) -> None:
+        if self._miscomputing:
+            self._miscomputing.close()
 
 
 class LauncherFaults:

@@ -33,6 +33,14 @@ class Failpoint(msgspec.Struct, frozen=True, tag=True):
     phase: Phase
 
 
+class Flaw(msgspec.Struct, frozen=True):
+    """How a slot computes wrongly."""
+
+    size: str  # "bit", or a factor, which may be one that JSON has no number for
+    chance: float  # that a backward pass errs
+    seed: str
+
+
 Actor = Literal[
     "worker",  # the victim itself, at a failpoint
     "launcher",  # the victim's
@@ -64,6 +72,9 @@ KINDS = {
     "raise": Kind("worker", _RANK, ends_life="once noticed"),
     "flip": Kind("worker", _RANK, phase="optimizer", ends_life="once noticed"),
     "slow": Kind("worker", (*_RANK, "by"), defaults={"by": 0.1}),
+    "miscompute": Kind(
+        "worker", (*_RANK, "slot", "size", "chance"), defaults={"size": "1e6", "chance": 1.0}
+    ),
     "poison": Kind(
         "worker", needs=("step",), ends_life="once noticed", persists=True, effect="raise"
     ),
@@ -124,6 +135,20 @@ def _rate(text: str) -> float:
     raise ValueError("a number of faults a second, above zero")
 
 
+def _size(text: str) -> str:
+    with suppress(ValueError):
+        if text.lower() == "bit" or float(text) != 1:
+            return text.lower()
+    raise ValueError("a factor other than 1, such as 1e6, or nan, inf or bit")
+
+
+def _chance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < (chance := float(text)) <= 1:
+            return chance
+    raise ValueError("above 0 and at most 1, such as 0.1 for one microbatch in ten")
+
+
 class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     """What to break, and when. A field with a reader is a key of the grammar.
 
@@ -151,6 +176,8 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     by: Annotated[float | None, _period] = None
     dir: Annotated[str | None, str] = None
     building: Annotated[str | None, str] = None
+    size: Annotated[str | None, _size] = None
+    chance: Annotated[float | None, _chance] = None
 
     @property
     def place(self) -> str | None:

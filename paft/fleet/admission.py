@@ -133,6 +133,8 @@ def _flags(settings: LaunchSettings) -> dict[str, object]:
         "--slice": layout.slice,
         "--racks": layout.racks,
         "--reserve-racks": layout.reserve_racks,
+        "--building": "given" * settings.named_buildings,
+        "--buildings": settings.buildings or None,
         "--min-replicas": settings.min_replicas,
         "--hang-timeout": settings.hang_timeout,
         "--start-timeout": settings.start_timeout,

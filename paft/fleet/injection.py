@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from random import Random
 
 from paft import events
-from paft.faults.kinds import KINDS, Failpoint, Fault
+from paft.faults.kinds import KINDS, Failpoint, Fault, Flaw
 from paft.fleet.messages import HostReport
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import FaultCount, Life
@@ -52,7 +52,9 @@ class FaultInjector:
                 self._zero = self._state.now
 
     def failpoints(self, life: Life, rank: int) -> tuple[Failpoint, ...]:
-        return tuple(dict.fromkeys(failpoint for _, failpoint in self._armed(life, rank)))
+        armed = [failpoint for _, failpoint in self._armed(life, rank)]
+        inherited = [Failpoint(0, "forward")] if self._flaw(life, rank) else []
+        return tuple(dict.fromkeys(armed + inherited))
 
     def hear(self, report: HostReport) -> None:
         for worker in report.running if self._faults else ():
@@ -78,6 +80,8 @@ class FaultInjector:
     def _armed(self, life: Life, rank: int) -> Iterator[tuple[int, Failpoint]]:
         for index, fault in enumerate(self._faults):
             other = isinstance(fault.replica, int) and fault.replica != life.replica
+            if fault.kind == "miscompute" and fault.slot:
+                other = fault.slot not in life.slots
             at = fault.failpoint
             if at and not other and not self._spent(index) and rank == self._rank(index, life):
                 yield index, at
@@ -95,13 +99,27 @@ class FaultInjector:
             victims = [life] if anyone else self._victims(index)
             if life not in victims and (victims or fault.needs_victim):
                 continue
+            if fault.kind == "miscompute":
+                if self._state.record.miscomputing.get(slot := life.slots[rank]) != index:
+                    self._state.spoil(slot, index)
+                    self._fire(index, [life], f" (slot {slot}) at step {at.step}")
+                continue
             if (kind := KINDS[fault.kind]).actor == "worker":
                 self._fire(index, [life], f" at step {at.step}")
                 return Release(kind.effect or fault.kind, fault.duration or fault.by or 0.0)
             self._fire(index, victims, f" at step {at.step}")
             if life.number not in self._state.lives or self._state.lives[life.number].injected:
                 break  # a second fault is for its next life
-        return Release(disarm=not here())
+        flaw = self._flaw(life, rank)
+        return Release("miscompute" if flaw else "go", disarm=not here(), flaw=flaw)
+
+    def _flaw(self, life: Life, rank: int) -> Flaw | None:
+        """It belongs to the slot, so every later life there has it too."""
+        if (index := self._state.record.miscomputing.get(life.slots[rank])) is None:
+            return None
+        fault = self._faults[index]
+        assert fault.size and fault.chance
+        return Flaw(fault.size, fault.chance, f"{fault.seed} {index} {life.number}")
 
     def _spent(self, index: int) -> bool:
         fault = self._faults[index]
@@ -134,6 +152,8 @@ class FaultInjector:
 
     def _rank(self, index: int, life: Life) -> int:
         fault = self._faults[index]
+        if fault.kind == "miscompute" and fault.slot:
+            return life.slots.index(fault.slot)
         if fault.rank is not None or not fault.needs_victim or fault.kind == "cut":
             return fault.rank or 0
         return Random(f"{fault.seed} {index} {life.number}").randrange(len(life.slots))

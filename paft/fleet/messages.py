@@ -1,4 +1,4 @@
-"""What launchers and ``paft drain`` say to the supervisor, and what it answers.
+"""What launchers and commands say to the supervisor, and what it answers.
 
 A launcher reports its whole state, and is told its whole desired state. Both are repeated, so a
 lost message or a new coordinator needs no special care.
@@ -141,7 +141,14 @@ class Drain(Struct, frozen=True, tag=True):
     undo: bool = False
 
 
-ToSupervisor = HostReport | Drain
+class AskRollBack(Struct, frozen=True, tag=True):
+    request: str  # tells a repeat from a second rollback
+    step: int
+    skip: int
+
+
+Request = Drain | AskRollBack
+ToSupervisor = HostReport | Request
 
 # To a launcher.
 
@@ -223,7 +230,12 @@ class Draining(Struct, frozen=True, tag=True):
     settled: bool = True  # no replica is starting or healing
 
 
-FromSupervisor = Orders | LoggedEvent | Stalled | Draining
+class RollingBack(Struct, frozen=True, tag=True):
+    error: str = ""
+    step: int | None = None  # that the job goes back to, once that is decided
+
+
+FromSupervisor = Orders | LoggedEvent | Stalled | Draining | RollingBack
 
 
 class Envelope(Struct, frozen=True):

@@ -65,7 +65,9 @@ class Quarantine:
     def blame(self, life: Life, cause: Cause) -> None:
         """Suspect the slots that may have caused this death."""
         slow = self._slow.pop(life.number, life.slots)
-        if cause.slot and is_the_slots_fault(cause):
+        if cause.kind == "miscomputed":
+            self._catch(life.replica, [cause.slot] if cause.slot else life.slots, cause.text)
+        elif cause.slot and is_the_slots_fault(cause):
             self._suspect(cause.slot, cause.text, count=not cause.injected)
             self._suspects[life.replica] = cause.slot
         elif cause.kind == "hang":  # all its ranks wait alike, and only a check tells for which
@@ -112,6 +114,16 @@ class Quarantine:
             due = patient.due is not None and patient.due <= state.now
             if due and not patient.check and state.fleet.holder(slot) is None:
                 patient.check = Check(state.new_id(), slot, state.settings.locate(slot)[1])
+
+    def _catch(self, replica: int, slots: list[str], reason: str) -> None:
+        """A second time retires a slot even if none can replace it, as checks miss such faults."""
+        self._state.fleet.catch(*slots, reason=reason)
+        for slot in slots:
+            if self._state.fleet.state(slot) == "retired":
+                self._patients.pop(slot, None)
+            elif slot not in self._patients:
+                self._admit(slot, 0.0)
+            self._suspects[replica] = slot
 
     def _suspect(self, slot: str, reason: str, count: bool) -> None:
         if slot not in self._patients:

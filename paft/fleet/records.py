@@ -71,6 +71,9 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     exit_status: ExitStatus | None = msgspec.field(default=None, name="verdict")
     launch: str = ""  # tells it from every other launch
     buildings: Mapping[int, str] = {}  # by host, where launchers name them
+    miscomputing: Mapping[str, int] = {}  # slots that err by injection: the fault's index
+    rollback: signals.RollBack | None = None  # an operator's, until it is answered
+    rollback_answers: tuple[signals.RollBackAnswer, ...] = ()  # the latest few
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "SupervisorRecord | None":

@@ -23,6 +23,7 @@ Effect = Envelope | signals.ToProtocol | events.AnyEvent
 
 # Each epoch numbers its own orders, and each launch its own lives, from a multiple of this.
 ID_STRIDE = 1_000_000
+_ANSWERS_KEPT = 8  # so that a command that asks again does not cause a second rollback
 
 
 class ClusterState:
@@ -310,6 +311,18 @@ class ClusterState:
     def unbreak(self, slot: str) -> None:
         self._drop("broken", slot)
 
+    def spoil(self, slot: str, fault: int) -> None:
+        self._put("miscomputing", slot, fault)
+
+    # An operator's requests.
+
+    def ask_rollback(self, request: signals.RollBack) -> None:
+        self._amend(rollback=request)
+
+    def answer_rollback(self, answer: signals.RollBackAnswer) -> None:
+        answers = (*self.record.rollback_answers, answer)[-_ANSWERS_KEPT:]
+        self._amend(rollback=None, rollback_answers=answers)
+
     # The run.
 
     def begin(self) -> None:
@@ -342,7 +355,7 @@ class ClusterState:
     def _amend(self, **fields: object) -> None:
         self._record, self._changed = replace(self._record, **fields), True
 
-    def _put(self, mapping: str, key: int, value: object) -> None:
+    def _put(self, mapping: str, key: int | str, value: object) -> None:
         self._amend(**{mapping: {**getattr(self._record, mapping), key: value}})
 
     def _drop(self, mapping: str, key: int | str) -> None:

@@ -4,7 +4,7 @@ It has no clock or socket. Messages, signals and ticks go in; things to do come 
 ``record()`` before acting on them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -24,9 +24,15 @@ from paft.fleet.messages import (
 )
 from paft.fleet.quarantine import LAGGING, Quarantine
 from paft.fleet.records import Life, SupervisorRecord
+from paft.fleet.rollbacks import Rollbacks
 from paft.fleet.state import ID_STRIDE, ClusterState, Effect
 from paft.protocol import signals
 from paft.timing import GATHER_HOSTS, SUPERVISOR_TICK
+
+_ANSWERS: dict[type, Callable[[str], messages.FromSupervisor]] = {
+    Drain: Draining,
+    messages.AskRollBack: messages.RollingBack,
+}
 
 
 class Supervisor:
@@ -79,8 +85,9 @@ class Supervisor:
 
     def receive(self, sender: str, message: messages.ToSupervisor, now: float) -> list[Effect]:
         if not self._at(now):
-            if isinstance(message, Drain):
-                return [Envelope(sender, Draining("no launcher has joined this job yet."))]
+            if not isinstance(message, messages.HostReport):
+                refused = _ANSWERS[type(message)]("no launcher has joined this job yet.")
+                return [Envelope(sender, refused)]
             if self._holder not in ("", sender):
                 return []
             first, launch = (self._epoch - 1) * ID_STRIDE + 1, f"{self._epoch} {sender}"
@@ -92,8 +99,8 @@ class Supervisor:
             shape = layout.replicas, layout.replica_size, layout.platform
             self._state.emit(events.RunStarted(events.LOG_FORMAT, list(message.command), *shape))
         state = self._state
-        if isinstance(message, Drain):
-            state.emit(Envelope(sender, hosts.drain(state, self._quarantine, message)))
+        if not isinstance(message, messages.HostReport):
+            state.emit(Envelope(sender, self._answer(message)))
             return self._settle()
         refusal = self._admission.check(sender, message) or naming.refusal(state, sender, message)
         buildings = state.buildings
@@ -125,6 +132,8 @@ class Supervisor:
                 state.leave_loop(signal)
             case signals.NextJob():
                 state.return_to_loop()
+            case signals.RollBackAnswer():
+                self._rollbacks.hear(signal)
             case signals.Overdue(lives):
                 self._links.test(lives)
             case signals.Contributed(number) if number in state.lives:
@@ -170,6 +179,7 @@ class Supervisor:
             self._judge(state.lives.values())
             self._links.advance()
             self._injector.advance()
+            self._rollbacks.advance()
             self._advance()
         return self._settle()
 
@@ -180,11 +190,19 @@ class Supervisor:
         self._admission = Admission(state, self._quarantine)
         self._restarts = restarts.Restarts(state, self._quarantine)
         self._injector = FaultInjector(state, self._quarantine)
+        self._rollbacks = Rollbacks(state)
         self._since = self._over_since = state.now
         self._expected, self._configured = 0, -1  # replicas, and what the protocol was told
         self._orders: dict[str, Orders] = {}  # the last that each launcher was sent
         self._lost_at: float | None = None
         self._begun = True
+
+    def _answer(self, request: messages.Request) -> messages.FromSupervisor:
+        match request:
+            case Drain():
+                return hosts.drain(self._state, self._quarantine, request)
+            case messages.AskRollBack():
+                return self._rollbacks.ask(request)
 
     def _at(self, now: float) -> bool:
         """Move to this time, if there is a run yet."""

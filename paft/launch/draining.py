@@ -2,15 +2,12 @@
 
 import os
 import subprocess
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from paft.control.store import EtcdJob
 from paft.fleet.messages import Drain, Draining
 from paft.launch.requests import RequestError, Requests
-
-_PAUSE = 0.05
 
 
 class Drainer:
@@ -46,12 +43,7 @@ class Drainer:
             say(f"{name} is back in use")
 
     def _until(self, request: Drain, reached: Callable[[Draining], bool]) -> bool:
-        deadline = time.monotonic() + self._timeout
-        while not reached(self._ask(request)):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(_PAUSE)
-        return True
+        return self._requests.until(request, Draining, reached, self._timeout) is not None
 
     def _ask(self, request: Drain) -> Draining:
         return self._requests.ask(request, Draining)

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -21,6 +22,8 @@ class Answer(Protocol):
 
 A = TypeVar("A", bound=Answer)
 
+_PAUSE = 0.05
+
 
 class RequestError(Exception):
     """The text is for the user."""
@@ -36,6 +39,17 @@ class Requests:
             )
         if isinstance(run, Path) and (run / schedulers.SECRET_FILE).exists():
             schedulers.share_secret(run)
+
+    def until(
+        self, request: msgspec.Struct, kind: type[A], reached: Callable[[A], bool], timeout: float
+    ) -> A | None:
+        """Ask again and again. None if the time runs out."""
+        deadline = time.monotonic() + timeout
+        while not reached(answer := self.ask(request, kind)):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(_PAUSE)
+        return answer
 
     def ask(self, request: msgspec.Struct, kind: type[A]) -> A:
         """It may arrive twice."""

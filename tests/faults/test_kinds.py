@@ -22,6 +22,7 @@ from paft.faults.kinds import Fault, FaultError, parse
         ("fail:rack=0,step=5", {"rack": 0, "step": 5}),
         ("fail:host=0/2,step=5", {"host": "0/2", "step": 5}),
         ("slow:step=2,by=50ms", {"step": 2, "by": 0.05}),
+        ("miscompute:step=2,size=NaN,chance=.1", {"step": 2, "size": "nan", "chance": 0.1}),
         ("poison:step=7", {"step": 7}),
         ("away:dir=/A b/c=d:e,step=1,for=5s", {"dir": "/A b/c=d:e", "step": 1, "duration": 5}),
         ("cut:replica=1,peer=0,step=3", {"replica": 1, "peer": 0, "step": 3}),
@@ -58,6 +59,8 @@ def test_case_spaces_and_a_trailing_comma_do_not_matter():
         ("kill:replica=1", "say when"),
         ("fail:slot=3,step=1", "such as 0/3"),
         ("fail:slot=0/3,rack=1,step=1", "slot and rack do not go together"),
+        ("miscompute:step=1,size=1", "size must be a factor other than 1"),
+        ("miscompute:step=1,chance=10", "chance must be above 0 and at most 1"),
         ("damage:step=1", "damage needs dir="),
     ],
 )

@@ -148,10 +148,13 @@ class Cluster:
             self.apply(self.supervisor.observe(signals.Contributed(life), self.now))
         return self
 
-    def drain(self, *names, undo=False):
-        self.apply(self.supervisor.receive("client:1", messages.Drain(names, undo), self.now))
+    def ask(self, request):
+        self.apply(self.supervisor.receive("client:1", request, self.now))
         self.wait()
         return self.answers[-1]
+
+    def drain(self, *names, undo=False):
+        return self.ask(messages.Drain(names, undo))
 
     def assignments(self):
         hosts = [host for host in self.hosts.values() if not host.mute]

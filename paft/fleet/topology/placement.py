@@ -38,6 +38,7 @@ class FleetState(msgspec.Struct, frozen=True, omit_defaults=True):
     drained: tuple[str, ...] = ()
     failures: dict[str, int] = {}
     swapped: tuple[int, ...] = ()  # racks that have left, or joined, the reserve
+    caught: tuple[str, ...] = ()  # computing wrongly
 
 
 class Fleet(Generic[Holder]):
@@ -63,6 +64,7 @@ class Fleet(Generic[Holder]):
         self._homes: dict[int, list[RackShare]] = {}  # where each replica was last
         self._open: list[set[int]] = [set() for _ in range(layout.buildings)]  # room for a part
         self._failures: dict[str, int] = {}
+        self._caught: set[str] = set()
         self._dirty: set[int] = set()
         self._reasons: dict[str, str] = {}
         self._told: dict[str, tuple[SlotState, int | None]] = {}
@@ -169,6 +171,15 @@ class Fleet(Generic[Holder]):
                     self._reasons[slot] = f"failed {self._failures[slot]} times; last: {reason}"
         return self.holders(*names)
 
+    def catch(self, *names: str, reason: str) -> None:
+        """Put slots that computed wrongly in quarantine, or retire those that did so before."""
+        for rack, bit, slot in self._changing(names, reason):
+            rack.quarantined |= bit
+            if slot in self._caught:
+                rack.retired |= bit
+                self._reasons[slot] = f"caught again: {reason}"
+            self._caught.add(slot)
+
     def repair(self, *names: str, reason: str = "") -> None:
         """End the quarantine of slots. Retired ones stay retired."""
         for rack, bit, _ in self._changing(names, reason):
@@ -178,6 +189,7 @@ class Fleet(Generic[Holder]):
         """Forget slots' failures. Retired ones go back to quarantine, for a health check."""
         for rack, bit, slot in self._changing(names):
             self._failures.pop(slot, None)
+            self._caught.discard(slot)
             rack.quarantined |= rack.retired & bit
             rack.retired &= ~bit
 
@@ -248,6 +260,7 @@ class Fleet(Generic[Holder]):
             drained=named(rack.drained for rack in racks),
             failures=dict(self._failures),
             swapped=tuple(n for n, rack in enumerate(racks) if rack.reserve != (n >= in_service)),
+            caught=tuple(sorted(self._caught)),
         )
 
     def _restore(self, state: FleetState) -> None:
@@ -255,7 +268,7 @@ class Fleet(Generic[Holder]):
         self.drain(*state.drained)
         for rack, bit, _ in self._changing(state.retired):
             rack.retired |= bit
-        self._failures = dict(state.failures)
+        self._failures, self._caught = dict(state.failures), set(state.caught)
         for number in state.swapped:
             self._racks[number].reserve ^= True
 

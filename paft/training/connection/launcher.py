@@ -52,7 +52,7 @@ class LauncherClient:
         release = self._ask(here := Failpoint(step, phase))
         if release.disarm:
             self._failpoints = [f for f in self._failpoints if f.phase != phase or f.step > step]
-        self._faults.inject(release.action, release.seconds, here)
+        self._faults.inject(release.action, release.seconds, here, release.flaw)
 
     @contextmanager
     def batch_failpoints(self, step: int) -> Iterator[None]:
@@ -69,6 +69,7 @@ class LauncherClient:
         self._faults.after_batch()
 
     def close(self) -> None:
+        self._faults.close()
         if self._socket and self._progress is not None:
             self._socket.close()
             os.close(self._progress)

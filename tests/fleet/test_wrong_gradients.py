@@ -1,0 +1,78 @@
+from paft import events
+from paft.events import Cause
+from paft.faults.kinds import Failpoint
+from paft.fleet.messages import AskRollBack, RollingBack
+from paft.protocol import signals
+from tests.fleet.cluster import Cluster
+
+
+def dismiss(cluster, replica, kind="miscomputed", rank=0):
+    cluster.signal(signals.Dismissed(cluster.life(replica), Cause(kind, "it erred", rank)))
+    cluster.wait()
+
+
+def quarantined(cluster):
+    return [each.slot for each in cluster.of(events.SlotChanged) if each.state == "quarantined"]
+
+
+def test_the_named_ranks_slot_gives_way_to_a_spare_and_all_are_suspect_if_none_is_named():
+    cluster = Cluster(replicas=2, replica_size=2, spares=3).train()
+    dismiss(cluster, 0, rank=1)
+    assert (quarantined(cluster), cluster.slots()[0]) == (["0/1"], ["0/0", "0/4"])
+    dismiss(cluster, 1, rank=None)
+    assert (quarantined(cluster)[1:], cluster.slots()[1]) == (["0/2", "0/3"], ["0/5", "0/6"])
+
+
+def test_without_spares_a_slot_gets_one_more_try_and_the_last_one_ends_the_job():
+    cluster = Cluster(replicas=2).train()
+    dismiss(cluster, 1)
+    assert cluster.slots()[1] == ["0/1"]
+    cluster.restart()
+    dismiss(cluster, 1)
+    assert (cluster.state("0/1"), cluster.slots()) == ("retired", {0: ["0/0"]})
+    dismiss(cluster, 0)
+    dismiss(cluster, 0)
+    assert "too few working slots" in cluster.exit_status.text
+
+
+def test_restarts_for_wrong_gradients_and_rollbacks_are_no_crash_loop():
+    cluster = Cluster(replicas=2, spares=10).train()
+    for kind in ["miscomputed", "rollback"] * 8:
+        dismiss(cluster, 1, kind)
+    assert 1 in cluster.slots()
+
+
+def test_an_injected_flaw_stays_with_its_slot():
+    cluster = Cluster(replicas=2, replica_size=2, inject=["miscompute:slot=0/3,step=5,size=bit"])
+    armed = [bool(rank.failpoints) for _, part in cluster.assignments() for rank in part.ranks]
+    assert armed == [False, False, False, True]
+    first = cluster.train().hit(1, 5, rank=1)
+    assert (first.action, first.flaw.size, first.disarm) == ("miscompute", "bit", True)
+    cluster.restart()
+    dismiss(cluster, 1, rank=1)
+    assert cluster.assignments()[-1][1].ranks[1].failpoints == (Failpoint(0, "forward"),)
+    assert cluster.hit(1, 2, rank=1).flaw.seed != first.flaw.seed
+    assert len(cluster.of(events.Injected)) == 1
+
+
+def test_a_rollback_is_asked_for_until_it_is_answered_and_then_never_again():
+    cluster, request = Cluster(replicas=2).train(), AskRollBack("a", 7, 2)
+    assert cluster.ask(request) == RollingBack()
+    assert "to step 7 has been asked for" in cluster.ask(AskRollBack("b", 3, 0)).error
+    cluster.log.clear()
+    cluster.restart()
+    cluster.wait(0.5)
+    assert cluster.of(signals.RollBack)[:2] == [signals.RollBack("a", 7, 2)] * 2
+    cluster.signal(signals.RollBackAnswer("a", 5))
+    cluster.log.clear()
+    cluster.restart()
+    assert cluster.ask(request) == RollingBack(step=5)
+    assert not cluster.of(signals.RollBack)
+
+
+def test_a_job_that_has_left_its_loop_does_not_roll_back():
+    cluster = Cluster(replicas=2).train()
+    cluster.signal(signals.Over("done", cluster.life(0), tuple(cluster.lives())))
+    cluster.ask(request := AskRollBack("a", 7, 0))
+    assert "the job is ending" in cluster.ask(request).error
+    assert not cluster.of(signals.RollBack)
