@@ -37,7 +37,9 @@ def arrange(store_file: str | None, listener: int | None) -> None:
 
     def make(create: _Create, host: str, port: int, _: int, size: int, timeout: timedelta) -> Store:
         if port == own_port and store_file is not None:
-            store = FileStore(f"{store_file}.{next(calls)}", size)
+            # The store opens its path at every call, and systemd may empty /dev/shm in between.
+            held = os.open(f"{store_file}.{next(calls)}", os.O_RDWR | os.O_CREAT, 0o600)
+            store = FileStore(f"/proc/self/fd/{held}", size)
             store.set_timeout(timeout)
             return store
         if port == own_port and listener is not None and not servers:

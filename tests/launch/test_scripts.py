@@ -27,7 +27,7 @@ def test_a_script_runs_as_it_would_under_python_and_torchrun(folder):
     folder.write(
         "my train.py",
         """
-        import atexit, gzip, json, os, random, sys, threading
+        import atexit, datetime, glob, gzip, json, os, random, sys, threading
         import checkpoint, numpy, psutil, torch, torch.distributed as dist
 
         dist.init_process_group("gloo")
@@ -45,6 +45,12 @@ def test_a_script_runs_as_it_would_under_python_and_torchrun(folder):
             draws=[random.random(), numpy.random.rand(), torch.rand(1, dtype=float).item()],
         )
         dist.barrier()
+        launcher = psutil.Process().parent().ppid()
+        stores = f"/dev/shm/paft-launcher-{launcher}-*/{int(os.environ['PAFT_REPLICA']) + 1}.store*"
+        if dist.get_rank() == 0:
+            os.unlink(*glob.glob(stores))  # as systemd does at a logout
+        dist.barrier()
+        dist.barrier(dist.new_group(timeout=datetime.timedelta(seconds=60)))
         dist.destroy_process_group()
         dist.init_process_group("gloo")
         dist.barrier()
