@@ -39,6 +39,10 @@ def __getattr__(name: str) -> object:
 
 import_module("paft.system.streams").occupy()
 
+# A script starts pools and loaders before it first names `paft.Job`.
+if sys.argv[:1] != ["-m"]:
+    import_module("paft.system.children").shield()
+
 # This must come before the script's init_process_group(), and nothing else of paft's does.
 # While `python -m paft` starts, argv[0] is "-m": those processes make no group.
 if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0" and sys.argv[:1] != ["-m"]:

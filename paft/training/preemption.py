@@ -13,7 +13,7 @@ from paft.system.stop_signals import STOP_SIGNALS, is_warned, note_warning
 
 __all__ = ["is_warned", "listening"]
 
-children.shield()  # now, because a script starts pools and loaders before it enters its job
+children.shield()  # `import paft` has done so, unless `python -m` was still finding its module
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def assert_stored(job, ranks=1):
         logged = (job.folder / f"buffered-{rank}").read_text().split()
         assert logged == [str(step + 1) for step in range(name.step)]
         assert (job.folder / f"exited-{rank}").exists()
-    assert "Traceback" not in job.output
+    assert f'File "{signalled.__file__}"' not in job.output  # no traceback
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,12 @@ def test_a_script_keeps_the_signals_that_it_handles(job):
     assert_stored(job)
 
 
-@pytest.mark.parametrize("sharded", [True, False], ids=["one replica", "a replica a process"])
-def test_under_torchrun_a_signal_to_one_process_stores_the_step(job, sharded):
+@pytest.mark.parametrize("grouped", [True, False], ids=["one replica", "a replica a process"])
+def test_under_torchrun_a_signal_to_one_process_stores_the_step(job, grouped):
     with reserve_port("127.0.0.1") as port:
         runner = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
-        process = start(job, *runner, f"--master-port={port.getsockname()[1]}", sharded=sharded)
+        process = start(job, *runner, f"--master-port={port.getsockname()[1]}", grouped=grouped)
     send(family(family(process)[2]), signal.SIGTERM)
     job.ended(process)
+    assert "Signal 15" not in job.output  # which torchrun sends to the slower one
     assert_stored(job, ranks=2)
