@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,6 +17,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--cluster"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("cluster")])
         items[:] = [item for item in items if not item.get_closest_marker("cluster")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each Job looks through all objects, and the imports have made 500,000
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Run a function on several ranks, as real processes forked from a server that has torch."""
 
+import gc
 import multiprocessing.connection
 import os
 import tempfile
@@ -18,12 +19,13 @@ context.set_forkserver_preload(
         "pytest",
         "hypothesis",
         "paft.checkpoint.checkpointer",
-        "paft.checkpoint.job_checkpointer",
+        "paft.training.job",
     ]
 )
 
 
 def _rank(function, rank, size, store, pipe, args):
+    gc.freeze()  # a collection would copy the server's pages
     try:
         torch.set_num_threads(1)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
