@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.cluster.live")
+pytest.register_assert_rewrite("tests.cluster.live", "tests.end_to_end.faults.live")
 
 from tests.cluster.live import ClusterJob  # noqa: E402
 

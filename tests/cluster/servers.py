@@ -1,5 +1,6 @@
 """Real servers on test hosts, which end with those."""
 
+import json
 import shutil
 import subprocess
 import urllib.request
@@ -55,7 +56,12 @@ def s3(job, host):
     """From now on the job's checkpoints go there."""
     url = f"http://{host.address}:8333"
     (folder := job.folder / "s3").mkdir()
-    flags = "-master.telemetry=false", "-master.volumeSizeLimitMB=16", "-volume.max=100"
+    keys = {"accessKey": "tester", "secretKey": "for the tests alone"}
+    users = [{"name": "anonymous"}, {"name": "job", "credentials": [keys]}]  # we are the first
+    identities = [user | {"actions": ["Admin"]} for user in users]
+    (config := job.folder / "s3.json").write_text(json.dumps({"identities": identities}))
+    flags = f"-s3.config={config}", "-master.peers=none", "-master.telemetry=false"
+    flags += "-master.volumeSizeLimitMB=16", "-volume.max=100", "-s3.port.iceberg=0"
     flags += tuple(f"-{part}.localSocket=/dev/shm/{part}" for part in ("s3", "filer"))
     serve(job, host, "weed", "server", "-s3", f"-dir={folder}", f"-ip={host.address}", *flags)
     job.until(lambda: host.call(answers, f"{url}/bucket", "PUT"), "a bucket")
@@ -63,7 +69,8 @@ def s3(job, host):
     job.variables |= {
         "CHECKPOINTS": "s3://bucket/run",
         "FSSPEC_S3_ENDPOINT_URL": url,
-        "FSSPEC_S3_ANON": "true",
+        "AWS_ACCESS_KEY_ID": keys["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 

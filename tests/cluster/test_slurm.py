@@ -25,7 +25,7 @@ SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmdParameters=config_overrides
-SlurmdTimeout=15
+SlurmdTimeout=10
 MessageTimeout=5
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 NodeName=node[0-2] CPUs=1
@@ -57,25 +57,43 @@ def reaches(job, head, state):
     job.until(lambda: job.ask(head, *words).strip() == state, f"the job to be {state}")
 
 
+def dies(job, head, node):
+    job.lose(node)
+    job.until(lambda: "down" in job.ask(head, "sinfo", "-hn", node.name), "Slurm to miss the node")
+    job.trains_on(2)
+
+
 @pytest.mark.timeout(600)
-def test_the_batch_script_survives_a_dead_node_and_requeues_at_the_time_limit(job):
+def test_the_batch_script_requeues_at_the_time_limit_and_survives_a_dead_node(job):
     nodes, head = start_slurm(job)
     submit(job, head)
     job.trains_on(3)
-    job.lose(nodes[1])
-    job.until(lambda: "down" in job.ask(head, "sinfo", "-hn", "node1"), "Slurm to miss the node")
-    job.trains_on(2)
-    job.ask(nodes[2], "paft", "drain", job.run_dir, "0/1")  # it finds the secret too
-
     job.scene()
+    # First, as this Slurm changes no limit of a job that has lost a node.
     job.ask(head, "scontrol", "update", "JobId=1", "TimeLimit=2")
     assert job.wait(events.RunEnded).exit_code == 143
     job.scene()
     reaches(job, head, "PENDING")
     job.ask(head, "scontrol", "update", "JobId=1", "TimeLimit=60")
     assert job.wait(events.Began).source == "storage"
-    job.trains_on(2)
+    job.trains_on(3)
+    dies(job, head, nodes[1])
+    job.ask(nodes[2], "paft", "drain", job.run_dir, "0/1")  # it finds the secret too
     (job.folder / "stop").touch()
     reaches(job, head, "COMPLETED")
     job.finish()
     assert not job.redone()
+
+
+def test_srun_needs_no_flag_of_pafts_and_scancel_stores_the_step(job):
+    nodes, head = start_slurm(job)
+    srun = job.run(head, "srun", "--nodes=3", "--no-kill", "paft", "run", "train.py")
+    job.trains_on(3)
+    dies(job, head, nodes[0])
+    job.ask(head, "scancel", "1")
+    job.ended(srun)
+    reaches(job, head, "CANCELLED")
+    finished = job.wait(events.Finished)
+    assert finished.outcome == "preempted"
+    assert job.seen(events.Saving, kind="durable", step=finished.step)
+    assert len(job.seen(events.Began)) == 1
