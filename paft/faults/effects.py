@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
+from msgspec import UNSET, UnsetType
 
 from paft.faults.kinds import Failpoint, Fault, Flaw
 
@@ -32,7 +33,9 @@ class WorkerFaults:
         self._delay = 0.0
         self._miscomputing: Miscomputing | None = None
 
-    def inject(self, effect: str, seconds: float, at: Failpoint, flaw: Flaw | None = None) -> None:
+    def inject(
+        self, effect: str, seconds: float, at: Failpoint, flaw: Flaw | UnsetType = UNSET
+    ) -> None:
         """``seconds`` is the fault's ``for`` or ``by``."""
         match effect:
             case "hang":
@@ -45,7 +48,7 @@ class WorkerFaults:
                 _flip(self._parameters[0])
             case "slow":
                 self._delay = seconds
-            case "miscompute" if flaw and not self._miscomputing:
+            case "miscompute" if flaw is not UNSET and not self._miscomputing:
                 from paft.faults.miscompute import Miscomputing
 
                 self._miscomputing = Miscomputing(self._parameters, flaw)

@@ -110,8 +110,9 @@ class FaultInjector:
             self._fire(index, victims, f" at step {at.step}")
             if life.number not in self._state.lives or self._state.lives[life.number].injected:
                 break  # a second fault is for its next life
-        flaw = self._flaw(life, rank)
-        return Release("miscompute" if flaw else "go", disarm=not here(), flaw=flaw)
+        if flaw := self._flaw(life, rank):
+            return Release("miscompute", disarm=not here(), flaw=flaw)
+        return Release(disarm=not here())
 
     def _flaw(self, life: Life, rank: int) -> Flaw | None:
         """It belongs to the slot, so every later life there has it too."""

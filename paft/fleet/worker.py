@@ -64,13 +64,13 @@ class Raised(msgspec.Struct, tag=True):
     traceback: str
 
 
-class Release(msgspec.Struct, omit_defaults=True):
+class Release(msgspec.Struct):
     """Lets a worker go on. It waits for this once it has sent a ``Failpoint`` or ``Imported``."""
 
     action: str = "go"  # or the effect of a fault, which it must inject first
     seconds: float = 0.0
     disarm: bool = False  # no more failpoints of this phase that are due by now
-    flaw: Flaw | None = None  # for "miscompute"
+    flaw: Flaw | msgspec.UnsetType = msgspec.UNSET  # for "miscompute"
 
 
 FromWorker = Leading | Failpoint | Imported | Raised
