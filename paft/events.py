@@ -112,6 +112,7 @@ class Committed(Event, tag="committed"):
     stall: float = 0.0  # the longest that a replica was held by a snapshot, checkpoint or digest
     crossed: int = 0  # bytes that went from one building to another
     audit: float = 0.0  # seconds for which microbatches were computed again, to check them
+    capped: float = 0.0  # seconds by which a power ceiling slowed its batches
 
 
 class ReplicaLost(Event, tag="replica_lost"):
@@ -158,6 +159,16 @@ class Saving(Event, tag="saving"):
     nbytes: int = 0
 
 
+class Power(Event, tag="power"):
+    """The job's devices together, in watts. It is logged from the time that a ceiling is set."""
+
+    ceiling: float | None
+    limit: float  # the sum of their limits
+    draw: float
+    rated: float
+    modelled: bool = False  # CPU slots stand for the devices
+
+
 class Injected(Event, tag="injected"):
     text: str
 
@@ -193,6 +204,7 @@ AnyEvent = (
     | Waiting
     | Slow
     | Saving
+    | Power
     | Injected
     | Note
     | Finished

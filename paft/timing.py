@@ -74,6 +74,14 @@ LOOK_UP_PAUSE = 1.0  # Between look-ups of a silent coordinator's name.
 REFUSED_FOR = 3.0  # Handshakes that fail for so long show another secret.
 LATE_HOST = 25.0  # Without a coordinator, until a host believes that its run has finished.
 
+# Power
+POWER_BEAT = 0.25  # Between a host's changes of its devices' limits.
+POWER_LOGGED = 10.0  # Between records of the draw.
+POWER_LOGGED_MOVING = 1.0  # The same, while limits move.
+LEDGER_PATIENCE = 5.0  # For a neighbouring launcher to put back a limit that a crash left.
+CUDA_PATIENCE = 60.0  # For torch to name the GPUs.
+PUT_BACK_PATIENCE = 20.0  # For NVML to put limits back; then the next launch does.
+
 # Endings
 PARTING = 20.0  # For the script of a replica that leaves in order to run its exit handlers.
 STORAGE_PATIENCE = 300.0  # A rollback or the last save waits for storage.

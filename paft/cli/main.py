@@ -7,6 +7,7 @@ from paft.cli.chaos import chaos
 from paft.cli.coordinator import coordinator
 from paft.cli.drain import drain
 from paft.cli.plan import plan
+from paft.cli.power import power
 from paft.cli.report import report
 from paft.cli.rollback import rollback
 from paft.cli.run import run
@@ -36,7 +37,7 @@ app = typer.Typer(
 # Whatever follows the script is the script's.
 for launches in (run, chaos):
     app.command(context_settings={"allow_interspersed_args": False})(launches)
-for command in (status, report, drain, rollback, coordinator, plan, simulate):
+for command in (status, report, drain, rollback, power, coordinator, plan, simulate):
     app.command()(command)
 app.add_typer(checkpoint.app, name="checkpoint")
 

@@ -9,6 +9,8 @@ import typer
 
 from paft.cli.options import at_least
 from paft.cli.terminal import refuse
+from paft.power.ceiling import DEFAULT_RAMP, PowerError
+from paft.power.ceiling import parse as parse_ceiling
 
 
 def _text(metavar: str, text: str) -> Any:
@@ -69,14 +71,20 @@ def run(
     buildings: Annotated[
         int | None, at_least(1, "Emulate this many buildings; with --building, the job's number.")
     ] = None,
+    power_limit: Annotated[
+        str | None, _text("LIMIT", "A ceiling for the job's devices: 80kW, or 70% of rated power.")
+    ] = None,
+    power_ramp: Annotated[
+        float, _seconds("The least time in which a power limit moves over its whole range.")
+    ] = DEFAULT_RAMP,
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
     from paft.control.addresses import AddressError
     from paft.faults.kinds import FaultError, parse
     from paft.fleet.messages import LaunchSettings
     from paft.fleet.topology.layout import Layout, LayoutError
-    from paft.goodput.views import metrics
     from paft.goodput.views.lines import describe
+    from paft.goodput.views.metrics import MetricsError, serve
     from paft.launch.hosting import Hosting, etcd_job
     from paft.launch.launcher import launch
     from paft.launch.options import LaunchError, Options
@@ -96,10 +104,23 @@ def run(
             slice=slice,
         )
         faults = tuple(map(parse, inject or ()))
-        limits = min_replicas, hang_timeout, start_timeout
-        housing = buildings or 0, building is not None
+        ceiling = parse_ceiling("off" if power_limit is None else power_limit)
+        settings = LaunchSettings(
+            layout,
+            on.hosts,
+            min_replicas=min_replicas,
+            hang_timeout=hang_timeout,
+            start_timeout=start_timeout,
+            faults=faults,
+            min_hosts=on.min_hosts,
+            job=on.job,
+            buildings=buildings or 0,
+            named_buildings=building is not None,
+            power_limit=ceiling if ceiling.binds else None,
+            power_ramp=power_ramp,
+        )
         options = Options(
-            LaunchSettings(layout, on.hosts, *limits, faults, on.min_hosts, on.job, *housing),
+            settings,
             command=(script, *(args or ())),
             host=on.host or 0,
             address=on.address,
@@ -116,9 +137,16 @@ def run(
         if metrics_port and not (on.host or on.neighbour):
             if coordinator and not run_dir:
                 refuse("--metrics-port reads the coordinator's log; give its --run-dir too.")
-            companion = partial(metrics.serve, port=metrics_port)
+            companion = partial(serve, port=metrics_port)
         code = launch(options, describe, companion)
-    except (AddressError, FaultError, LaunchError, LayoutError, metrics.MetricsError) as error:
+    except (
+        AddressError,
+        FaultError,
+        LaunchError,
+        LayoutError,
+        PowerError,
+        MetricsError,
+    ) as error:
         refuse(error)
     except ThreadError as error:
         refuse(f"{error}; this machine is short of memory, or at its limit of processes.", 1)

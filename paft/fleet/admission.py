@@ -135,6 +135,8 @@ def _flags(settings: LaunchSettings) -> dict[str, object]:
         "--reserve-racks": layout.reserve_racks,
         "--building": "given" * settings.named_buildings,
         "--buildings": settings.buildings or None,
+        "--power-limit": settings.power_limit and settings.power_limit.text,
+        "--power-ramp": settings.power_ramp,
         "--min-replicas": settings.min_replicas,
         "--hang-timeout": settings.hang_timeout,
         "--start-timeout": settings.start_timeout,

@@ -14,6 +14,8 @@ from paft.faults.kinds import Failpoint, Fault
 from paft.fleet.topology.buildings import Buildings
 from paft.fleet.topology.layout import Layout
 from paft.fleet.worker import Release
+from paft.power.ceiling import DEFAULT_RAMP, Ceiling
+from paft.power.controller import Reading
 
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
 SCRIPT = ""  # its name among the sources, where modules have their paths from its folder
@@ -33,6 +35,8 @@ class LaunchSettings(Struct, frozen=True):
     job: str = ""  # its name
     buildings: int = 0  # how many, if a flag says so
     named_buildings: bool = False  # each launcher names its own; else they are emulated
+    power_limit: Ceiling | None = None
+    power_ramp: float = DEFAULT_RAMP
 
     @property
     def alone(self) -> bool:
@@ -132,6 +136,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     leaving: bool = False  # it got SIGTERM, or a scheduler's warning
     gone: ExitStatus | None = None  # its last report
     building: str = ""
+    power: Reading | None = None
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -147,7 +152,11 @@ class AskRollBack(Struct, frozen=True, tag=True):
     skip: int
 
 
-Request = Drain | AskRollBack
+class SetPower(Struct, frozen=True, tag=True):
+    ceiling: Ceiling
+
+
+Request = Drain | AskRollBack | SetPower
 ToSupervisor = HostReport | Request
 
 # To a launcher.
@@ -196,6 +205,12 @@ class HostAction(Struct, frozen=True, omit_defaults=True):
     release: Release | None = None
 
 
+class PowerOrder(Struct, frozen=True):
+    level: float | None  # None holds the limits where they are
+    binds: bool = False  # no worker may start before the limits are set
+    refusal: str = ""  # why the host must go
+
+
 class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     epoch: int
     run_dir: str | None = None
@@ -209,6 +224,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     holder: str = ""  # the launcher that runs the coordinator
     parting: tuple[int, ...] = ()  # lives that have left, and may exit by themselves
     standby: bool = False  # every place is taken, so the host is not in the job yet
+    power: PowerOrder | None = None
 
 
 class LoggedEvent(Struct, frozen=True, tag=True):
@@ -235,7 +251,12 @@ class RollingBack(Struct, frozen=True, tag=True):
     step: int | None = None  # that the job goes back to, once that is decided
 
 
-FromSupervisor = Orders | LoggedEvent | Stalled | Draining | RollingBack
+class PowerAnswer(Struct, frozen=True, tag=True):
+    error: str = ""
+    text: str = ""  # none while hosts read their devices
+
+
+FromSupervisor = Orders | LoggedEvent | Stalled | Draining | RollingBack | PowerAnswer
 
 
 class Envelope(Struct, frozen=True):

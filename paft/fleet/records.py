@@ -15,6 +15,7 @@ from paft.events import Cause
 from paft.fleet import messages
 from paft.fleet.messages import ExitStatus, HostAction, LaunchSettings
 from paft.fleet.topology.placement import FleetState
+from paft.power.ceiling import Ceiling
 from paft.protocol import signals
 
 
@@ -74,6 +75,7 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     miscomputing: Mapping[str, int] = {}  # slots that err by injection: the fault's index
     rollback: signals.RollBack | None = None  # an operator's, until it is answered
     rollback_answers: tuple[signals.RollBackAnswer, ...] = ()  # the latest few
+    power: Ceiling | None = None  # from `paft power`, in place of the flag's
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "SupervisorRecord | None":

@@ -16,6 +16,7 @@ from paft.fleet.messages import Envelope, ExitStatus, HostAction, HostReport, Lo
 from paft.fleet.records import FaultCount, Host, Life, LifeReports, SupervisorRecord
 from paft.fleet.topology.placement import Fleet
 from paft.fleet.topology.racks import Area
+from paft.power.ceiling import Ceiling
 from paft.protocol import signals
 from paft.timing import CONGESTION, FORMER_HOST, HOST_SILENCE, PARTING, RECONNECTION
 
@@ -315,6 +316,9 @@ class ClusterState:
         self._put("miscomputing", slot, fault)
 
     # An operator's requests.
+
+    def set_ceiling(self, ceiling: Ceiling) -> None:
+        self._amend(power=ceiling)
 
     def ask_rollback(self, request: signals.RollBack) -> None:
         self._amend(rollback=request)

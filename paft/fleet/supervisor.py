@@ -22,6 +22,7 @@ from paft.fleet.messages import (
     ExitStatus,
     Orders,
 )
+from paft.fleet.power import PowerCeiling
 from paft.fleet.quarantine import LAGGING, Quarantine
 from paft.fleet.records import Life, SupervisorRecord
 from paft.fleet.rollbacks import Rollbacks
@@ -32,6 +33,7 @@ from paft.timing import GATHER_HOSTS, SUPERVISOR_TICK
 _ANSWERS: dict[type, Callable[[str], messages.FromSupervisor]] = {
     Drain: Draining,
     messages.AskRollBack: messages.RollingBack,
+    messages.SetPower: messages.PowerAnswer,
 }
 
 
@@ -118,7 +120,7 @@ class Supervisor:
             naming.review(state)
         if state.hear(sender, message):
             self._judge(state.lives_on(number))
-            for rule in self._quarantine, self._links, self._injector:
+            for rule in self._quarantine, self._links, self._injector, self._power:
                 rule.hear(message)
         return self._settle(asking=(number,))
 
@@ -154,9 +156,10 @@ class Supervisor:
         if not self._at(now):
             return []
         self._injector.notice(event)
+        self._power.notice(event)
         if isinstance(event, events.Began | events.Committed) and not self._state.record.began:
             self._state.begin()
-        if isinstance(event, events.Committed | events.RunEnded | events.Injected):
+        if isinstance(event, events.Committed | events.RunEnded | events.Injected | events.Power):
             return []
         if isinstance(event, events.SlotChanged) and not event.reason:
             return []
@@ -180,6 +183,7 @@ class Supervisor:
             self._links.advance()
             self._injector.advance()
             self._rollbacks.advance()
+            self._power.advance()
             self._advance()
         return self._settle()
 
@@ -190,9 +194,10 @@ class Supervisor:
         self._admission = Admission(state, self._quarantine)
         self._restarts = restarts.Restarts(state, self._quarantine)
         self._injector = FaultInjector(state, self._quarantine)
-        self._rollbacks = Rollbacks(state)
+        self._rollbacks, self._power = Rollbacks(state), PowerCeiling(state)
         self._since = self._over_since = state.now
-        self._expected, self._configured = 0, -1  # replicas, and what the protocol was told
+        self._expected = 0  # replicas
+        self._configured: signals.Configure | None = None
         self._orders: dict[str, Orders] = {}  # the last that each launcher was sent
         self._lost_at: float | None = None
         self._begun = True
@@ -203,6 +208,8 @@ class Supervisor:
                 return hosts.drain(self._state, self._quarantine, request)
             case messages.AskRollBack():
                 return self._rollbacks.ask(request)
+            case messages.SetPower():
+                return self._power.ask(request)
 
     def _at(self, now: float) -> bool:
         """Move to this time, if there is a run yet."""
@@ -216,10 +223,11 @@ class Supervisor:
         self._blame()
         if state.changed and not state.record.exit_status:
             self._advance()
-        if self._configured != self._expected:
-            self._configured = self._expected
-            limits = settings.least_replicas, settings.hang_timeout
-            state.emit(signals.Configure(settings.layout.replicas, self._expected, *limits))
+        hang_timeout = settings.hang_timeout and settings.hang_timeout * self._power.stretch
+        counts = settings.layout.replicas, self._expected, settings.least_replicas
+        if self._configured != (configure := signals.Configure(*counts, hang_timeout)):
+            self._configured = configure
+            state.emit(configure)
         checks = self._quarantine.checks()
         for host in state.hosts if state.seal() else asking:
             sender = state.record.senders[host]
@@ -237,6 +245,8 @@ class Supervisor:
         orders = replace(
             self._bare, run_dir=record.run_dir, actions=record.actions[host], parting=parting
         )
+        if power := self._power.order(host):
+            orders = replace(orders, power=power)
         status = record.exit_status
         if state.hosts[host].leaving and not (status or lives or record.preempting):
             status = ExitStatus(messages.PREEMPTED, "this host has left; the job goes on")

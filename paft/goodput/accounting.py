@@ -89,6 +89,9 @@ class Accountant:
                 if self._saved_at is not None:
                     self._interval.add(self._now - self._saved_at)
                 self._saved_at = self._now
+            case events.Power():
+                self._report.power_ceiling_watts = event.ceiling
+                self._report.peak_draw_watts = max(self._report.peak_draw_watts or 0.0, event.draw)
             case events.Finished():
                 self._pass(self._now, "lost_work" if event.outcome == "failed" else "checkpoint")
                 self._blame.forget_fresh()
@@ -114,7 +117,7 @@ class Accountant:
                 self._pass(self._now, self._phase)
         self._phase, self._report.command = "startup", event.command
         self._report.replicas, self._report.replica_size = event.replicas, event.replica_size
-        self._outcome = self._exit_code = self._saved_at = None
+        self._outcome = self._exit_code = self._saved_at = self._report.power_ceiling_watts = None
         self._starts.clear()
         self._homes.clear()
         self._report.launches += 1

@@ -46,6 +46,14 @@ class BuildingStatus(msgspec.Struct, frozen=True):
     slots: list[str]
 
 
+class PowerStatus(msgspec.Struct, frozen=True):
+    ceiling_watts: float | None
+    limit_watts: float  # the sum of the devices' limits
+    draw_watts: float
+    rated_watts: float
+    modelled: bool
+
+
 class Line(msgspec.Struct, frozen=True):
     time: float
     text: str
@@ -64,6 +72,7 @@ class RunStatus(msgspec.Struct, frozen=True):
     buildings: list[BuildingStatus] = []
     crossed_bytes: int = 0  # from one building to another, in this launch
     step_crossed_bytes: int = 0  # in its last step
+    power: PowerStatus | None = None
 
 
 class StatusReader:
@@ -81,6 +90,7 @@ class StatusReader:
         self.slots.clear()
         self._commit: events.Committed | None = None
         self._crossed = 0
+        self.power: PowerStatus | None = None
         self._checkpoint: int | None = None
         self._waiting_for: int | None = None
         self._outcome: events.Outcome | None = None
@@ -113,6 +123,8 @@ class StatusReader:
                 self._waiting_for = event.needed
             case events.Saving(kind="durable"):
                 self._checkpoint = event.step
+            case events.Power(ceiling, limit, draw, rated, modelled):
+                self.power = PowerStatus(ceiling, limit, draw, rated, modelled)
             case events.Finished():
                 self._outcome = event.outcome
             case events.RunEnded():
@@ -148,6 +160,7 @@ class StatusReader:
             buildings=self._buildings(replicas),
             crossed_bytes=self._crossed,
             step_crossed_bytes=self._commit.crossed if self._commit else 0,
+            power=self.power,
         )
 
     def _buildings(self, replicas: list[ReplicaStatus]) -> list[BuildingStatus]:

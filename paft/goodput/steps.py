@@ -19,7 +19,7 @@ Paced = tuple[events.Event, float | None]
 
 def overheads(step: events.Committed) -> dict[Part, float]:
     """Its seconds that the replicas measured themselves, and that were not spent on training."""
-    return {"checkpoint": step.stall, "audit": step.audit}
+    return {"checkpoint": step.stall, "audit": step.audit, "capped": step.capped}
 
 
 class StepPace:

@@ -15,6 +15,7 @@ Part = Literal[
     "lost_work",
     "checkpoint",
     "audit",
+    "capped",
     "ending",
     "between_launches",
     "under_way",
@@ -25,6 +26,7 @@ PART_NAMES: dict[Part, str] = {part: part.replace("_", " ") for part in get_args
     "short_handed": "running short-handed",
     "checkpoint": "checkpoint stalls",
     "audit": "audits",
+    "capped": "power capping",
     "under_way": "step under way",
 }
 RunState = Literal["live", "done", "preempted", "stopped", "failed", "crashed"]
@@ -95,6 +97,8 @@ class RunReport(msgspec.Struct):
     buildings: dict[str, BuildingTotal] = {}
     crossed_bytes: int = 0  # from one building to another, in all commits
     skipped_steps: int = 0  # steps' worth of data that rollbacks were asked to leave out
+    power_ceiling_watts: float | None = None  # the newest launch's last
+    peak_draw_watts: float | None = None  # of those that were logged
 
     @property
     def interruption_count(self) -> int:

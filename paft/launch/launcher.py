@@ -13,6 +13,7 @@ from paft.faults.effects import LauncherFaults
 from paft.fleet import messages
 from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
 from paft.launch import hosting, run_dir, whereabouts
+from paft.launch.capping import Capping
 from paft.launch.coordinator import CoordinatorProcess
 from paft.launch.election import Candidate
 from paft.launch.host.checks import Checks, Prober
@@ -64,6 +65,7 @@ class _Launcher:
         self._sources = hold(closing(Sources.of(Path(options.command[0]), messages.SCRIPT)))
         self._link, ip = self._connect(stack)
         self._machine: Machine = hold(closing(self._await(partial(Machine, options, ip))))
+        self._capping = hold(closing(Capping(options, self._machine.memory, self._terminal.say)))
         process_tree.adopt_orphans()
         stack.callback(process_tree.end_descendants)
         if self._link.coordinator:
@@ -199,8 +201,9 @@ class _Launcher:
                 self._acted.add(action.id)
                 self._loop.report_due = True
                 self._act(action)
-        self._group.match(orders.assignments, self._logs)
-        self._checks.match(orders.checks, self._logs)
+        if self._capping.obey(orders, idle=not any(self._group.workers())):
+            self._group.match(orders.assignments, self._logs)
+            self._checks.match(orders.checks, self._logs)
         self._prober.match(orders.probes)
         if self._is_vouched():
             for worker in self._group.workers():
@@ -277,6 +280,7 @@ class _Launcher:
             leaving=self._leaving,
             gone=self._status,
             building=options.building,
+            power=self._capping.reading,
         )
         return self._link.send(report)
 

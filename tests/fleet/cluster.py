@@ -28,7 +28,7 @@ class Host:
     """Obeys at once. Its workers reach the loop, and its checks pass, unless told otherwise."""
 
     def __init__(self, number, boot=0, building=""):
-        self.building = building
+        self.building, self.power = building, None
         self.number, self.sender = number, f"host:{number}:{boot}"
         self.orders = Orders(0)
         self.mute = self.leaving = False
@@ -69,6 +69,7 @@ class Host:
             leaving=self.leaving,
             gone=self.orders.exit_status,
             building=self.building,
+            power=self.power and self.power(self.orders.power),
         )
 
 
@@ -84,6 +85,8 @@ class Cluster:
         min_hosts=0,
         buildings=0,
         names="",
+        power=None,
+        more=None,
         **flags,
     ):
         faults = tuple(map(parse, inject))
@@ -97,6 +100,7 @@ class Cluster:
             min_hosts=min_hosts,
             buildings=buildings,
             named_buildings=bool(names),
+            **more or {},
         )
         self.now, self.epoch, self.stored = 0.0, 1, None
         self.supervisor = Supervisor(1, None, 0.0, Host(0).sender)
@@ -105,6 +109,7 @@ class Cluster:
         }
         for host in self.hosts.values():
             host.arrive, host.mute = arrive, host.number in absent
+            host.power = power and power()
         self.log, self.answers, self._hits = [], [], 0
         self.wait(0.2)
 

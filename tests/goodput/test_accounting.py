@@ -325,3 +325,11 @@ def test_an_asked_rollback_is_its_own_interruption_and_its_steps_count_again(tmp
     [asked] = report.interruptions
     assert (asked.cause, asked.lost_steps, asked.cost_seconds) == ("asked", 1, 1.5)
     assert asked.text == "rolled back to step 9, and skipped the data of 3 steps"
+
+
+def test_the_time_that_a_ceiling_costs_is_not_productive_nor_put_down_to_a_fault(tmp_path):
+    log = Log(tmp_path).launch().commit(count=5).add(events.Power(900, 900, 880, 2100))
+    log.commit(1.5, count=2, capped=0.5).lose(1).commit(2, retries=1, capped=0.5).finish()
+    report = account(tmp_path)
+    assert parts(report) == {"productive": 8, "startup": 2, "capped": 1.5, "retry": 0.5}
+    assert (report.power_ceiling_watts, report.peak_draw_watts) == (900, 880)

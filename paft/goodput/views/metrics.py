@@ -70,6 +70,7 @@ class _Collector:
             report = copy.deepcopy(self._accountant).close(time.time())
             replicas = Counter(each.state for each in self._status.states.replicas.values())
             slots = Counter(each.state for each in self._status.slots.values())
+            power = self._status.power
             housed = Counter((r.building, r.state) for r in self._status.states.replicas.values())
 
         yield GaugeMetricFamily("paft_goodput", "Productive over wall time", report.goodput)
@@ -102,6 +103,13 @@ class _Collector:
             gauge = GaugeMetricFamily(f"paft_{name}", text, labels=[label])
             for key, amount in values:
                 gauge.add_metric([key], amount)
+            yield gauge
+
+        if power:
+            gauge = GaugeMetricFamily("paft_power_watts", "The job's devices", labels=["kind"])
+            for kind in "ceiling", "limit", "draw", "rated":
+                if (watts := getattr(power, f"{kind}_watts")) is not None:
+                    gauge.add_metric([kind], watts)
             yield gauge
 
         if report.buildings:

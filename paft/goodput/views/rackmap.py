@@ -7,7 +7,8 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from paft.events import SlotState
-from paft.goodput.status import RackStatus, ReplicaStatus, RunStatus
+from paft.goodput.status import PowerStatus, RackStatus, ReplicaStatus, RunStatus
+from paft.power.ceiling import name_watts
 from paft.text import counted, duration, name_slots, printable
 
 _GLYPHS: dict[SlotState, tuple[str, str]] = {
@@ -32,7 +33,8 @@ def draw_status(status: RunStatus) -> Text:
     ]
     homes = {slot: building.name for building in status.buildings for slot in building.slots}
     places = _buildings(status), _racks(status.racks, homes)
-    blocks = [[_headline(status)], _replicas(status.replicas), *places, recent]
+    head = [_headline(status), *_power(status.power)]
+    blocks = [head, _replicas(status.replicas), *places, recent]
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
@@ -47,6 +49,15 @@ def _headline(status: RunStatus) -> Text:
         facts.append(f"waiting for {counted(status.waiting_for, 'replica')}")
     head = f"{status.state}, at step {status.step:,}"
     return Text.assemble((head, "bold"), *(f"; {fact}" for fact in facts))
+
+
+def _power(power: PowerStatus | None) -> list[Text]:
+    if not power:
+        return []
+    ceiling = "off" if power.ceiling_watts is None else name_watts(power.ceiling_watts)
+    limit, draw, rated = map(name_watts, (power.limit_watts, power.draw_watts, power.rated_watts))
+    text = f"power ceiling {ceiling}; limits {limit} of {rated} rated; drawing {draw}"
+    return [Text(text + " (modelled)" * power.modelled)]
 
 
 def _replicas(replicas: list[ReplicaStatus]) -> list[Text]:

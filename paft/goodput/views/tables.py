@@ -9,12 +9,13 @@ from rich.filesize import decimal
 from rich.text import Text
 
 from paft.goodput.summary import PART_NAMES, Interruption, Part, RunReport
+from paft.power.ceiling import name_watts
 from paft.text import counted, duration, name_replicas, printable, shortened
 
 _FEW_STEPS = 5
 _MOST_ROWS = 30  # of interruptions, on the terminal
 _LONGEST_TEXT = 200  # characters
-_ONLY_IF_ANY: tuple[Part, ...] = ("audit", "between_launches", "under_way")
+_ONLY_IF_ANY: tuple[Part, ...] = ("audit", "capped", "between_launches", "under_way")
 _UNDOING = ("miscomputed", "asked")  # causes that undo steps by themselves, and not with others
 
 
@@ -29,7 +30,9 @@ class Table:
 def headline(report: RunReport) -> str:
     launches = f", in {report.launches} launches" if report.launches > 1 else ""
     replicas = name_replicas(report.replicas, report.replica_size)
-    return f"{report.state}, at step {report.step:,}, with {replicas}{launches}"
+    ceiling = report.power_ceiling_watts
+    capped = "" if ceiling is None else f", under a ceiling of {name_watts(ceiling)}"
+    return f"{report.state}, at step {report.step:,}, with {replicas}{capped}{launches}"
 
 
 def mtbi(report: RunReport) -> str | None:

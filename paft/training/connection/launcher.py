@@ -12,6 +12,7 @@ from torch import Tensor
 from paft.faults.effects import WorkerFaults
 from paft.faults.kinds import Failpoint, Phase
 from paft.fleet.worker import Imported, Leading, Release, WorkerProgress, WorkerSpec
+from paft.power.throttle import Throttle
 from paft.system import imports
 from paft.timing import LAUNCHER_SILENCE
 
@@ -23,6 +24,7 @@ class LauncherClient:
         self._parameters, self._faults = parameters, WorkerFaults(parameters)
         self._failpoints = list(spec.failpoints) if spec else []
         self._speaks = spec is not None and spec.rank == 0
+        self.throttle = Throttle(spec.memory_dir if spec else None)
         self._socket = self._progress = None
         if spec:
             self._socket = socket.socket(fileno=os.dup(spec.channel))
@@ -58,7 +60,7 @@ class LauncherClient:
     def batch_failpoints(self, step: int) -> Iterator[None]:
         """Those that lie in the script's own code: before a batch, and in its backward pass."""
         self.failpoint(step, "forward")
-        with ExitStack() as hooks:
+        with self.throttle.batch(), ExitStack() as hooks:
             if self._armed(step, "backward"):
                 reached = cache(lambda: self.failpoint(step, "backward"))
                 for parameter in self._parameters:

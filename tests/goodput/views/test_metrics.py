@@ -7,6 +7,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paft import events
 from paft.goodput.views.metrics import MetricsError, serve
 from tests.goodput.logs import Log
 
@@ -76,10 +77,13 @@ def test_without_the_extra_the_error_says_what_to_install(tmp_path, monkeypatch)
         serve(tmp_path, 0).__enter__()
 
 
-def test_a_job_with_buildings_has_their_replicas_and_the_bytes_that_crossed(tmp_path):
+def test_a_job_with_buildings_and_a_ceiling_has_metrics_of_those(tmp_path):
     with serve(tmp_path, 0) as port:
-        Log(tmp_path, buildings="aab").launch().commit(count=2, crossed=5).lose(2)
+        Log(tmp_path, buildings="aab").launch().commit(count=2, crossed=5).lose(2).add(
+            events.Power(None, 900, 880, 2100)
+        )
         found = scrape(port)
     assert found["paft_crossed_bytes_total",] == 10
     assert found["paft_building_replicas", "a", "training"] == 2
     assert found["paft_building_replicas", "b", "down"] == 1
+    assert found["paft_power_watts", "draw"] == 880
