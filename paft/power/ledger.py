@@ -7,7 +7,7 @@ crash. They are in memory by default, because a reboot resets the limits too.
 import fcntl
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from paft.power.ceiling import PowerError
@@ -22,7 +22,13 @@ def folder() -> Path:
 
 
 def uuids() -> list[str]:
-    return sorted(path.name.removeprefix(_PREFIX) for path in folder().glob(f"{_PREFIX}*"))
+    """Those that this user has files for."""
+    found = []
+    for path in sorted(folder().glob(f"{_PREFIX}*")):
+        with suppress(OSError):
+            if path.lstat().st_uid == os.geteuid():
+                found.append(path.name.removeprefix(_PREFIX))
+    return found
 
 
 class HeldError(PowerError):

@@ -124,7 +124,10 @@ def put_back(say: Callable[[str], None]) -> None:
     """Give GPUs the limits that they had before a launcher crashed."""
     for uuid in ledger.uuids():
         try:
-            ledger.Entry(uuid).close(settled=False)
+            entry = ledger.Entry(uuid)
+            entry.close(settled=(untouched := entry.milliwatts is None))
+            if untouched:
+                continue
             with closing(_Session()) as session:
                 if handle := session.handles().get(uuid):  # else it is another container's
                     (gpu := Gpu(uuid, handle, 0.0)).close()
