@@ -14,8 +14,8 @@ _OFF = Ceiling("off")
 class PowerCeiling:
     def __init__(self, state: ClusterState) -> None:
         self._state, settings = state, state.settings
-        hosts = 1 if settings.min_hosts else settings.hosts
-        self._controller = Controller(settings.power_ramp, hosts, state.now)
+        self._controller = Controller(settings.power_ramp, state.now)
+        self._controller.expect(0 if settings.min_hosts else settings.hosts)
         self._readings: dict[int, Reading] = {}
         self._trying = False  # whether hosts can set limits, for a job launched with no ceiling
         self._committing = state.record.began
@@ -73,6 +73,8 @@ class PowerCeiling:
         for number, host in state.hosts.items() if self._engaged else ():
             if host.gone:  # but one that is silent may still be drawing
                 controller.forget(number)
+        if self._engaged and state.settings.min_hosts:  # a new coordinator has yet to hear them
+            controller.expect(len(self._present()))
         training = self._committing and any(life.contributed for life in state.lives.values())
         controller.advance(self._ceiling, state.now, training=training)
         if self._ceiling is not _OFF:

@@ -48,13 +48,17 @@ def approach(level: float, target: float, seconds: float, ramp: float) -> float:
 
 
 class Controller:
-    """Until ``hosts`` have been read, it takes the missing ones to be like the others."""
-
-    def __init__(self, ramp: float, hosts: int, now: float) -> None:
-        self._ramp, self._hosts, self._now = ramp, hosts, now
+    def __init__(self, ramp: float, now: float) -> None:
+        self._ramp, self._hosts, self._now = ramp, 0, now
         self._ranges: dict[int, Watts] = {}
         self.range = total([])  # of the whole job
         self.level: float | None = None  # until a host has been read
+
+    def expect(self, hosts: int) -> None:
+        """Until so many have been read, the missing ones are taken to be like the others."""
+        if hosts != self._hosts:
+            self._hosts = hosts
+            self._add_up()
 
     def hear(self, host: int, reading: Reading, ceiling: Ceiling) -> None:
         if reading.range:

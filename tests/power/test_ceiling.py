@@ -95,12 +95,16 @@ def test_a_host_that_joins_waits_for_room_and_is_refused_if_there_can_be_none():
         cluster.wait(0.05)
         assert sum(limits(cluster)) <= 500
     assert limits(cluster) == [250, 250, 0]
-    cluster.hosts[2].mute = False
+    cluster.hosts[1].mute = True
+    cluster.restart()
+    cluster.wait(1)
+    assert limits(cluster) == [250, 250, 0]
+    cluster.hosts[1].mute = cluster.hosts[2].mute = False
     cluster.wait()
     assert "500 W is below the 600 W (20%)" in cluster.hosts[2].orders.power.refusal
 
 
-def test_a_host_that_is_late_or_silent_keeps_its_part_of_the_ceiling():
+def test_a_host_that_is_late_keeps_its_part_of_the_ceiling():
     cluster = capped("1kW", absent=[1])
     cluster.wait(2.5)
     cluster.train().wait(2)
