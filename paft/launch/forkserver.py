@@ -27,6 +27,7 @@ from paft.fleet.worker import SPEC_VARIABLE
 from paft.launch.workers import entry, forking, process_tree
 from paft.launch.workers.process_tree import close_all
 from paft.launch.workers.variables import Variables
+from paft.power import nvml
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources
@@ -223,6 +224,7 @@ def main() -> None:
             entry.leave(1)  # the launcher lives, and its snapshots are for the next server
         Forker(launcher, argv, imports).serve()
     process_tree.end_descendants()
+    nvml.put_back(lambda _: None)  # GPUs' power limits, if the launcher was killed
     shutil.rmtree(scratch, ignore_errors=True)
     entry.leave(0)
 

@@ -59,8 +59,16 @@ def test_gpus_limits_keep_to_the_ramp_and_are_put_back_after_a_kill(job, gpus, o
     job.kill(launcher)
     until(lambda: not list(Path("/dev/shm").glob(f"paft-launcher-{launcher.pid}-*")))
     (gpus.folder / "unprivileged").unlink()
-    job.launch(prefix=on_gpus)
-    job.until(lambda: not ledger.uuids(), "the limits are back")
+    assert gpus.limits() == [RATED, 240_000, 240_000]
+
+    job.scene()
+    launcher = job.launch("--power-ramp", RAMP, prefix=on_gpus)
+    job.wait(events.Committed)
+    assert (gpus.limits(), ledger.uuids()) == ([RATED] * 3, [])
+    assert job.ended(job.paft("power", job.run_dir, "90%")) == 0
+    job.wait(events.Power, limit=360)
+    job.kill(launcher)
+    until(lambda: not ledger.uuids())
     assert gpus.limits() == [RATED] * 3
 
 
