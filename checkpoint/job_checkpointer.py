@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ from .state import objects
 from .state.capture import Changes, flatten
 from .store.format import Branch, Name
 from .store.lineage import Lineage
-from .store.retention import Retention
+from .store.retention import NO_HOLDS, Holds, Retention
 from .store.storage import Storage
 from .write.saver import WriterSettings
 
-__all__ = ["Branch", "JobCheckpointer", "Notice", "Restored"]
+__all__ = ["Branch", "Holds", "JobCheckpointer", "Name", "Notice", "Restored"]
 
 
 class JobCheckpointer:
@@ -72,19 +72,26 @@ class JobCheckpointer:
         if self._storage is not None:
             self._storage.probe()
 
-    def restore(self, state: Mapping[str, object], *, rollback: bool = False) -> Restored | None:
-        """Load the newest state that is complete anywhere. All ranks call it together.
+    def restore(
+        self,
+        state: Mapping[str, object],
+        *,
+        rollback: bool = False,
+        allows: Callable[[Name], bool] = lambda _: True,
+    ) -> Restored | None:
+        """Load the newest allowed state that is complete anywhere. All ranks call it together.
 
         `rollback` says that `probe` has made the folder before, so that it must be there.
         """
         objects.check_state(state)
-        self.wait_copied()
-        engine, ranks = self._engine, ReplicaRanks(self._settings.rank, self._settings.size)
-        storage = ranks.together(lambda: self._storage)
-        restore = Restore(engine, state, ranks, storage, engine.notify, self._resume_from, rollback)
+        restore = self._restore(state, allows, rollback=rollback)
         restored = restore.run()
         self._serial, self._lineage = restore.serial, restore.lineage
         return restored
+
+    def kept(self, allows: Callable[[Name], bool]) -> list[int]:
+        """The steps that `restore` could choose from. All ranks call it together."""
+        return self._restore({}, allows, rollback=False).steps()
 
     def latest_serial(self) -> int:
         """The highest branch serial that `restore` saw in memory or at the URL."""
@@ -113,12 +120,18 @@ class JobCheckpointer:
         self._engine.check()
 
     def stage(
-        self, step: int, state: Mapping[str, object], *, durable: bool, meta: dict[str, Any]
+        self,
+        step: int,
+        state: Mapping[str, object],
+        *,
+        durable: bool,
+        meta: dict[str, Any],
+        holds: Holds = NO_HOLDS,
     ) -> bool:
         """Begin to copy `state`. False if it had nowhere to go, or no room; the latter is notified.
 
         The copy holds the next `optimizer.step()`, and counts for nothing until `confirm`.
-        It raises what `check` does.
+        It raises what `check` does. `holds` are kept in storage, or without that in memory.
         """
         self.check()
         if self._branch is None:
@@ -129,13 +142,14 @@ class JobCheckpointer:
         captured, request = engine.capture(step, state)
         meta = msgspec.json.decode(msgspec.json.encode(meta))  # A copy, and known to be storable.
         lineage = replace(self._lineage, stored=True) if engine.stored else self._lineage
-        request = replace(request, branch=self._branch, meta=meta, lineage=lineage)
+        request = replace(request, branch=self._branch, meta=meta, lineage=lineage, holds=holds)
         self.discard(step)
         buffer = None
         try:
             if durable and self._storage is not None:
                 engine.start(self._storage, self._settings)
-            buffer = engine.take(request, partial(self._drop_unconfirmed, durable))
+            last_resort = partial(self._drop_unconfirmed, durable)
+            buffer = engine.take(request, last_resort, NO_HOLDS if self._url else holds)
             staged = engine.copy(captured, request, buffer, [Changes.AT_STEP, Changes.FROZEN])
         except (CheckpointError, OSError, MemoryError, RuntimeError) as error:
             self.wait_copied()
@@ -166,6 +180,14 @@ class JobCheckpointer:
 
     def close(self) -> None:
         self._engine.close()
+
+    def _restore(
+        self, state: Mapping[str, object], allows: Callable[[Name], bool], *, rollback: bool
+    ) -> Restore:
+        self.wait_copied()
+        engine, ranks = self._engine, ReplicaRanks(self._settings.rank, self._settings.size)
+        places = ranks.together(lambda: self._storage), engine.notify, self._resume_from
+        return Restore(engine, state, ranks, *places, rollback, allows=allows)
 
     def _drop_unconfirmed(self, for_durable: bool) -> None:
         spare = [step for step, (_, durable) in self._pending.items() if for_durable or not durable]

@@ -10,16 +10,28 @@ if TYPE_CHECKING:
     from paft.training.data.batches import Batches
     from paft.training.data.shuffled import Shuffled
     from paft.training.data.stream import Stream
+    from paft.training.diloco import DiLoCo
     from paft.training.errors import JobError
     from paft.training.evaluation import Evaluation
     from paft.training.job import Job
     from paft.training.step import Step
 
-__all__ = ["Batches", "Evaluation", "Job", "JobError", "Shuffled", "Step", "Stream", "checkpoint"]
+__all__ = [
+    "Batches",
+    "DiLoCo",
+    "Evaluation",
+    "Job",
+    "JobError",
+    "Shuffled",
+    "Step",
+    "Stream",
+    "checkpoint",
+]
 
 # Lazy, so that the command and the checkpoint writer start without importing torch.
 _HOMES = {
     "Batches": "data.batches",
+    "DiLoCo": "diloco",
     "Evaluation": "evaluation",
     "Job": "job",
     "JobError": "errors",

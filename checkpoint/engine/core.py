@@ -21,6 +21,7 @@ from ..service import Announce, Prune
 from ..state.capture import Captured, Changes, flatten, roles_of
 from ..store import finite
 from ..store.format import Branch, Name
+from ..store.retention import NO_HOLDS, Holds
 from ..store.storage import Storage
 from ..write.client import Writer
 from ..write.saver import Save, WriterSettings
@@ -128,9 +129,11 @@ class Engine(ABC, Generic[T]):
     def _watch(self, progress: bool) -> None:
         """Called often while the writer has a request."""
 
-    def _take(self, count: int, branch: Branch, make_room: Callable[[], object]) -> SnapshotBuffer:
+    def _take(
+        self, count: int, branch: Branch, make_room: Callable[[], object], holds: Holds = NO_HOLDS
+    ) -> SnapshotBuffer:
         with self._changed:
-            while (buffer := self.snapshots.take(count, branch)) is None:
+            while (buffer := self.snapshots.take(count, branch, holds)) is None:
                 make_room()
             return buffer
 

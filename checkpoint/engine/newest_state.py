@@ -16,6 +16,7 @@ from ..errors import BehindError, CheckpointError, OvertakenError, VanishedError
 from ..memory.snapshots import SnapshotBuffer
 from ..state.capture import Captured
 from ..store.format import Name
+from ..store.retention import Holds
 from ..write.saver import Save
 from .core import Engine, Notice, Notify, Staged
 
@@ -101,7 +102,7 @@ class NewestState(Engine[Staged]):
                 if not buffer.ready(0, None):  # One that has been used may be uploading.
                     self.stager.then(partial(buffer.reserve, nbytes, device))
 
-    def take(self, request: Save, last_resort: Callable[[], None]) -> SnapshotBuffer:
+    def take(self, request: Save, last_resort: Callable[[], None], holds: Holds) -> SnapshotBuffer:
         """A free buffer, for which the oldest waiting state is skipped if a newer stands for it."""
 
         def make_room() -> None:
@@ -114,7 +115,7 @@ class NewestState(Engine[Staged]):
 
         self.stager.drain()  # The last copy has all but ended, and its buffer's fate must be known.
         small = request.layout.addresses()[-1] <= SMALL_BYTES
-        return self._take(SMALL_BUFFERS if small else BUFFERS, request.branch, make_room)
+        return self._take(SMALL_BUFFERS if small else BUFFERS, request.branch, make_room, holds)
 
     def add(self, staged: Staged, durable: bool) -> None:
         """On the copy thread: make a state the snapshot, and store it if that is owed."""

@@ -40,11 +40,12 @@ class Restore:
     resume_from: Callable[[], Storage] | None = None
     rollback: bool = False  # The job's first start made the folder, so it must be there.
     step: int | None = None
+    allows: Callable[[Name], bool] = lambda _: True  # Of the run's own states.
 
     def __post_init__(self) -> None:
         self._held = self.ranks.gather(list(self.engine.snapshots.lasting().values()), list[Name])
         self._stored: list[Name] = []
-        self._locks = contextlib.ExitStack()
+        self._locks, self._forked = contextlib.ExitStack(), False
         self.lineage = Lineage()
 
     @property
@@ -54,7 +55,7 @@ class Restore:
 
     def run(self) -> Restored | None:
         if not (first := self._candidates()):
-            if steps := [name.step for held in self._held for name in held]:
+            if steps := [name.step for held in self._held for name in held if self.allows(name)]:
                 text = "no snapshot is complete on all ranks and none is stored; starting anew"
                 self.warn(Notice("damaged", max(steps), text))
             return None
@@ -70,8 +71,15 @@ class Restore:
             if found.inherited is not None:
                 self.ranks.together(partial(self._inherit, name, found.branch, found.inherited))
             self.ranks.together(found.apply)
-        source: Any = "memory" if found.inherited else "storage" if self._stored else "resume_from"
+        source: Any = "memory" if found.inherited else "resume_from" if self._forked else "storage"
         return Restored(name.step, found.branch, source, found.meta)
+
+    def steps(self) -> list[int]:
+        """Those of the states that `run` could choose from. It loads nothing."""
+        return sorted({name.step for name, _, _ in self._candidates()})
+
+    def _in_memory(self) -> set[Name]:
+        return set(filter(self.allows, self._held[0])).intersection(*self._held)
 
     def _candidates(self) -> list[Candidate[Verified]]:
         ranks, state, gradients = self.ranks, self.state, self.engine.gradients
@@ -85,12 +93,13 @@ class Restore:
             place = str(storage or "host memory")
             return [(name, place, partial(ranks.together, partial(read, name))) for name in names]
 
-        in_memory = set(self._held[0]).intersection(*self._held)
+        in_memory = self._in_memory()
         found = each(in_memory, None)
         if (storage := self.storage) is not None:
             self._survey(storage, max(in_memory, default=None))
-            if self._stored or self.step is not None:
-                found += each(catalog.candidates(storage, self._stored, self.step), storage)
+            if (stored := list(filter(self.allows, self._stored))) or self.step is not None:
+                found += each(catalog.candidates(storage, stored, self.step), storage)
+        self._forked = not found
         if not found and self.resume_from is not None:
             other = ranks.together(self.resume_from)
             names = ranks.from_first(partial(catalog.names, other), list[Name])

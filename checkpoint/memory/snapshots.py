@@ -21,6 +21,7 @@ from ..read.reader import Verified
 from ..read.restoration import Restoration
 from ..state.layout import StateLayout
 from ..store.format import Branch, Name, digest, seal, unseal
+from ..store.retention import NO_HOLDS, Holds
 from ..write.saver import Save
 from .buffers import Buffer, views
 
@@ -118,17 +119,17 @@ class SnapshotStore:
             self._buffers[index] = SnapshotBuffer(index, self.folder)
         return self._buffers[index]
 
-    def take(self, count: int, branch: Branch) -> SnapshotBuffer | None:
-        """Lock and empty one of the first `count` buffers, sparing the newest snapshot."""
-        for index in range(count):
-            if index == self._newest(branch):
+    def take(self, count: int, branch: Branch, holds: Holds = NO_HOLDS) -> SnapshotBuffer | None:
+        """Lock and empty one of `count` buffers, besides those held. The newest is spared."""
+        for index in range(count + len(holds.steps)):
+            if index in self._spared(branch, holds):
                 continue
             buffer = self.buffer(index)
             if self.folder and not buffer.in_use:
                 buffer.mend(self.folder)
             if buffer.in_use or not buffer.acquire(fcntl.LOCK_EX):
                 continue
-            if index == self._newest(branch):  # Another replica has just filled it.
+            if index in self._spared(branch, holds):  # Another replica has just filled it.
                 buffer.release()
                 continue
             self._anonymous.pop(index, None)
@@ -191,14 +192,15 @@ class SnapshotStore:
                 return request, expected, torch.frombuffer(memory, dtype=torch.uint8)
         raise DamagedError("it is no longer there")
 
-    def _newest(self, branch: Branch) -> int | None:
+    def _spared(self, branch: Branch, holds: Holds) -> set[int]:
         # What lies past the point where this branch began was not whole, or was rolled back.
-        history = [
-            (name, index)
-            for index, name in self.names().items()
+        indices = {
+            name: index
+            for index, name in sorted(self.names().items())
             if name.branch == branch.name or name.step <= branch.parent_step
-        ]
-        return max(history)[1] if history else None
+        }
+        history = sorted(indices, reverse=True)
+        return {indices[name] for name in (*history[:1], *holds.among(history))}
 
 
 def digests(memory: torch.Tensor, layout: StateLayout, each: Any = map) -> list[str]:

@@ -1,6 +1,6 @@
 """Which checkpoints to keep, and how to remove the rest so that a kill at any point is safe."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,11 +13,28 @@ from .format import File, Manifest, Name
 from .storage import Storage, intended
 
 
+class Holds(msgspec.Struct, frozen=True):
+    """What a job may have to go back to."""
+
+    steps: tuple[int, ...] = ()  # For each, the newest state at or before it.
+    since: int | None = None  # Every state from this step on.
+
+    def among(self, history: list[Name]) -> set[Name]:
+        """`history` has the newest first."""
+        held = {next((n for n in history if n.step <= step), None) for step in self.steps}
+        later = (n for n in history if self.since is not None and n.step >= self.since)
+        return {*filter(None, held), *later}
+
+
+NO_HOLDS = Holds()
+
+
 class Retention(msgspec.Struct, frozen=True):
     """Keep the newest `keep` (all, if None), and each step that is a multiple of `keep_every`."""
 
     keep: int | None = None
     keep_every: int | None = None
+    holds: Holds = NO_HOLDS
 
     def __post_init__(self) -> None:
         for option, value in (("keep", self.keep), ("keep_every", self.keep_every)):
@@ -25,7 +42,7 @@ class Retention(msgspec.Struct, frozen=True):
                 raise CheckpointError(f"{option} must be a positive integer or None; got {value!r}")
 
     def kept(self, names: list[Name]) -> set[Name]:
-        kept = set(by_worth(names)[: self.keep])
+        kept = set(by_worth(names)[: self.keep]) | self.holds.among(history_of(names))
         if self.keep_every:
             kept.update(
                 {n.step: n for n in sorted(names) if n.step % self.keep_every == 0}.values()
@@ -33,13 +50,18 @@ class Retention(msgspec.Struct, frozen=True):
         return kept
 
 
-def by_worth(names: list[Name]) -> list[Name]:
+def history_of(names: Iterable[Name]) -> list[Name]:
+    """The newest first, without the steps that a later branch went back before."""
     history: list[Name] = []
-    left_behind: list[Name] = []
     for name in sorted(names, reverse=True):
-        # A step that a later branch went back before is worth less than that branch's past.
-        (history if not history or name.step < history[-1].step else left_behind).append(name)
-    return history + left_behind
+        if not history or name.step < history[-1].step:
+            history.append(name)
+    return history
+
+
+def by_worth(names: list[Name]) -> list[Name]:
+    history = history_of(names)
+    return history + sorted(set(names).difference(history), reverse=True)
 
 
 class Contents:

@@ -27,7 +27,7 @@ from ..store.format import (
     seal,
 )
 from ..store.lineage import Lineage
-from ..store.retention import Contents, Retention
+from ..store.retention import Contents, Holds, Retention
 from ..store.storage import Storage
 from . import exchange
 from .deltas import Deltas, Source
@@ -50,6 +50,7 @@ class Save(msgspec.Struct, frozen=True, tag=True):
     roles: dict[str, finite.Role] = {}  # Of the weights, by name. If empty, they are guessed.
     lineage: Lineage = Lineage()
     final: bool = False
+    holds: Holds = Holds()
 
     @property
     def name(self) -> Name:
@@ -75,12 +76,13 @@ class Saver:
         self._deltas: dict[Branch, Deltas] = {}
         self._contents = Contents(self._storage)
         self._last: tuple[Branch, Lineage] | None = None
+        self._holds = Holds()
         self._failed = False
 
     def save(self, request: Save, buffer: Bytes) -> tuple[int, list[str]]:
         """Once durable, give the bytes written and, on rank 0, the weights that are not finite."""
         names = lineage.claim(self._storage, request.branch, request.lineage)
-        self._last = request.branch, request.lineage
+        self._last, self._holds = (request.branch, request.lineage), request.holds
         if self._failed:
             self._make_room(request.name, names)
         self._failed = True
@@ -110,7 +112,7 @@ class Saver:
         if self._settings.rank == 0 and self._last is not None:
             retention.prune(
                 self._storage,
-                rule,
+                msgspec.structs.replace(rule, holds=self._holds),
                 abandoned_before=abandoned_before,
                 contents=self._contents,
                 vet=partial(lineage.check_names, self._storage, *self._last),

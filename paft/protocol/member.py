@@ -10,12 +10,14 @@ from paft.protocol.messages import (
     Activity,
     Claim,
     Dismiss,
+    Gradient,
     Grant,
     Introduction,
     JobSettings,
     Order,
     Plan,
     PlanId,
+    Request,
     StateId,
     Status,
     Vote,
@@ -52,6 +54,8 @@ class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     activity: Activity = Activity()
     place: int = 0
     claim: Claim | None = None
+    request: Request | None = None
+    building: str = ""
 
 
 class Planned(Struct, frozen=True, tag=True):
@@ -105,7 +109,9 @@ class Member:
             return []
         last, vote = self._plan, self._vote()
         commits = bool(last and vote and order.commits(last))
-        if commits and order.heals:
+        if order.kind == "restore":
+            self._holds = self._stopping = None
+        elif commits and order.heals:
             self._holds = None  # it applies a step that counts for nothing
         elif order.state and order.state.id != self._holds:
             if not (order.heals or commits):
@@ -124,6 +130,8 @@ class Member:
                 self._holds, self._ready = plan.state.id, plan.id
                 notices.append(Ready(plan.id))
         step = min((each.quit for each in reports if each.quit is not None), default=None)
+        if plan and plan.kind == "restore":
+            return notices  # some may still speak of the steps that are undone
         if step is not None and (not self._stopping or self._stopping.step < step):
             together = all(each.quit == step for each in reports)
             # A rank that can go on does so as soon as another might be waiting for it.
@@ -160,6 +168,7 @@ class Member:
             job=self._job,
             place=min(each.place for each in reports),
             claim=self._claim(),
+            request=next((each.request for each in reports if each.request), None),
             introduction=self._introduction() if stranger else None,
             plan=plan if stranger else None,
         )
@@ -201,6 +210,14 @@ class Member:
             slowest=stragglers.slowest([vote.pace for vote in votes]),
             stall=max(vote.stall for vote in votes),
             snapshot_cost=max(vote.snapshot_cost for vote in votes),
+            capped=max(vote.capped for vote in votes),
+            crossed=sum(vote.crossed for vote in votes),
+            stored=votes[0].stored,
+            kept=votes[0].kept,
+            can_restart=votes[0].can_restart,
+            gradients=_by_rank([vote.gradients for vote in votes]),
+            replays=_by_rank([vote.replays for vote in votes]),
+            replaying=max(vote.replaying for vote in votes),
         )
 
     def _claim(self) -> Claim | None:
@@ -237,7 +254,16 @@ class Member:
         return Introduction(
             msgspec.structs.replace(settings, described=settings.described + models),
             tuple(report.host for report in reports),
+            reports[0].building,
         )
+
+
+def _by_rank(ranks: Sequence[Sequence[Gradient]]) -> tuple[Gradient, ...]:
+    """All ranks compute the same microbatches in the same order."""
+    return tuple(
+        Gradient(same[0].position, tuple(each.ranks[0] for each in same))
+        for same in zip(*ranks, strict=True)
+    )
 
 
 def _pool(sums: Sequence[MetricSums]) -> MetricSums:

@@ -9,12 +9,13 @@ from msgspec import Struct
 
 from paft.events import Outcome
 
-PlanId = tuple[int, int, int]  # epoch, generation, number
+PlanId = tuple[int, int, int, int]  # epoch, generation, number, attempt
 StateId = tuple[str, int]  # branch, step
 Keep = Literal["", "memory", "storage"]
 
 # A job restores, trains, checks that its last state agrees, saves it, and finishes.
-Kind = Literal["restore", "train", "check", "save", "finish"]
+# Under DiLoCo, outer steps join its buildings.
+Kind = Literal["restore", "train", "outer", "check", "save", "finish"]
 
 
 class Cursor(Struct, frozen=True, array_like=True):
@@ -41,16 +42,55 @@ class BranchInfo(Struct, frozen=True, array_like=True):
     parent_step: int
 
 
+class Rollback(Struct, frozen=True, array_like=True):
+    """A decision to go back. Of the branches before ``serial``, nothing after ``step`` counts."""
+
+    serial: int
+    step: int
+    skip: int | None  # microbatches left out after that step; None repeats the same history
+
+
+def start_after(step: int, cursor: Cursor, rollbacks: tuple[Rollback, ...]) -> Cursor:
+    """Where the next step's data begins. A rollback takes back the skips at and after its step."""
+    for each in reversed(rollbacks):
+        if each.skip is not None and each.step <= step:
+            return Cursor(cursor.fresh + each.skip * (each.step == step), cursor.orphans)
+    return cursor
+
+
 class State(Struct, frozen=True, array_like=True):
     """A point of the committed history."""
 
     branch: BranchInfo
     step: int
-    cursor: Cursor
+    cursor: Cursor  # after this step, before any skip
+    rollbacks: tuple[Rollback, ...] = ()
 
     @property
     def id(self) -> StateId:
         return self.branch.name, self.step
+
+    @property
+    def start(self) -> Cursor:
+        return start_after(self.step, self.cursor, self.rollbacks)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether a step of this branch has made it."""
+        return self.step > self.branch.parent_step
+
+    def after(self, count: int, missing: tuple[int, ...] = ()) -> "State":
+        return State(self.branch, self.step + 1, self.start.after(count, missing), self.rollbacks)
+
+
+class Request(Struct, frozen=True):
+    """For a rollback."""
+
+    by: Literal["script", "operator", "audit"]
+    name: str  # the operator's own for it, or the branch on which it was made
+    step: int
+    skip: int = 0  # steps' worth
+    decided: bool = False  # ``step`` is final, and the new branch is yet to be stored
 
 
 class JobSettings(Struct, frozen=True):
@@ -64,6 +104,16 @@ class JobSettings(Struct, frozen=True):
     snapshot_every: int | None = 0  # 0: there is no host memory; None: by its cost
     verify_every: int = 0
     described: tuple[tuple[str, str], ...] = ()  # only compared: the model, the data, ...
+    audit_every: int = 0
+    buildings: int = 0  # 0: as many as come to the first launch
+    compression: str = ""  # between buildings
+    outer_every: int = 0  # 0: no DiLoCo
+    may_skip: bool = True
+
+    @property
+    def counts_buildings(self) -> bool:
+        """Whether their number changes the result."""
+        return bool(self.compression or self.outer_every)
 
     @property
     def last_keep(self) -> Keep:
@@ -86,8 +136,9 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     count: int = 0
     missing: tuple[int, ...] = ()  # positions that a shrunk step leaves to the next
     first: int = 0  # the member with the lowest position, whose buffers are adopted
-    donors: tuple[int, ...] = ()
     joiners: tuple[int, ...] = ()
+    donors: tuple[int, ...] = ()  # of the heal that this member has a part in
+    takers: tuple[int, ...] = ()  # the joiners of that heal
     capture: bool = False  # hold the state at the step boundary, for joiners
     verify: bool = False  # vote with a digest of ``state``
     keep: Keep = ""  # stage ``state``
@@ -98,10 +149,32 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str = ""
     job: int = 0  # which of the script's jobs
     recall: int | None = None  # the job ended at this step, and a later one is under way
+    # A restore:
+    rollbacks: tuple[Rollback, ...] = ()
+    limit: tuple[int, int] | None = None  # the serial and step of the newest state to take
+    lists: bool = False  # in a check: vote with the steps that are kept
+    # Audits:
+    audit: bool = False  # vote with digests of the gradients
+    attempt: int = 0  # rises, in the same group, while there is more to replay
+    replays: tuple[int, ...] = ()  # positions, of all attempts
+    # Buildings:
+    building: int = 0
+    buildings: tuple[int, ...] = ()  # everyone's, if they are not all in one
+    parts: int = 1  # the job's number of them
+    apart: bool = False  # under DiLoCo, where each has a state of its own
+    held: int = 0  # a step that all of those have stored
+    last: bool = False  # a member that has offered to stop takes this step first
 
     @property
     def id(self) -> PlanId:
-        return self.epoch, self.generation, self.number
+        return self.epoch, self.generation, self.number, self.attempt
+
+    @property
+    def near(self) -> list[int]:
+        """The members that have this one's state."""
+        if not (self.apart and self.buildings):
+            return list(range(self.size))
+        return [at for at, building in enumerate(self.buildings) if building == self.building]
 
     @property
     def step(self) -> int:
@@ -161,6 +234,25 @@ class Found(Struct, frozen=True):
     cursor: Cursor = Cursor()
     branch: BranchInfo | None = None
     latest_serial: int = 0
+    rollbacks: tuple[Rollback, ...] = ()
+    parts: int = 0  # the buildings that it depends on
+    held: int = 0  # as in ``Plan``
+
+
+class Measure(Struct, frozen=True, array_like=True):
+    """Of one rank's gradient. The screen takes only its norm."""
+
+    norm: float
+    total: float | None = None
+    digest: int | None = None
+
+
+class Gradient(Struct, frozen=True, array_like=True):
+    """One computation of a microbatch."""
+
+    position: int
+    # By rank. In a sharded replica each has two: before the ranks' own reduction, and after.
+    ranks: tuple[tuple[Measure, ...], ...]
 
 
 class Vote(Struct, frozen=True, omit_defaults=True):
@@ -176,6 +268,14 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     slowest: int | None = None  # the rank that alone sets that pace
     stall: float = 0.0  # seconds held by staging and digests
     snapshot_cost: float = 0.0
+    capped: float = 0.0  # seconds lost to a power ceiling
+    crossed: int = 0  # bytes sent to other buildings
+    stored: int | None = None  # the last step of this branch that it has made durable
+    kept: tuple[int, ...] = ()  # steps that it could restore
+    can_restart: bool = False  # the script's own first state counts as kept too
+    gradients: tuple[Gradient, ...] = ()  # of its share
+    replays: tuple[Gradient, ...] = ()
+    replaying: float = 0.0  # seconds
 
 
 class Activity(Struct, frozen=True, omit_defaults=True):
@@ -193,6 +293,7 @@ class Activity(Struct, frozen=True, omit_defaults=True):
 class Introduction(Struct, frozen=True):
     settings: JobSettings
     hosts: tuple[str, ...]
+    building: str = ""
 
 
 class Status(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -215,6 +316,7 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     job: int = 0
     place: int = 0  # rises when it begins a step's batches, and when it leaves that step's body
     claim: Claim | None = None
+    request: Request | None = None
     # Only for a coordinator that has not given it a plan yet:
     introduction: Introduction | None = None
     plan: Plan | None = None

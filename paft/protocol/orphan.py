@@ -21,8 +21,11 @@ class Orphan:
             last, stores = status.plan, status.introduction.settings.checkpoint_every
             if not (stores and last and last.state and last.state.id == status.holds):
                 return self._end
+            if last.kind == "outer":  # others may hold what it makes, under the same name
+                return self._end
             save = Plan(self._epoch, 0, last.number, "save", last.state, keep="storage")
-            return replace(save, outcome="preempted", job=status.job)
+            save = replace(save, building=last.building, parts=last.parts, apart=last.apart)
+            return replace(save, outcome="preempted", job=status.job, held=last.held)
         if status.vote or status.fatal:
             return self._end
         return self._grant(status.claim) if status.claim and status.claim.open else None

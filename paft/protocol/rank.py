@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from paft.protocol.member import MetricSums, Notice, Planned, RankReport, Ready, Stopping
-from paft.protocol.messages import Activity, Claim, Dismiss, Grant, Plan, StateId, Vote
+from paft.protocol.messages import Activity, Claim, Dismiss, Grant, Plan, Request, StateId, Vote
 
 
 class Action(Enum):
@@ -24,6 +24,8 @@ class Action(Enum):
     PREPARE = auto()  # at a step boundary: capture, donate and stage the state
     DONATE_AGAIN = auto()  # to the joiners of a new generation
     REWIND = auto()  # undo what an uncommitted step has written
+    JOIN = auto()  # sum the buildings' changes for an outer step, and vote
+    APPLY_JOIN = auto()  # that round is committed
     CLOSE = auto()  # check or store the last state, and vote
     RECALL = auto()  # load the last state of a job that ended before this life began
 
@@ -113,6 +115,12 @@ class Rank:
     def stop(self) -> None:
         self._wants_to_stop = True
 
+    def roll_back(self, step: int, skip: int) -> None:
+        """The job comes to rest as for ``stop``, and then the coordinator decides."""
+        assert self.plan.state
+        self._say(request=Request("script", self.plan.state.branch.name, step, skip))
+        self.stop()
+
     def begin_batches(self) -> None:
         self.report = replace(self.report, started=self.plan.step, place=2 * self.plan.step)
 
@@ -166,14 +174,16 @@ class Rank:
             yield Action.REWIND
             yield from self._until_step()
             raise Ended("the job ended in the middle of a step")
-        self.take((yield Action.HEAL_AGAIN if self.plan.heals else Action.DONATE_AGAIN))
+        if not self.plan.attempt:
+            self.take((yield Action.HEAL_AGAIN if self.plan.heals else Action.DONATE_AGAIN))
         return False
 
     def leave(self) -> Script[None]:
         """The script has broken out of its loop: close the job."""
         self._leave_body()
         yield from self._offer_to_stop(left=True)
-        yield from self._until_step()
+        while (yield from self._until_step()):  # a round that it took for the last was not
+            yield from self._offer_to_stop(left=True)
 
     def claim(
         self, task: str, count: int, done: Mapping[int, bytes], *, for_leader: bool
@@ -193,13 +203,16 @@ class Rank:
     def _until_step(self) -> Script[bool]:
         while (plan := self.plan).kind != "finish":
             if plan.state is None:
+                self._forget()
                 self.take((yield Action.RESTORE))
             elif (yield from self._hold(plan.state.id)):
                 self.take((yield Action.PREPARE))
                 if plan.kind == "train":
                     return True
-                self.take((yield Action.CLOSE))
+                self.take((yield Action.JOIN if plan.kind == "outer" else Action.CLOSE))
             yield from self._next_plan()
+            if plan.kind == "outer" and self.plan.commits(plan):
+                yield Action.APPLY_JOIN
             if plan.kind == "restore" and self.plan.state:
                 self.holds = None if self.plan.heals else self.plan.state.id
         self.leads = plan.leads and plan.outcome == "done"
@@ -209,6 +222,11 @@ class Rank:
         if plan.outcome != "done":
             raise Ended(plan.text or plan.outcome, preempted=plan.outcome == "preempted")
         return False
+
+    def _forget(self) -> None:
+        """A rollback undoes the wishes of the steps that it undoes."""
+        self.holds, self._stopping, self._wants_to_stop = None, None, False
+        self.report = replace(self.report, entered=0, started=0, quit=None, request=None)
 
     def _hold(self, state: StateId) -> Script[bool]:
         """False if another plan comes before all the replica's ranks have the state."""
@@ -227,16 +245,20 @@ class Rank:
 
     def _offer_to_stop(self, *, left: bool) -> Script[None]:
         """A rank that is still in its loop goes on if another of its replica has."""
+        if left and self.plan.kind == "outer":  # it may have changed the model since
+            self._say(quit=self.plan.step, left=True)
+            while self.plan.kind == "outer":
+                yield from self._next_plan()
         if self.plan.kind != "train":
             return
         step = self.plan.step - 1
         self._say(quit=step, left=left)
         yield from self._await(lambda: self._stopping is not None and self._stopping.step >= step)
-        if self._stopping != Stopping(step, True) and not left:
-            self._say(quit=None)
-            return
-        while self.plan.kind == "train":
+        together = self._stopping == Stopping(step, True)
+        while self.plan.kind == "train" and (left or (together and not self.plan.last)):
             yield from self._next_plan()
+        if self.plan.kind == "train":
+            self._say(quit=None)
 
     def _next_plan(self) -> Script[None]:
         yield from self._await(lambda: self.superseded)

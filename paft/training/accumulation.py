@@ -11,13 +11,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
+from paft.collectives.sums.buildings import InsideBuildings, TwoLevelSum
 from paft.collectives.transport import cuda
 from paft.compat.backward import Scaling
 from paft.compat.modules import is_fsdp, share_buffers
 from paft.compat.versions import gloo_sums_for_a_mean
 from paft.protocol.member import MetricSums
+from paft.protocol.messages import Gradient, JobSettings, Plan
 from paft.training import metrics, sparse
 from paft.training.errors import JobError
+from paft.training.measuring import Measuring, Unread
 from paft.training.metrics import MicrobatchRecord, MicrobatchRecords
 from paft.training.state.train_state import TrainState
 from paft.training.state.writes import Run, WriteReport, Writes
@@ -26,9 +29,18 @@ _NOTE = msgspec.msgpack.Decoder(tuple[list[MicrobatchRecord], WriteReport, bytes
 
 
 class Accumulation:
-    def __init__(self, state: TrainState, *, exact: bool, ranks: int) -> None:
-        self._state, self.exact, self._sharded = state, exact, ranks > 1
+    def __init__(self, state: TrainState, settings: JobSettings, *, ranks: int) -> None:
+        exact = self.exact = settings.exact
+        self._state, self._settings, self._sharded = state, settings, ranks > 1
+        # Each batch begins from the step's state, so that any replica can repeat it.
+        self._isolated = exact or bool(settings.audit_every)
         self._hooks = ExitStack()
+        self._measuring: Measuring | None = None
+        if settings.audit_every:
+            self._measuring = Measuring(state, sharded=self._sharded)
+            self._hooks.callback(self._measuring.close)
+        self._measured: list[Unread] = []
+        self._audited, self._parts = False, 0
         if exact and ranks > 2 and state.device.type == "cuda":
             cuda.pin_algorithm()
         self._unsynced = False
@@ -56,6 +68,7 @@ class Accumulation:
         self._tables: set[Tensor] = set()  # whose gradients are sparse
         self.averages = True  # or sums, for a trainer that divides its losses itself
         self.heard: list[MicrobatchRecord] = []  # all the step's, in order, once it is reduced
+        self._summed: list[MicrobatchRecord] = []  # those in this member's sum
         self.data_notes: list[bytes] = []
         self.survey = False  # look for parameters that batches write, in the next step
         self.entry: MicrobatchRecord | None = None  # of the batch that is running
@@ -67,14 +80,21 @@ class Accumulation:
         """A pipeline stage may be frozen as a whole."""
         return len(self._frozen or ()) < len(self._state.parameters)
 
-    def begin_step(self, count: int) -> None:
+    @property
+    def gradients(self) -> tuple[Gradient, ...]:
+        """Of the batches that are done, if the job has audits."""
+        return tuple(each.read() for each in self._measured)
+
+    def begin_step(self, plan: Plan) -> None:
         """Also called in the middle of a step, to forget the work done in it."""
         self.rewind()
         state = self._state
-        if (frozen := state.freezing.frozen()) is not self._frozen:
+        if (frozen := state.freezing.frozen()) is not self._frozen or plan.parts != self._parts:
             self._reducer.close()
+            self._parts = plan.parts
             self._reducer, self._frozen = self._make_reducer(set(frozen)), frozen
-        self._reducer.begin_step(count)
+        self._reducer.begin_step(plan.count)
+        self._measured, self._audited = [], plan.audit
         for table in self._tables:
             table.grad = None
         if self.survey:
@@ -85,10 +105,12 @@ class Accumulation:
         self.records, self.done, self._runs, self._run = MicrobatchRecords(), set(), [], []
 
     def begin_batch(self, last_in: ReduceGroup | None) -> None:
-        if self.exact and self.done and self._committed:
+        if self._isolated and self.done and self._committed:
             self._state.statistics.load(self._committed)
         if last_in:
             self._reducer.overlap(last_in)
+        if self._measuring:
+            self._measuring.begin_batch(thorough=self._audited)
         self.entry = self.records.begin()
 
     def weigh(self, weight: float) -> None:
@@ -108,6 +130,8 @@ class Accumulation:
         assert entry
         bypassed = self._scaling is not None and not self._scaling.reached
         self.interrupt()
+        if self._measuring:
+            self._measured.append(self._measuring.end_batch(position, counts=entry.weight != 0))
         weight = 1.0 if entry.weight is None or self._sharded else entry.weight
         entry.position, entry.sparse = (
             position,
@@ -131,11 +155,11 @@ class Accumulation:
                 "a parameter that was frozen when the inner loop began has a gradient; set "
                 "requires_grad before the inner loop"
             )
-        if self.exact and position == 0:
+        if self.exact and position < min(self.done, default=position + 1):
             self._first = self._state.statistics.copy()
         self.done.add(position)
         self._run.append(position)
-        if self.exact:
+        if self._isolated:
             self._end_run()
 
     @contextmanager
@@ -161,7 +185,20 @@ class Accumulation:
             yield
         finally:
             self.interrupt()
+            self._reducer.set_weight(1.0)
             self._drop_gradients()
+
+    @contextmanager
+    def replay(self, position: int, found: list[Gradient]) -> Iterator[None]:
+        """A batch that is run only to measure its gradient."""
+        assert self._measuring
+        with self.rehearsal(), self.rehearsed_batch():
+            entry = self.entry
+            assert entry
+            self._measuring.begin_batch(thorough=True)
+            yield
+            found.append(self._measuring.end_batch(position, counts=entry.weight != 0).read())
+        self._state.take()
 
     def interrupt(self) -> None:
         """No batch is running any more."""
@@ -170,20 +207,24 @@ class Accumulation:
         self.entry = self._scaling = None
 
     def reduce(
-        self, peers: ReduceGroup, first: int, data_note: bytes, *, leads: bool
+        self, peers: ReduceGroup, plan: Plan, data_note: bytes
     ) -> tuple[Reduced, MetricSums]:
         self._end_run()
-        live = self._state.statistics.live
-        statistics = self._first if self.exact and 0 in self.done else live()
-        own = min(self._runs) if peers.group.index == first else None
-        note = self.records.entries(), self.writes.note(leads=leads, first=own), data_note
+        first, near = plan.first, plan.near
+        statistics = self._first if self.exact and self.done else self._state.statistics.live()
+        own = min(self._runs, default=None) if plan.index == first else None
+        note = self.records.entries(), self.writes.note(leads=plan.leads, first=own), data_note
         reduced = self._reducer.reduce(peers, msgspec.msgpack.encode(note), statistics, first)
         notes = list(map(_NOTE.decode, reduced.notes))
-        self.writes.gather(peers.group, [note for _, note, _ in notes])
+        self.writes.gather(peers.group, near, [notes[member][1] for member in near])
         entries = [entry for each, _, _ in notes for entry in each]
         self.heard = sorted(entries, key=lambda entry: entry.position)
         self.data_notes = [note for _, _, note in notes]
-        sums = metrics.add_up(entries)
+        sums, self._summed = metrics.add_up(entries), self.heard
+        if len(near) < plan.size:  # the metrics are the job's, and the gradient this building's
+            ours = (entry for member in near for entry in notes[member][0])
+            self._summed = sorted(ours, key=lambda entry: entry.position)
+            sums = msgspec.structs.replace(sums, weight=metrics.add_up(self._summed).weight)
         if sums.weight and self.trains and not any(entry.backward for entry in entries):
             raise JobError(
                 "no batch of this step gave a gradient: call loss.backward() inside the inner "
@@ -194,7 +235,7 @@ class Accumulation:
     def commit(self, reduced: Reduced, weight: float) -> None:
         divisor = weight if weight and self.averages else 1.0
         reduced.apply(divisor)
-        if taken := [entry.sparse for entry in self.heard if entry.sparse]:
+        if taken := [entry.sparse for entry in self._summed if entry.sparse]:
             sparse.apply(self._state.inventory, taken, divisor)
         self._state.statistics.load(reduced.extras)
         self.writes.commit()
@@ -228,11 +269,14 @@ class Accumulation:
 
     def _make_reducer(self, frozen: set[Tensor]) -> Reducer:
         self._tables = sparse.declared(self._state.inventory) - frozen
-        apart = frozen | self._tables
-        summed = [parameter for parameter in self._state.parameters if parameter not in apart]
+        left_out = frozen | self._tables
+        summed = [parameter for parameter in self._state.parameters if parameter not in left_out]
         # Only a parameter that requires a gradient takes a hook.
         paused = [p.requires_grad_() for p in summed if not p.requires_grad]
-        reducer = Reducer(summed, exact=self.exact, sharded=self._sharded)
+        compression: Any = self._settings.compression or None
+        apart = InsideBuildings(self._parts) if self._settings.outer_every else None
+        summation = apart or TwoLevelSum(compression, self._parts)
+        reducer = Reducer(summed, exact=self.exact, sharded=self._sharded, summation=summation)
         for parameter in paused:
             parameter.requires_grad_(False)
         return reducer

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 from paft import events
 from paft.checkpoint.errors import CheckpointError, listing
 from paft.collectives.transport.group import GroupError
-from paft.protocol.messages import Keep, State, StateId, Vote
+from paft.protocol.messages import Keep, State, StateId, Vote, start_after
 from paft.protocol.rank import Action, Fatal, Result, Script, Trouble, Voted
 from paft.timing import LONG_WAIT
 from paft.training.accumulation import Accumulation
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.connection.launcher import LauncherClient
 from paft.training.data.source import DataSource
+from paft.training.diloco import Outer
 from paft.training.errors import JobError
 from paft.training.recovery.checkpointing import Checkpointing
 from paft.training.recovery.healing import Healing
@@ -35,6 +36,7 @@ class Actions:
         checkpointing: Checkpointing,
         work: Accumulation,
         source: DataSource,
+        outer: Outer | None,
         *,
         launched: bool,
     ) -> None:
@@ -46,6 +48,7 @@ class Actions:
             launched,
         )
         self._source, self._healing = source, Healing(state, coordinator)
+        self.outer = outer
         self._digests: Digests | None = None
         self._left_at: StateId | None = None  # the digests are from when the script broke out
         self._reading = False  # a snapshot or a donation reads the parameters in the background
@@ -59,6 +62,8 @@ class Actions:
             Action.PREPARE: self._prepare,
             Action.DONATE_AGAIN: self._donate_again,
             Action.REWIND: work.rewind,
+            Action.JOIN: self._join,
+            Action.APPLY_JOIN: self._apply_join,
             Action.CLOSE: self._close,
             Action.RECALL: self._recall,
         }
@@ -105,7 +110,7 @@ class Actions:
     def take_digests(self) -> None:
         """Before batches write anything."""
         plan = self._rank.plan
-        if plan.verify and (plan.size > 1 or plan.capture):
+        if plan.verify and (plan.size > 1 or plan.capture or plan.audit):
             with self._stalled():
                 self._digests = Digests(self._state, exact=self._work.exact)
 
@@ -121,9 +126,9 @@ class Actions:
                 self._digests.finish()
         self._reading = False
         digest, differs = 0 if plan.verify else None, ""
-        if self._digests and plan.verify and plan.size > 1:
+        if self._digests and plan.verify and (plan.size > 1 or plan.audit):
             self._rank.wait()
-            digest, differs = self._digests.compare(self.coordinator.group)
+            digest, differs = self._digests.compare(self.coordinator.group, plan.near)
         if corrupt:
             digest, differs = hash((digest or 0, *corrupt.values())), listing(list(corrupt), most=3)
         return Vote(
@@ -132,6 +137,7 @@ class Actions:
             differs=differs,
             uploading=self._checkpointing.uploading,
             unstaged=self._checkpointing.unstaged,
+            stored=self._checkpointing.stored if plan.apart else None,
             stall=self._stall,
             snapshot_cost=self._stall + self._checkpointing.copy_seconds if plan.keep else 0.0,
             **fields,
@@ -167,12 +173,16 @@ class Actions:
 
     def _restore(self) -> Result:
         def restore() -> Voted:
-            found, source = self._checkpointing.restore(rollback=plan.rollback), self._source
+            self._healing.release()
+            self._digests = None
+            found, source = self._checkpointing.restore(plan, rollback=plan.rollback), self._source
             if not plan.rollback:
                 source.verify(plan.index, plan.size)
             self._work.survey = True
             digest = digests.whole(self._state) if plan.size > 1 else 0
-            return Voted(Vote(plan.id, digest, found, room=source.room(found.cursor)))
+            start = start_after(found.step, found.cursor, plan.rollbacks or found.rollbacks)
+            room = None if found.source == "nothing" else source.room(start)
+            return Voted(Vote(plan.id, digest, found, room=room))
 
         plan = self._rank.plan
         self.launcher.failpoint(0, "restore")
@@ -180,7 +190,7 @@ class Actions:
 
     def _recall(self) -> None:
         step = self._rank.plan.recall or 0
-        if self._checkpointing.restore(rollback=True).step < step:
+        if self._checkpointing.restore(self._rank.plan, rollback=True).step < step:
             raise JobError(
                 f"an earlier job of this script ended at step {step}, and this host has no copy of "
                 "that state to restart from; give that job a checkpoint_dir"
@@ -197,7 +207,7 @@ class Actions:
 
     def _prepare(self) -> Result:
         plan, state = self._rank.plan, self._planned
-        self._checkpointing.adopt(state, leads=plan.leads)
+        self._checkpointing.adopt(plan)
         if plan.capture or plan.joiners:
             self._healing.capture()
         self._donate()
@@ -223,18 +233,34 @@ class Actions:
         self._donate()
         self._reading |= self._healing.donating
 
+    def _join(self) -> Voted:
+        assert self.outer
+        plan = self._rank.plan
+        self._rank.wait()
+        crossed = self.outer.gather(self.coordinator.group, plan)
+        return Voted(self.vote(crossed=crossed, room=self._source.room(self._planned.start)))
+
+    def _apply_join(self) -> None:
+        assert self.outer
+        self._healing.release()
+        if self.outer.apply(self._planned.step):
+            self._checkpointing.changed()
+
     def _close(self) -> Result:
         def vote() -> Voted:
             if plan.keep:
                 self._checkpointing.save_last(state, plan.keep, stopped=plan.outcome == "done")
                 self.launcher.failpoint(state.step, "checkpoint")
+            kept = self._checkpointing.kept(state) if plan.lists else ()
+            can_restart = plan.lists and self._checkpointing.can_restart(state.step)
             self._rank.wait()
-            return Voted(self.vote())
+            room = self._source.room(state.start)
+            return Voted(self.vote(room=room, kept=kept, can_restart=can_restart))
 
         plan, state = self._rank.plan, self._planned
         if plan.verify and plan.size > 1 and self._left_at != state.id:
             self._digests = Digests(self._state, exact=self._work.exact)
-        if not plan.keep:
+        if not (plan.keep or plan.lists):
             return vote()
         # Saving bounds its own waits, by progress. A new process may have the memory for it.
         restarts = self._launched and plan.outcome != "failed"

@@ -10,8 +10,8 @@ import msgspec
 from paft.checkpoint.group import ReplicaRanks
 from paft.collectives.reduce.reduction import Reduced, ReduceGroup
 from paft.collectives.transport import cuda
-from paft.protocol.messages import Cursor
-from paft.protocol.rank import Voted
+from paft.protocol.messages import Cursor, Gradient, State
+from paft.protocol.rank import Result, Voted
 from paft.training import metrics
 from paft.training.accumulation import Accumulation
 from paft.training.actions import Actions
@@ -38,7 +38,7 @@ class InnerLoop:
         self._launcher, self._source, self._state = actions.launcher, source, state
         self._plan = self._rank.plan  # the one under which the step is computed
         assert self._plan.state
-        self._cursor = self._plan.state.cursor
+        self._before, self._cursor = self._plan.state, self._plan.state.start
         self.work, self.number = work, self._plan.step
         self.metrics: dict[str, float] | None = None  # known at the commit
         self._versions = state.parameters, state.versions()
@@ -71,8 +71,13 @@ class InnerLoop:
         return self._source.epoch(self._cursor), self._source.epoch(self._after)
 
     @property
+    def _next(self) -> State:
+        return self._before.after(self._plan.count, self._plan.missing)
+
+    @property
     def _after(self) -> Cursor:
-        return self._cursor.after(self._plan.count, self._plan.missing)
+        """Where the next step's data begins."""
+        return self._next.start
 
     @property
     def decided(self) -> bool:
@@ -103,16 +108,17 @@ class InnerLoop:
             yield from self._rehearse((0,))
             state.materialized()
         actions.take_digests()
-        work.begin_step(self._plan.count)
+        if actions.outer:
+            actions.outer.begin_step()
+        work.begin_step(self._plan)
+        result: Result = None
         while True:
-            self._plan, self._reduced = rank.plan, None
-            self._group = ReduceGroup(actions.coordinator.group, self._plan.shares)
+            self._plan = rank.plan
             try:
-                yield from self._compute()
+                result = yield from (self._replay(result) if rank.plan.attempt else self._try())
             finally:
                 work.interrupt()
-            self._launcher.failpoint(self.number, "reduce")
-            rank.take(result := actions.attempt(self._reduce))
+            rank.take(result)
             actions.speak()
             if isinstance(result, Voted):
                 self._launcher.failpoint(self.number, "commit")
@@ -122,11 +128,32 @@ class InnerLoop:
         if rank.sums.disputed:
             yield from self._settle_disputes()
         work.commit(self._reduced, rank.sums.weight)
-        self._source.commit(self._after, work.data_notes)
+        self._source.commit(self._next.cursor, work.data_notes)
         actions.committed()
         self.metrics, self._reduced = metrics.means(rank.sums.metrics), None
         seeding.seed_all(seeding.derive(self._source.seed, "commit", self.number))
         self._launcher.failpoint(self.number, "optimizer")
+
+    def _try(self) -> Generator[Batch, None, Result]:
+        plan, self._reduced = self._plan, None
+        self._group = ReduceGroup(self._actions.coordinator.group, plan.shares, plan.buildings)
+        yield from self._compute()
+        self._launcher.failpoint(self.number, "reduce")
+        return self._actions.attempt(self._reduce)
+
+    def _replay(self, voted: Result) -> Generator[Batch, None, Result]:
+        """The sum stands. Compute what the coordinator wants to compare, and vote again."""
+        assert isinstance(voted, Voted)
+        vote, start = voted.vote, time.perf_counter()
+        found: list[Gradient] = list(vote.replays)
+        for position in self._plan.replays[len(found) :]:
+            batch = self._load(position, iter(()))
+            with self.work.replay(position, found):
+                yield batch
+        self._launcher.mark(self.number)
+        seconds = vote.replaying + time.perf_counter() - start
+        again = {"plan": self._plan.id, "replays": tuple(found), "replaying": seconds}
+        return Voted(msgspec.structs.replace(vote, **again), voted.sums)
 
     def _compute(self) -> Iterator[Batch]:
         """Yield what is left of the plan's share.
@@ -136,7 +163,7 @@ class InnerLoop:
         """
         plan, work = self._plan, self.work
         if not work.done.issubset(plan.share):
-            work.begin_step(plan.count)
+            work.begin_step(plan)
             self._seconds = 0.0
         remaining = [position for position in plan.share if position not in work.done]
         for done, position in enumerate(remaining, 1):
@@ -189,11 +216,12 @@ class InnerLoop:
         plan, work = self._plan, self.work
         note, room = self._source.note(plan), self._source.room(self._after)
         self._rank.wait()
-        self._reduced, sums = work.reduce(self._group, plan.first, note, leads=plan.leads)
+        self._reduced, sums = work.reduce(self._group, plan, note)
         self._rank.work()
         self._disputed = work.writes.dispute()
         if self._disputed:
             sums = msgspec.structs.replace(sums, disputed=True)
         self._launcher.failpoint(self.number, "vote")
         pace = self._seconds / max(len(work.done), 1)
-        return Voted(self._actions.vote(work.writes.corrupt, pace=pace, room=room), sums)
+        more = {"crossed": self._reduced.crossed, "gradients": work.gradients}
+        return Voted(self._actions.vote(work.writes.corrupt, pace=pace, room=room, **more), sums)

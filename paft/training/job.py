@@ -33,6 +33,7 @@ from paft.training.data.batches import Indexable
 from paft.training.data.choice import as_data
 from paft.training.data.global_batch import of_first_launch
 from paft.training.data.source import Data
+from paft.training.diloco import DiLoCo, Outer
 from paft.training.errors import JobError
 from paft.training.evaluation import Evaluation
 from paft.training.inner_loop import InnerLoop
@@ -75,6 +76,10 @@ class Job:
         compress: Whether to compress checkpoints. Turn it off for very fast disks.
         gradients: Whether checkpoints hold the step's gradients too.
         storage_options: For the fsspec filesystem.
+        between_buildings: ``"bf16"`` or ``"int8"`` compresses the gradients that cross between
+            buildings, and with a ``DiLoCo`` each building takes its own steps.
+        audit_every: Steps between audits, in which replicas repeat some of each other's batches.
+            It also has suspect gradients repeated before they count.
     """
 
     def __init__(
@@ -98,6 +103,8 @@ class Job:
         compress: bool = True,
         gradients: bool = False,
         storage_options: Mapping[str, Any] | None = None,
+        between_buildings: Literal["bf16", "int8"] | DiLoCo | None = None,
+        audit_every: int | None = None,
     ) -> None:
         if on_failure not in ("redistribute", "shrink"):
             raise ValueError(f"on_failure is 'redistribute' or 'shrink', not {on_failure!r}")
@@ -105,6 +112,16 @@ class Job:
             raise ValueError(
                 "exact=True cannot go with on_failure='shrink', under which a fault changes the "
                 "samples of a step; leave one of them out"
+            )
+        diloco = between_buildings if isinstance(between_buildings, DiLoCo) else None
+        if not diloco and between_buildings not in (None, "bf16", "int8"):
+            raise ValueError(
+                f"between_buildings is 'bf16', 'int8' or a paft.DiLoCo, not {between_buildings!r}"
+            )
+        if diloco and on_failure == "shrink":
+            raise ValueError(
+                "DiLoCo cannot go with on_failure='shrink', as each building has a fixed part of "
+                "a step; leave one of them out"
             )
         self._state = TrainState(model, optimizer, state or {})
         env = self._env = Environment()
@@ -133,11 +150,20 @@ class Job:
             checkpoint_every=0 if checkpoint_dir is None else every,
             snapshot_every=snapshots if env.memory_dir else 0,
             verify_every=whole("verify_every", verify_every, 0),
+            audit_every=0 if audit_every is None else whole("audit_every", audit_every),
+            buildings=env.buildings,
+            compression=between_buildings if isinstance(between_buildings, str) else "",
+            outer_every=diloco.every if diloco else 0,
         )
+        self._diloco, self._outer = diloco, Outer(diloco, self._state) if diloco else None
+        if self._outer:
+            self._state.carried["outer"] = self._outer
         env.number_job()
-        self._checkpointing = Checkpointing(self._storage, env, self._state, self._source)
+        self._checkpointing = Checkpointing(
+            self._storage, self._settings, env, self._state, self._source
+        )
         self._tasks = Tasks(ReplicaRanks(env.rank, env.size), env.job, launched=bool(env.spec))
-        self._work = Accumulation(self._state, exact=exact, ranks=env.size)
+        self._work = Accumulation(self._state, self._settings, ranks=env.size)
         self._resources: ExitStack | None = None
         self._stepper: Stepper | None = None
         self._ended = False  # by the coordinator, before the job was done
@@ -186,6 +212,18 @@ class Job:
         if not self._stepper:
             raise JobError("call job.stop() inside the loop over job.steps()")
         self._stepper.rank.stop()
+
+    def roll_back(self, step: int, skip: int = 0) -> None:
+        """After this step, go back to the newest kept state at or before ``step``.
+
+        The data then goes on ``skip`` steps' worth later. A call on one replica is enough.
+        """
+        if not (self._stepper and (loop := self._stepper.loop)) or self._stepper.left:
+            raise JobError("call job.roll_back() inside the loop over job.steps()")
+        if whole("step", step, 0) > loop.number:
+            raise ValueError(f"job.roll_back() cannot go from step {loop.number} on to {step}")
+        self._stepper.rank.roll_back(int(step), whole("skip", skip, 0))
+        self._stepper.actions.speak()
 
     @contextmanager
     def allow(self, seconds: float) -> Iterator[None]:
@@ -258,8 +296,13 @@ class Job:
         resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
         launcher = resources.enter_context(closing(LauncherClient(env.spec, state.parameters)))
         launcher.mark(0)
-        own = msgspec.structs.replace(self._settings, steps=steps, described=self._describe())
-        report = RankReport(env.rank, env.host, own, state.fingerprint)
+        own = msgspec.structs.replace(
+            self._settings,
+            steps=steps,
+            described=self._describe(),
+            may_skip="trainer" not in state.carried,
+        )
+        report = RankReport(env.rank, env.host, own, state.fingerprint, building=env.building)
         rank = Rank(report, leads=env.first_leader)
         broadcast = partial(env.broadcast, state.device)
         coordinator = CoordinatorClient(env.connect(), rank, state.device, broadcast)
@@ -267,7 +310,7 @@ class Job:
         saves = self._checkpointing
         saves.tell, saves.steps = coordinator.tell, steps
         actions = Actions(
-            coordinator, launcher, state, saves, work, source, launched=bool(env.spec)
+            coordinator, launcher, state, saves, work, source, self._outer, launched=bool(env.spec)
         )
         make_loop = partial(InnerLoop, actions, work, source, state, self._tasks.ranks)
         self._stepper = self._tasks.stepper = Stepper(
@@ -279,6 +322,7 @@ class Job:
     def _describe(self) -> tuple[tuple[str, str], ...]:
         """All else that decides the result, or where it is stored."""
         source, inventory = self._source, self._state.inventory
+        repeatable = self._settings.exact or self._settings.audit_every
         described = {
             "the microbatch size": str(source.unit),
             "the seed": str(source.seed),
@@ -289,7 +333,8 @@ class Job:
             "state": ", ".join(inventory.entries),
             **settings.of_optimizers(inventory),
             **self._storage.described(),
-            **(fingerprints.of_arithmetic(self._state.device) if self._settings.exact else {}),
+            **(fingerprints.of_arithmetic(self._state.device) if repeatable else {}),
+            "DiLoCo": str(self._diloco),
             "the model on rank 0": self._state.fingerprint,
             **fingerprints.of_modules(inventory.modules),
         }

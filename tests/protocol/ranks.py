@@ -1,7 +1,9 @@
 """The real `Rank` and `Member`, around a model of the tensors: a list of the sums applied."""
 
+from msgspec.structs import replace
+
 from paft.protocol.member import Member, RankReport
-from paft.protocol.messages import Dismiss, Found, Plan, Vote
+from paft.protocol.messages import Dismiss, Plan, Vote, start_after
 from paft.protocol.rank import Action, Ended, Fatal, Rank, Trouble, Voted
 
 
@@ -48,8 +50,10 @@ class Worker:
     def __init__(self, world, life, index):
         self.world, self.life, self.index = world, life, index
         report = RankReport(index, f"host{life.replica % 2}", world.settings)
+        report = replace(report, building=world.building(life.replica))
         self.rank = Rank(report, leads=life.number == 1)
         self.value = None  # one entry a step: who summed it, and which microbatches
+        self.joining = None  # all buildings' values, in an outer round
         self.staged, self.uploading, self.arrived = None, False, False
         self.script, self.until = self.main(), None
 
@@ -80,6 +84,8 @@ class Worker:
                 ending = self.world.ending(self, step)
                 if ending == "stop":
                     rank.stop()
+                elif isinstance(ending, tuple):
+                    rank.roll_back(*ending)
                 elif ending == "break":
                     yield from self.run(rank.leave())
                     break
@@ -89,19 +95,16 @@ class Worker:
             self.world.finish(self)
 
     def step(self):
-        rank, before = self.rank, self.rank.plan.state
+        rank, before, world = self.rank, self.rank.plan.state, self.world
         rank.begin_batches()
         while True:
             plan = rank.plan
-            self.world.check_holder(self, plan)
-            microbatches = tuple(map(plan.state.cursor.microbatch, plan.share))
-            rank.work(*microbatches[:1])
-            yield from self.failpoint("forward", plan.step)
-            yield from self.pause(self.world.pace(self) * len(microbatches) or None)
-            self.world.offer(plan, self, "sum", microbatches)
-            shares = yield from self.collect("sum", range(plan.size))
-            yield from self.failpoint("vote", plan.step)
-            rank.take(shares if isinstance(shares, Trouble) else self.vote())
+            world.check_holder(self, plan)
+            if not plan.attempt:
+                shares, result = yield from self.reduce(plan)
+            else:
+                result = yield from self.replay(plan, result.vote)
+            rank.take(result)
             self.speak()
             yield from self.failpoint("commit", plan.step)
             if (yield from self.run(rank.outcome())):
@@ -109,11 +112,28 @@ class Worker:
         assert rank.report.vote.plan == plan.id, "a member does not hold its sum, and it committed"
         if self.staged == before and rank.plan.agreed:
             self.store(before)
-        # Another generation's sum has other bytes, as it does without exact=True.
-        result = plan.id, tuple(sorted(each for share in shares for each in share))
-        self.value = (*self.value, result)
+        self.value = (*self.value, world.sum(plan, shares))
         if rank.holds:
-            self.world.applied(rank.plan.state, self.value)
+            world.applied(self, rank.plan.state)
+
+    def reduce(self, plan):
+        world, microbatches = self.world, tuple(map(plan.state.start.microbatch, plan.share))
+        self.rank.work(*microbatches[:1])
+        yield from self.failpoint("forward", plan.step)
+        yield from self.pause(world.pace(self) * len(microbatches) or None)
+        gradients = tuple(world.compute(self, position, plan.audit) for position in plan.share)
+        world.offer(plan, self, "sum", tuple(zip(microbatches, gradients, strict=True)))
+        shares = yield from self.collect("sum", range(plan.size))
+        yield from self.failpoint("vote", plan.step)
+        if isinstance(shares, Trouble):
+            return shares, shares
+        return shares, self.vote(gradients=tuple(filter(None, gradients)))
+
+    def replay(self, plan, vote):
+        self.rank.work()
+        yield from self.pause()
+        more = (self.world.compute(self, at, True) for at in plan.replays[len(vote.replays) :])
+        return Voted(replace(vote, plan=plan.id, replays=(*vote.replays, *more)))
 
     def task(self, step, count, for_leader):
         name, done = f"{self.rank.holds} {count}", {}
@@ -170,7 +190,14 @@ class Worker:
                     return Fatal("the disk is full")
                 if plan.keep:
                     self.store(plan.state)
-                return self.vote()
+                return self.vote(kept=world.kept(self) if plan.lists else (), can_restart=True)
+            case Action.JOIN:
+                world.offer(plan, self, "outer", (plan.building, self.value))
+                values = yield from self.collect("outer", range(plan.size))
+                self.joining = values
+                return values if isinstance(values, Trouble) else self.vote()
+            case Action.APPLY_JOIN:
+                self.value = world.join(self.value, dict(self.joining))
             case Action.REWIND:
                 pass
             case _:
@@ -182,28 +209,24 @@ class Worker:
             yield from self.pause(seconds)
         yield lambda: self.life.alive
 
-    def vote(self):
+    def vote(self, **fields):
         plan, world = self.rank.plan, self.world
         digest = hash((self.value, self.life in world.corrupt)) if plan.verify else None
-        room = world.room(plan.state.cursor.after(plan.count, plan.missing))
-        pace = world.pace(self)
-        return Voted(Vote(plan.id, digest, room=room, uploading=self.uploading, pace=pace))
+        after = plan.state.after(plan.count, plan.missing) if plan.kind == "train" else plan.state
+        fields |= {"room": world.room(after.start), "pace": world.pace(self)}
+        return Voted(Vote(plan.id, digest, uploading=self.uploading, **fields))
 
     def store(self, state):
-        self.world.store(state, self.value)
+        self.world.store(self, state)
         self.uploading = True
         self.world.at(self.world.now + self.world.delay(), setattr, self, "uploading", False)
 
     def restore(self):
         yield from self.failpoint("restore", 0)
         yield from self.pause()
-        state, self.value = self.world.newest()
-        found = Found("scratch")
-        if state:
-            found = Found("memory", state.step, state.cursor, state.branch, state.branch.serial)
-        return Voted(
-            Vote(self.rank.plan.id, hash(self.value), found, room=self.world.room(found.cursor))
-        )
+        found, self.value = self.world.newest(self)
+        start = start_after(found.step, found.cursor, self.rank.plan.rollbacks or found.rollbacks)
+        return Voted(Vote(self.rank.plan.id, hash(self.value), found, room=self.world.room(start)))
 
     def heal(self):
         self.value = None

@@ -19,7 +19,7 @@ from paft.protocol import signals
 from paft.protocol.coordinator.machine import Coordinator
 from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.coordinator.state import Send
-from paft.protocol.messages import JobSettings
+from paft.protocol.messages import Found, JobSettings
 from tests.protocol.ranks import Life
 
 BEAT = 0.5
@@ -233,6 +233,16 @@ class World:
     def ending(self, worker, step):
         return self.endings.get((worker.life.replica, worker.index)) if step == 2 else None
 
+    def building(self, replica):
+        return ""
+
+    def compute(self, worker, position, thorough):
+        """What an audit sees of a gradient."""
+
+    def sum(self, plan, shares):
+        """Another generation's sum has other bytes, as it does without exact=True."""
+        return plan.id, tuple(sorted(microbatch for share in shares for microbatch, _ in share))
+
     def room(self, cursor):
         length = self.epoch_length
         return length and len(cursor.orphans) + length - cursor.fresh % length
@@ -279,18 +289,19 @@ class World:
         for waiter in board.waiters:
             waiter.wake()
 
-    def store(self, state, value):
-        assert self.history[state.id] == value, "a stale state was stored"
-        self.stored[state.branch.serial, state.step] = state, value
+    def store(self, worker, state):
+        assert self.history[state.id] == worker.value, "a stale state was stored"
+        self.stored[state.branch.serial, state.step] = state, worker.value
 
-    def newest(self):
-        return self.stored[max(self.stored)] if self.stored else (None, ())
+    def newest(self, worker):
+        return found_in(self.stored)
 
     def restored(self, step):
         values = [value for (_, at), (_, value) in sorted(self.stored.items()) if at == step]
         return values[-1] if values else ()
 
-    def applied(self, state, value):
+    def applied(self, worker, state):
+        value = worker.value
         assert self.history.setdefault(state.id, value) == value, "two histories"
         used = [microbatch for _, microbatches in value for microbatch in microbatches]
         everything = list(range(state.cursor.fresh))
@@ -308,19 +319,32 @@ class World:
             assert others, f"the last intact replica was dismissed: {cause}"
 
 
-def check(seeds):
+def found_in(stored):
+    if not stored:
+        return Found("scratch"), ()
+    state, value = stored[max(stored)]
+    where = state.step, state.cursor, state.branch, state.branch.serial
+    return Found("memory", *where, state.rollbacks), value
+
+
+def check(seeds, world=World):
     for seed in seeds:
         try:
-            World(seed).run()
+            world(seed).run()
         except Exception as error:
-            error.add_note(f"replay it: python -m tests.protocol.simulation {seed}")
+            module = "simulation" if world is World else "features"
+            error.add_note(f"replay it: python -m tests.protocol.{module} {seed}")
             raise
 
 
-if __name__ == "__main__":
+def main(world):
     numbers = [int(word) for word in sys.argv[1:]]
     if len(numbers) == 1:
-        World(numbers[0], verbose=True).run()
+        world(numbers[0], verbose=True).run()
     else:
-        check(range(*numbers))
+        check(range(*numbers), world)
         print(f"{len(range(*numbers))} schedules hold the invariants")
+
+
+if __name__ == "__main__":
+    main(World)

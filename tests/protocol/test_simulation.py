@@ -1,18 +1,56 @@
 import pytest
+from msgspec.structs import replace
 
 from paft.protocol.coordinator import recovery
+from paft.protocol.coordinator.audits import Audits
+from paft.protocol.coordinator.buildings import Buildings
 from paft.protocol.coordinator.machine import Coordinator
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Peer
+from paft.protocol.member import Member
 from paft.protocol.rank import Rank
+from tests.protocol.features import Featured
 from tests.protocol.scenarios.story import Story
 from tests.protocol.simulation import World, check
 
 SCHEDULES = range(2000)
 
 
+def where(suits):
+    return (seed for seed in range(20_000) if suits(Featured(seed)))
+
+
 def test_the_invariants_hold_and_the_job_finishes_under_2000_schedules():
     check(SCHEDULES)
+
+
+def test_diloco_audits_and_rollbacks_end_as_without_faults_under_500_schedules():
+    check(range(500), Featured)
+
+
+def test_it_catches_members_that_obey_a_former_coordinator(monkeypatch):
+    hear = Member.hear
+
+    def obey(self, order):
+        if order.epoch < self.epoch and getattr(order, "state", None) and self._plan:
+            order = replace(order, epoch=self.epoch, generation=self._plan.generation)
+        return hear(self, order)
+
+    monkeypatch.setattr(Member, "hear", obey)
+    with pytest.raises(AssertionError):
+        check(range(5000), Featured)
+
+
+def test_it_catches_an_audit_that_undoes_nothing(monkeypatch):
+    monkeypatch.setattr(Audits, "_undo", lambda *_: None)
+    with pytest.raises(AssertionError, match="a fault changed the result"):
+        check(where(lambda w: w.settings.audit_every and w.bad_life and w.replicas > 1), Featured)
+
+
+def test_it_catches_a_building_that_heals_from_another(monkeypatch):
+    monkeypatch.setattr(Buildings, "stranded", lambda *_: [])
+    with pytest.raises(AssertionError, match=r"two histories|a fault changed the result"):
+        check(where(lambda w: w.settings.outer_every and w.replicas > w.buildings > 1), Featured)
 
 
 def test_the_job_finishes_when_the_leader_dies_at_the_end_and_another_misses_its_final_plan():
@@ -60,6 +98,7 @@ def test_it_catches_a_broken_fence(monkeypatch):
         if status.life in state.gone and stale and len(step.shares) < step.count:
             state.gone.remove(status.life)
             state.peers[status.life] = Peer(status, ("host",), now, now, now)
+            state.buildings.meet(status.life, "", state.settings)
             state.round.shares[status.life] = ()  # as if it were intact
             state.round.void(now)
         else:

@@ -66,15 +66,15 @@ def gather(
     return Gathered(notes, heads[:, 1:].max(axis=0), extras)
 
 
-def exchange(group: Group, note: bytes) -> list[bytes]:
-    """Every member's note, apart from any reduction. All members call it."""
-    if group.size == 1:
+def exchange(group: Group, note: bytes, members: Sequence[int] = ()) -> list[bytes]:
+    """The note of each of `members`, or of all, apart from any reduction. They all call it."""
+    if len(members := members or range(group.size)) == 1:
         return [note]
-    return group.submit(partial(_only_notes, group, note)).wait()
+    return group.submit(partial(_only_notes, members, group.index, note)).wait()
 
 
 def compare_layouts(group: Group, layout: int, transport: Transport) -> None:
-    heard = _only_notes(group, b"%d" % layout, transport)
+    heard = _only_notes(range(group.size), group.index, b"%d" % layout, transport)
     if others := [peer for peer in group.peers if int(heard[peer]) != layout]:
         raise GroupError(
             f"the trainable parameters of member {others[0]} differ from member {group.index}'s in "
@@ -82,5 +82,5 @@ def compare_layouts(group: Group, layout: int, transport: Transport) -> None:
         )
 
 
-def _only_notes(group: Group, note: bytes, transport: Transport) -> list[bytes]:
-    return gather(range(group.size), group.index, note, (), packing.empty(0), 0, transport).notes
+def _only_notes(members: Sequence[int], me: int, note: bytes, transport: Transport) -> list[bytes]:
+    return gather(members, me, note, (), packing.empty(0), 0, transport).notes

@@ -6,18 +6,25 @@ from typing import Any
 from paft import events
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.coordinator import dismissals
+from paft.protocol.coordinator import dismissals, rollbacks
+from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.planning import Planner
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState
-from paft.protocol.messages import BranchInfo, State, Vote
+from paft.protocol.messages import BranchInfo, Found, State, Vote
 from paft.protocol.rules import agreement
 
 
 class Commits:
     def __init__(
-        self, state: CoordinatorState, planner: Planner, name_branch: Callable[[], str]
+        self,
+        state: CoordinatorState,
+        planner: Planner,
+        audits: Audits,
+        name_branch: Callable[[], str],
     ) -> None:
+        self._audits = audits
+        self._crossed = 0  # bytes of outer steps, which count for the next step
         self._state, self._planner, self._name_branch = state, planner, name_branch
         self._unverified: set[int] = set()
         self._reached: State | None = None
@@ -26,32 +33,59 @@ class Commits:
         self._reached, self._unverified = round_.state, set(round_.shares)
 
     def commit(self, round_: Round, now: float) -> bool:
-        """Open the next round, or finish. False if the members' states disagree."""
+        """Open the next round, or finish. False if the members' states or gradients disagree."""
         state = self._state
-        verdict = agreement.judge(round_.votes if round_.state else {}, self._unverified)
-        if verdict.odd:
-            keys = max(vote.differs for vote in round_.votes.values())
-            text = "its state differs from its peers'" + (f" in {keys}" if keys else "")
-            for life in state.in_order(verdict.odd):
-                state.dismiss(life, Cause("corrupt", text, step=round_.step), now)
-            if verdict.spread:
-                state.dismiss_all(now)
+        if (agreed := self._compare(round_, now)) is None:
             return False
-        self._unverified = set(round_.shares) if round_.state and not verdict.agreed else set()
+        counts = round_.kind == "train" and not self._is_past_the_end(round_)
+        audited = counts and state.settings and state.settings.audit_every
+        if audited and not self._audits.pass_(round_, now):
+            return False
+        self._unverified = set(round_.shares) if round_.state and not agreed else set()
         if round_.state is None:
-            self._begin_branch(round_, now)
-        elif round_.kind == "train" and self._is_past_the_end(round_):
+            return self._begin_branch(round_, now)
+        state.buildings.record(round_.votes)
+        if counts:
+            self._commit_step(round_, round_.state, now, agreed=agreed)
+        elif round_.kind == "train":
             state.choose_leader(sorted(state.stopped))
             back = round_.state
             state.open(self._planner.next_round(round_, back, now, joiners=round_.shares))
-        elif round_.kind == "train":
-            self._commit_step(round_, round_.state, now, agreed=verdict.agreed)
-        elif round_.kind == "check":
-            state.open(self._planner.next_round(round_, round_.state, now))
-        else:
+        elif round_.kind == "save" and not state.requests and state.is_closing(round_.step):
             self._finish(round_)
+        else:
+            self._go_on(round_, now)
         state.committed()
         return True
+
+    def _compare(self, round_: Round, now: float) -> bool | None:
+        """Whether all digests agreed. None if members were dismissed for theirs."""
+        state, votes = self._state, round_.votes if round_.state else {}
+        verdicts = [
+            agreement.judge({life: votes[life] for life in own}, self._unverified)
+            for own in state.buildings.circles(votes)
+        ]
+        if odd := [life for verdict in verdicts for life in verdict.odd]:
+            keys = max(vote.differs for vote in votes.values())
+            text = "its state differs from its peers'" + (f" in {keys}" if keys else "")
+            for life in state.in_order(odd):
+                state.dismiss(life, Cause("corrupt", text, step=round_.step), now)
+            if any(verdict.spread for verdict in verdicts):
+                state.dismiss_all(now)
+            return None
+        return all(verdict.agreed for verdict in verdicts)
+
+    def _go_on(self, round_: Round, now: float) -> None:
+        """After a round that takes no step."""
+        state, votes = self._state, round_.votes
+        self._crossed += sum(vote.crossed for vote in votes.values())
+        if any(vote.stop for vote in votes.values()):
+            state.end(round_.step)
+        if round_.kind == "save" and state.requests and state.requests[0].decided:
+            state.answer()
+        elif round_.lists and state.requests and rollbacks.decide(state, round_, now):
+            return
+        self._open_after(round_, votes[min(votes)], now)
 
     def _is_past_the_end(self, round_: Round) -> bool:
         """A loop cannot be left in the middle of a step, so its members take it, and heal back."""
@@ -66,27 +100,55 @@ class Commits:
             self._planner.next_round(last, self._reached, now, room=vote.room, **fields)
         )
 
-    def _begin_branch(self, round_: Round, now: float) -> None:
+    def _begin_branch(self, round_: Round, now: float) -> bool:
         state, reached = self._state, self._reached
         preferred = sorted(round_.shares, key=lambda life: life != state.leader)
-        found, same = agreement.newest({life: round_.votes[life] for life in preferred})
-        serial = max(found.latest_serial, reached.branch.serial if reached else 0) + 1
-        parent = found.branch.name if found.branch else None
+        votes = {life: round_.votes[life] for life in preferred}
+        if refusal := state.buildings.refusal(votes):
+            state.fail(refusal)
+            return False
+        went_back = state.buildings.limit or state.rollbacks
+        chosen = None if state.buildings.missing(votes) else state.buildings.choose(votes)
+        if not chosen or chosen[0].source == "nothing":
+            state.dismiss_all(now)
+            return False
+        found, same = chosen
+        if state.buildings.apart and state.buildings.released and not state.is_closing(found.step):
+            state.fail("the last state was lost after the job had ended; give it a checkpoint_dir")
+            return False
+        state.inherit(found.rollbacks)
+        state.buildings.begin_branch(found, votes)
+        serials = found.latest_serial, reached.branch.serial if reached else 0
+        serial = max([max(serials) + 1, *(each.serial for each in state.rollbacks)])
+        # An empty name says that the run is not new, though it begins from scratch.
+        parent = found.branch.name if found.branch else "" if went_back else None
         branch = BranchInfo(self._name_branch(), serial, parent, found.step)
-        lost = max(0, reached.step - found.step) if reached else 0
         holders = [life for life in round_.shares if life in same]
-        replicas = list(state.replicas(holders).values())
-        state.emit(events.Began(found.step, branch.name, found.source, replicas, state.began, lost))
+        self._announce(branch, found, holders)
         state.choose_leader(holders)
-        self._reached = State(branch, found.step, found.cursor)
+        self._reached = State(branch, found.step, found.cursor, state.rollbacks)
         self._open_after(round_, round_.votes[holders[0]], now, joiners=set(round_.shares) - same)
+        state.committed()
+        return True
+
+    def _announce(self, branch: BranchInfo, found: Found, holders: list[int]) -> None:
+        state, why = self._state, {}
+        lost = max(0, self._reached.step - found.step) if self._reached else 0
+        replicas = list(state.replicas(holders).values())
+        if state.requests and (request := state.requests[0]).decided:
+            reason = "miscomputed" if request.by == "audit" else "asked"
+            why = dict[str, Any](reason=reason, skipped=request.skip)
+        began = found.step, branch.name, found.source, replicas, state.began, lost
+        state.emit(events.Began(*began, **why))
+        assert state.settings
+        if state.settings.counts_buildings and state.buildings.parts == 1 and not state.began:
+            state.emit(events.Note("between_buildings is set, but the job is in one building"))
 
     def _commit_step(self, round_: Round, before: State, now: float, *, agreed: bool) -> None:
         state = self._state
         if agreed and round_.savers:
             state.strikes.forget_before(before.step)
-        cursor = before.cursor.after(round_.count, round_.missing)
-        self._reached = State(before.branch, round_.step, cursor)
+        self._reached = before.after(round_.count, round_.missing)
         self._account(round_, now)
         if any(vote.stop for vote in round_.votes.values()):
             state.end(round_.step)
@@ -101,6 +163,9 @@ class Commits:
         state = self._state
         state.end(round_.step)
         assert state.ending
+        if state.buildings.apart and (first := min(state.buildings.of(round_.shares).values())):
+            text = f"the first building is away, so the last state is in building-{first}"
+            state.emit(events.Note(text))
         state.emit(events.Finished(round_.step, state.ending.outcome))
         state.choose_leader([life for life in round_.shares if not state.peers[life].status.left])
         state.finish(state.replicas(round_.shares))
@@ -116,8 +181,12 @@ class Commits:
                 retries=round_.retries,
                 joiners=len(round_.healed),
                 stall=max(vote.stall for vote in votes.values()),
+                crossed=self._crossed + sum(vote.crossed for vote in votes.values()),
+                audit=max(vote.replaying for vote in votes.values()),
+                capped=max(vote.capped for vote in votes.values()),
             )
         )
+        self._crossed = 0
         if round_.failed_at is not None:
             state.emit(events.Retried(step, len(votes), now - round_.failed_at))
         for life in votes:

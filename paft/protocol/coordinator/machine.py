@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from paft import events
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.coordinator import dismissals, recovery
+from paft.protocol.coordinator import dismissals, lockstep, recovery, rollbacks
+from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.commits import Commits
 from paft.protocol.coordinator.hangs import HangDetector
 from paft.protocol.coordinator.planning import Planner
@@ -43,7 +44,7 @@ class Coordinator:
         self._greeted: dict[int, float] = {}
         self._short_since: float | None = None
         self._orphaned_since: float | None = None
-        self._preempted = False
+        self._preempted = self._told_missing = False
         self._warned: set[int] = set()
 
     @property
@@ -90,6 +91,8 @@ class Coordinator:
     def observe(self, signal: signals.ToProtocol, now: float) -> None:
         self._state.observe(signal, now)
         self._preempted |= isinstance(signal, signals.Preempt)
+        if isinstance(signal, signals.RollBack):
+            rollbacks.from_operator(self._state, signal)
         if isinstance(signal, signals.Severed) and not self._state.awaited:
             self._dismiss(dismissals.severed(self._state, signal.pairs), now)
 
@@ -112,8 +115,9 @@ class Coordinator:
         return state.take_effects()
 
     def _learn_afresh(self) -> None:
-        self._planner, self._hangs = Planner(self._state), HangDetector(self._state)
-        self._commits = Commits(self._state, self._planner, self._name_branch)
+        audits = Audits(self._state)
+        self._planner, self._hangs = Planner(self._state, audits), HangDetector(self._state)
+        self._commits = Commits(self._state, self._planner, audits, self._name_branch)
 
     def _is_at_job(self, status: Status) -> bool:
         """The next job begins when the leader gets there, so that what it does between is done."""
@@ -161,12 +165,14 @@ class Coordinator:
         holds = round_.state is not None and status.holds == round_.state.id
         if holds and life in round_.joiners and status.heard and status.heard[2] == round_.number:
             state.emit(round_.heal(life, status.replica, now))
-        if holds and round_.kind == "train" and status.split:
+        rollbacks.from_script(state, round_, status)
+        may_stop = holds and round_.kind == "train" and not state.buildings.apart
+        if may_stop and status.split:
             state.end(round_.step)
             state.dismiss(life, Cause("drain", "only some of its ranks left the loop"), now)
             if not state.intact():
                 state.end(round_.step - 1)
-        elif holds and round_.kind == "train" and status.quit:
+        elif may_stop and status.quit:
             state.set_aside(life, now)
         elif plan and status.vote and status.vote.plan == plan.id:
             round_.vote(life, status.vote)
@@ -198,7 +204,11 @@ class Coordinator:
         if state.leader in absent and state.settings and state.settings.checkpoint_every:
             state.store_again()  # it may have been storing a checkpoint
         state.end_with_stopped()
-        if round_.voted and not self._is_short(round_, resumed.planned):
+        # What the last coordinator made of the absent members' gradients is not known.
+        unchecked = round_.kind == "train" and state.settings and state.settings.audit_every
+        if round_.state and round_.state.rollbacks != state.rollbacks:
+            state.dismiss_all(now)  # it had decided to go back
+        elif round_.voted and not unchecked and not self._is_short(round_, resumed.planned):
             self._commit(round_, now)
         else:
             round_.void(now)
@@ -226,8 +236,11 @@ class Coordinator:
 
     def _mend(self, round_: Round, now: float) -> None:
         """Go on with whoever holds the state, or give it up."""
-        state, ending = self._state, self._state.ending
+        state = self._state
+        if state.buildings.apart and round_.state and round_.intact:
+            self._mend_buildings(round_, now)
         if round_.intact or state.stopped:
+            ending = state.ending
             self._orphaned_since = None
             doomed = bool(ending and ending.outcome == "failed" and ending.step < round_.step)
             if round_.kind == "train" and (doomed or not round_.intact):
@@ -238,6 +251,17 @@ class Coordinator:
         if not hopeful or now - self._orphaned_since >= LAST_HEAL:
             state.give_up_round(now)
             self._orphaned_since = None
+
+    def _mend_buildings(self, round_: Round, now: float) -> None:
+        state = self._state
+        if state.buildings.is_short(round_):
+            state.dismiss_all(now)
+            return
+        for life in state.buildings.stranded(
+            round_.kind, round_.state, round_.intact, round_.joiners
+        ):
+            state.dismiss(life, Cause("rollback", "its building has lost its state"), now)
+        lockstep.follow_stops(state, round_, now)
 
     def _start(self, now: float) -> None:
         """Have the waiting replicas restore the newest state that they can find."""
@@ -262,11 +286,26 @@ class Coordinator:
             return
         waited = now - min(state.peers[life].arrived for life in ready)
         patience = GATHER_AT_ROLLBACK if state.began else GATHER_AT_LAUNCH
-        if state.over or len(ready) >= config.expected or waited >= patience:
+        if missing := state.buildings.missing(ready):
+            self._await_buildings(missing, len(ready), waited)
+            return
+        # The first launch fixes the number of buildings, so it must see them all.
+        counting = settings.counts_buildings and not (settings.buildings or state.buildings.parts)
+        expected = config.replicas if counting else config.expected
+        if state.over or len(ready) >= expected or waited >= patience:
+            self._told_missing = False
             ready = ready[: settings.microbatches]
             state.open(
                 Round(0, "restore", None, now, dict.fromkeys(ready, ()), rollback=state.began)
             )
+
+    def _await_buildings(self, missing: int, ready: int, waited: float) -> None:
+        text = f"{missing} of the job's buildings, without which exact DiLoCo cannot go on"
+        if waited >= SHORT_HANDED:
+            self._state.fail(f"waited {SHORT_HANDED:.0f} s for {text}")
+        elif waited >= GATHER_AT_ROLLBACK and not self._told_missing:
+            self._told_missing = True
+            self._state.emit(events.Note(f"{ready} replicas wait for {text}"))
 
     def _is_short(self, round_: Round, members: int = 0) -> bool:
         """Below --min-replicas a step is computed, but not committed."""
@@ -278,7 +317,9 @@ class Coordinator:
         if self._is_short(round_) and round_.intact and state.settings:
             places = state.settings.microbatches if not state.settings.shrink else round_.count
             places = max(places, state.config.min_replicas) - len(round_.shares)
-            round_.admit(state.newcomers()[:places], now)
+            waiting = state.newcomers()
+            out = state.buildings.stranded(round_.kind, round_.state, round_.intact, waiting)
+            round_.admit([life for life in waiting if life not in out][:places], now)
         needed, present = state.config.min_replicas, len(round_.shares)
         if not self._is_short(round_):
             self._short_since = None

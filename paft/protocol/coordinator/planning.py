@@ -1,18 +1,19 @@
 """Lays a round out: its members, their shares, and who stages the state."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
+from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
-from paft.protocol.messages import JobSettings, Keep, Kind, State, Vote
-from paft.protocol.rules import cadence
-from paft.protocol.rules.shares import JOINER_COST, Shares, share_out, shrunk_count
+from paft.protocol.messages import JobSettings, Keep, Kind, Plan, State, Vote
+from paft.protocol.rules import buildings, cadence
+from paft.protocol.rules.shares import JOINER_COST, Shares, share_in_parts, share_out, shrunk_count
 from paft.protocol.rules.stragglers import StragglerDetector
 
 
 class Planner:
-    def __init__(self, state: CoordinatorState) -> None:
-        self._state = state
+    def __init__(self, state: CoordinatorState, audits: Audits) -> None:
+        self._state, self._audits = state, audits
         self._cadence, self._stragglers = cadence.Cadence(), StragglerDetector()
         self._unable: set[int] = set()  # to stage a state
         self._group: tuple[int, ...] = ()
@@ -33,17 +34,19 @@ class Planner:
         start: State,
         now: float,
         *,
-        joiners: Iterable[int] = (),
+        joiners: Collection[int] = (),
         agreed: bool = False,
         room: int | None = None,
     ) -> Round:
         """The round after a commit, with whoever has been waiting."""
         state, settings, config = self._state, self._settings, self._state.config
-        kind: Kind = "train"
-        if start.step >= settings.steps or (state.ending and start.step >= state.ending.step):
-            kind = "save" if last.kind == "check" else "check"
+        kind, newcomers = self._kind(last.kind, start), state.newcomers()
         stopped, moved_on = sorted(state.stopped), start != last.state
-        waiting = [*(stopped if moved_on else ()), *state.newcomers()]
+        if newcomers:
+            intact = [life for life in last.shares if life not in joiners]
+            out = state.buildings.stranded(kind, start, intact, newcomers)
+            newcomers = [life for life in newcomers if life not in out]
+        waiting = [*(stopped if moved_on else ()), *newcomers]
         places = settings.microbatches - len(last.shares) if kind == "train" else len(waiting)
         admitted = dict.fromkeys([*joiners, *waiting[:places]], now)
         members: Shares = dict.fromkeys(
@@ -53,10 +56,12 @@ class Planner:
         if settings.shrink:
             count = shrunk_count(count, max(len(members), config.min_replicas), config.replicas)
         keep: Keep = ""
-        if stepped := kind == last.kind == "train":
+        if stepped := kind == "train" and start.is_new:
             keep = self._cadence.keep(settings, start.step, now)
             keep = "storage" if state.unstored else keep
         due = bool(keep) or (stepped and cadence.is_due(start.step, settings.verify_every))
+        final = state.is_closing(start.step + 1)
+        audit = kind == "train" and self._audits.is_due(start, last=final, joiners=bool(admitted))
         return Round(
             last.number + 1,
             kind,
@@ -66,9 +71,11 @@ class Planner:
             count=count,
             joiners=admitted,
             savers=self._savers([life for life in members if life not in admitted], keep),
-            verify=kind == "check" or due,
+            verify=kind == "check" or due or audit,
             capture=bool(admitted) or config.min_replicas > 1,
             agreed=agreed,
+            audit=audit,
+            lists=kind == "check" and bool(state.requests),
         )
 
     def issue(self, round_: Round) -> None:
@@ -77,19 +84,29 @@ class Planner:
         if retry or tuple(round_.shares) != self._group:
             state.next_generation()
             self._group = tuple(round_.shares)
+        homes = state.buildings.of(round_.shares)
         if round_.kind == "train":
-            costs = {
-                life: JOINER_COST if life in round_.joiners else self._stragglers.cost(life)
-                for life in round_.shares
-            }
-            fill = not (settings.shrink and retry)
-            round_.share(share_out(round_.count, costs, round_.shares, fill=fill))
+            shares = self._share_out(round_, homes, retry=retry)
+            round_.share({life: shares[life] for life in round_.shares})
         elif round_.kind == "save":
+            outcome = state.ending.outcome if state.ending else "done"
             savers = self._savers(round_.intact, settings.last_keep)
-            round_.close(savers, state.ending.outcome if state.ending else "done")
+            round_.close(savers, outcome if state.is_closing(round_.step) else "preempted")
+        restores = round_.kind == "restore"
+        common = Plan(
+            state.epoch,
+            state.generation,
+            round_.number,
+            round_.kind,
+            job=state.job,
+            rollbacks=state.rollbacks if restores else (),
+            limit=state.buildings.limit,
+            parts=state.buildings.parts or 1,
+            apart=state.buildings.apart,
+            held=state.buildings.held,
+        )
         replicas = state.replicas(round_.shares)
-        generation, exact = state.generation, settings.exact
-        round_.issue(state.epoch, generation, state.leader, replicas, exact=exact, job=state.job)
+        round_.issue(common, state.leader, replicas, homes, exact=settings.exact)
         state.emit(*(Send(life, plan) for life, plan in round_.plans.items()))
 
     @property
@@ -97,11 +114,39 @@ class Planner:
         assert self._state.settings
         return self._state.settings
 
+    def _kind(self, last: Kind, start: State) -> Kind:
+        state, settings, ending = self._state, self._settings, self._state.ending
+        closing, joins = state.is_closing(start.step), settings.outer_every and start.step
+        if joins and last in ("restore", "train") and not state.buildings.released:
+            is_done = closing and (not ending or ending.outcome == "done")
+            if is_done or cadence.is_due(start.step, settings.outer_every):
+                return "outer"
+        if state.requests:
+            return "save" if state.requests[0].decided else "check"
+        if closing:
+            return "save" if last == "check" else "check"
+        return "train"
+
+    def _share_out(self, round_: Round, homes: Mapping[int, int], *, retry: bool) -> Shares:
+        """A building's members get neighbouring positions, so that few subtrees cross."""
+        groups = list(buildings.grouped(round_.shares, homes).values())
+        costs = {
+            life: JOINER_COST if life in round_.joiners else self._stragglers.cost(life)
+            for members in groups
+            for life in members
+        }
+        alike = len(groups) > 1 and len(set(map(len, groups))) == 1
+        if self._state.buildings.apart or (alike and not retry and not round_.joiners):
+            return share_in_parts(round_.count, costs, round_.shares, groups)
+        fill = not (self._settings.shrink and retry)
+        return share_out(round_.count, costs, round_.shares, fill=fill)
+
     def _savers(self, intact: list[int], keep: Keep) -> dict[int, Keep]:
-        if not keep:
-            return {}
-        able = [life for life in intact if life not in self._unable] or intact
-        hosts = {life: self._state.peers[life].hosts for life in able}
-        savers = cadence.savers(keep, self._state.leader, hosts)
-        # Without snapshots, as without a launcher, a second replica has nowhere to keep the state.
-        return dict([*savers.items()][:1]) if self._settings.snapshot_every == 0 else savers
+        state, savers = self._state, dict[int, Keep]()
+        for circle in state.buildings.circles(intact) if keep else ():
+            able = [life for life in circle if life not in self._unable] or circle
+            hosts = {life: state.peers[life].hosts for life in able}
+            chosen = cadence.savers(keep, state.leader, hosts, state.buildings.of(able))
+            # Without snapshots, as without a launcher, a second has nowhere to keep the state.
+            savers |= list(chosen.items())[: 1 if self._settings.snapshot_every == 0 else None]
+        return savers

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from paft.events import Outcome
 from paft.protocol.coordinator.rounds import Round
-from paft.protocol.messages import JobSettings, Status
+from paft.protocol.messages import JobSettings, Request, Rollback, Status
 from paft.timing import WAIT_FOR_ALL, WAIT_FOR_ANY
 
 
@@ -35,6 +35,11 @@ class ProtocolRecord(Struct, frozen=True):
     strikes: tuple[tuple[int, int | None, int], ...] = ()
     job: int = 0
     earlier: dict[int, int] = {}  # the last step of each job that the script ran before
+    requests: tuple[Request, ...] = ()
+    rollbacks: tuple[Rollback, ...] = ()
+    buildings: tuple[str, ...] = ()  # their names, by number
+    parts: int = 0  # their number at the first launch
+    released: bool = False  # the job was over once, so only one replica may come back
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         return None
     newest = max((plans[life] for life in holders), key=lambda plan: (plan.number, plan.id))
     assert newest.state
-    quitters = {life for life in holders if statuses[life].quit and newest.kind == "train"}
+    sets_aside = newest.kind == "train" and not newest.apart
+    quitters = {life for life in holders if statuses[life].quit and sets_aside}
     current = {life for life in holders if statuses[life].holds == newest.state.id}
     # One that is a round behind has voted, and its next plan tells it of the commit.
     behind = {life for life in holders if newest.commits(plans[life])}
@@ -80,6 +86,9 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         verify=newest.verify,
         capture=newest.capture,
         agreed=newest.agreed,
+        audit=newest.audit,
+        lists=newest.lists,
+        last=newest.last,
     )
     for life in here:
         if (vote := statuses[life].vote) and vote.plan == newest.id:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from paft.events import Healed, Outcome
 from paft.protocol.messages import Keep, Kind, Plan, State, Vote
+from paft.protocol.rules import buildings
 from paft.protocol.rules.shares import Shares
-
-MAX_DONORS = 4
 
 
 @dataclass
@@ -25,12 +26,15 @@ class Round:
     capture: bool = False
     agreed: bool = False
     rollback: bool = False
+    audit: bool = False
+    lists: bool = False
+    last: bool = False
     outcome: Outcome = "done"  # of a job that is closing
     votes: dict[int, Vote] = field(default_factory=dict)
     plans: dict[int, Plan] = field(default_factory=dict)  # empty: a new generation is due
     # For the log:
     healed: set[int] = field(default_factory=set)
-    donors: list[int] = field(default_factory=list)
+    donors: dict[int, list[int]] = field(default_factory=dict)  # replicas, by joiner
     retries: int = 0
     failed_at: float | None = None
 
@@ -53,7 +57,8 @@ class Round:
     def heal(self, life: int, replica: int, now: float) -> Healed:
         assert self.state
         self.healed.add(life)
-        return Healed(replica, life, self.state.step, self.donors, now - self.joiners.pop(life))
+        donors = self.donors.get(life, [])
+        return Healed(replica, life, self.state.step, donors, now - self.joiners.pop(life))
 
     def admit(self, lives: list[int], now: float) -> None:
         """In the middle of a step. Members must have captured their state."""
@@ -80,10 +85,25 @@ class Round:
         else:
             self.void(now)
 
-    def turn_into_check(self, stopped: list[int], now: float) -> None:
+    def replay(self, positions: Mapping[int, list[int]]) -> None:
+        """Have members compute these as well, and all vote again. The group and its sum stay."""
+        self.plans = {
+            life: replace(
+                plan, attempt=plan.attempt + 1, replays=(*plan.replays, *positions.get(life, ()))
+            )
+            for life, plan in self.plans.items()
+        }
+        self.votes = {}
+
+    def make_last(self, now: float) -> None:
+        self.void(now)
+        self.last = True
+
+    def turn_into(self, kind: Kind, stopped: list[int], now: float, *, lists: bool) -> None:
         self.void(now)
         self.shares = dict.fromkeys([*self.shares, *stopped], ())
-        self.kind, self.verify, self.savers, self.count, self.missing = "check", True, {}, 0, ()
+        self.kind, self.savers, self.count, self.missing = kind, {}, 0, ()
+        self.verify, self.audit, self.lists = kind == "check", False, lists and kind == "check"
 
     def share(self, shares: Shares) -> None:
         self.shares = shares
@@ -94,46 +114,57 @@ class Round:
 
     def issue(
         self,
-        epoch: int,
-        generation: int,
+        common: Plan,
         leader: int | None,
         replicas: Mapping[int, int],
+        homes: Mapping[int, int],
         *,
         exact: bool,
-        job: int,
     ) -> None:
-        """Write each member's plan. Only an exact one grows with the number of members."""
-        shares = tuple(self.shares.values())
-        joiners = tuple(i for i, life in enumerate(self.shares) if life in self.joiners)
-        donors = tuple(i for i, life in enumerate(self.shares) if life not in self.joiners)
-        donors = donors[-MAX_DONORS:] if joiners else ()
-        first = min(range(len(shares)), key=lambda i: min(shares[i], default=self.count), default=0)
-        self.donors = [replicas[life] for life in self.intact[-MAX_DONORS:] if joiners]
+        """Write each member's plan. Only exact sums and buildings make one grow with the job."""
+        index = {life: place for place, life in enumerate(self.shares)}
+        at = index.__getitem__
+        shares, places = tuple(self.shares.values()), tuple(homes[life] for life in index)
+        circles = homes if common.apart else dict.fromkeys(index, 0)
+        first = {
+            circle: index[min(lives, key=lambda life: min(self.shares[life], default=self.count))]
+            for circle, lives in buildings.grouped(index, circles).items()
+        }
+        joiners = [life for life in index if life in self.joiners]
+        heals: dict[int, dict[str, tuple[int, ...]]] = {}
+        for donors, takers in buildings.heals(self.intact, joiners, homes):
+            heal = {"donors": tuple(map(at, donors)), "takers": tuple(map(at, takers))}
+            heals |= dict.fromkeys([*donors, *takers], heal)
+            self.donors |= {taker: [replicas[life] for life in donors] for taker in takers}
         self.retries += self.failed_at is not None
+        common = replace(
+            common,
+            state=self.state,
+            size=len(shares),
+            shares=shares if exact and self.kind == "train" else (),
+            count=self.count,
+            missing=self.missing,
+            joiners=tuple(map(at, joiners)),
+            capture=self.capture,
+            verify=self.verify,
+            agreed=self.agreed,
+            rollback=self.rollback,
+            outcome=self.outcome,
+            lists=self.lists,
+            audit=self.audit,
+            buildings=places if len(set(places)) > 1 else (),
+            last=self.last,
+        )
         self.plans = {
-            life: Plan(
-                epoch,
-                generation,
-                self.number,
-                self.kind,
-                self.state,
-                index=index,
-                size=len(shares),
-                share=shares[index],
-                shares=shares if exact and self.kind == "train" else (),
-                count=self.count,
-                missing=self.missing,
-                first=first,
-                donors=donors,
-                joiners=joiners,
-                capture=self.capture,
-                verify=self.verify,
+            life: replace(
+                common,
+                index=place,
+                share=shares[place],
+                first=first[circles[life]],
                 keep=self.savers.get(life, ""),
-                agreed=self.agreed,
                 leads=life == leader,
-                rollback=self.rollback,
-                outcome=self.outcome,
-                job=job,
+                building=homes[life],
+                **heals.get(life, {}),
             )
-            for index, life in enumerate(self.shares)
+            for life, place in index.items()
         }

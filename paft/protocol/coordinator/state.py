@@ -3,12 +3,24 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from paft import events
 from paft.events import Cause, Outcome
 from paft.protocol import signals
+from paft.protocol.coordinator.buildings import Buildings
 from paft.protocol.coordinator.recovery import Ending, ProtocolRecord
 from paft.protocol.coordinator.rounds import Round
-from paft.protocol.messages import Dismiss, JobSettings, Order, Plan, Status
+from paft.protocol.messages import (
+    Dismiss,
+    JobSettings,
+    Kind,
+    Order,
+    Plan,
+    Request,
+    Rollback,
+    Status,
+)
 from paft.protocol.rules.strikes import Strikes
 
 
@@ -65,6 +77,8 @@ class CoordinatorState:
         self.settings: JobSettings | None = record.settings
         self.leader, self.began, self.ending = record.leader, record.began, record.ending
         self.strikes, self.over = Strikes(record.strikes), False
+        self.requests, self.rollbacks = record.requests, record.rollbacks
+        self.buildings = Buildings(record)
         self._finishers: dict[int, int] = {}  # life: replica
         # The members of the last coordinator, until they have reported or the wait is over.
         self.awaited = {} if record.over else dict(record.members)
@@ -92,6 +106,11 @@ class CoordinatorState:
             self.strikes.stored(),
             self.job,
             self.earlier,
+            self.requests,
+            self.rollbacks,
+            self.buildings.names,
+            self.buildings.parts,
+            self.buildings.released,
         )
 
     def in_order(self, lives: Iterable[int]) -> list[int]:
@@ -106,11 +125,12 @@ class CoordinatorState:
     def newcomers(self) -> list[int]:
         """Those that wait for their first plan."""
         busy = self.round.shares if self.round else {}
-        return self.in_order(
+        waiting = (
             life
             for life, peer in self.peers.items()
             if peer.status.heard is None and life not in busy and life not in self.silent
         )
+        return self.buildings.seat(self.in_order(waiting))
 
     def intact(self) -> list[int]:
         if not self.round or self.round.kind == "restore":
@@ -120,7 +140,14 @@ class CoordinatorState:
     def is_last(self, life: int) -> bool:
         """Whether the job would have to roll back without it."""
         intact = self.intact()
+        if life in intact and self.buildings.needs_all and self.round:
+            intact = next(own for own in self.buildings.circles(intact) if life in own)
         return life in intact and all(each == life or each in self.silent for each in intact)
+
+    def is_closing(self, step: int) -> bool:
+        """Whether the job takes no step from this state."""
+        assert self.settings
+        return step >= min(self.settings.steps, self.ending.step if self.ending else step + 1)
 
     def emit(self, *effects: Effect) -> None:
         self._effects += effects
@@ -149,6 +176,7 @@ class CoordinatorState:
     def meet(self, status: Status, now: float) -> Peer:
         assert status.introduction
         self.settings = self.settings or status.introduction.settings
+        self.buildings.meet(status.life, status.introduction.building, self.settings)
         peer = self.peers[status.life] = Peer(status, status.introduction.hosts, now, now, now)
         return peer
 
@@ -180,6 +208,7 @@ class CoordinatorState:
 
     def choose_leader(self, able: list[int]) -> None:
         """A leader stays. If none is able, a dead one stays too, and is started again."""
+        able = self.buildings.circles(able)[0] if able else able
         leader = self.peers.get(-1 if self.leader is None else self.leader)
         if able and self.leader not in able and not (leader and leader.status.left):
             self.leader = able[0]
@@ -198,6 +227,7 @@ class CoordinatorState:
             round_.remove(life, now)
         self.gone.add(life)
         self.stopped.discard(life)
+        self.buildings.forget(life)
         for table in self.peers, self.silent, self.retiring:
             table.pop(life, None)
 
@@ -217,11 +247,11 @@ class CoordinatorState:
         self.generation += 1
         return self.generation
 
-    def abandon_step(self, now: float) -> None:
-        """Close the job at the state from which this step began."""
-        assert self.round
-        self.end(self.round.step - 1)
-        self.round.turn_into_check(sorted(self.stopped), now)
+    def abandon_step(self, now: float, then: Kind = "check") -> None:
+        """Close the job at the state from which this round began."""
+        assert self.round and self.round.state
+        self.end(self.round.state.step)
+        self.round.turn_into(then, sorted(self.stopped), now, lists=bool(self.requests))
         self.stopped = set()
 
     def give_up_round(self, now: float) -> None:
@@ -232,6 +262,29 @@ class CoordinatorState:
             self._strike(self._last_loss)
             self._last_loss = None
         self.round = None
+
+    # Rollbacks that are asked for.
+
+    def ask(self, request: Request) -> None:
+        if all((each.by, each.name) != (request.by, request.name) for each in self.requests):
+            self.requests += (request,)
+
+    def decide(self, rollback: Rollback) -> None:
+        """On the first request."""
+        request, *rest = self.requests
+        self.requests = replace(request, step=rollback.step, decided=True), *rest
+        self.rollbacks += (rollback,)
+        if request.by == "script" and self.ending and self.ending.outcome == "done":
+            self.ending = None  # its members stopped only for this
+
+    def answer(self, error: str = "") -> None:
+        request, self.requests = self.requests[0], self.requests[1:]
+        if request.by == "operator":
+            self.emit(signals.RollBackAnswer(request.name, request.step, error))
+
+    def inherit(self, rollbacks: tuple[Rollback, ...]) -> None:
+        """Those of a restored state, which an earlier launch may have decided."""
+        self.rollbacks = max(self.rollbacks, rollbacks, key=len)
 
     # How the job ends.
 
@@ -246,7 +299,7 @@ class CoordinatorState:
         for cause in self._losses:
             if cause.microbatch is not None:
                 self._strike(cause)
-            elif cause.kind != "rollback":
+            elif cause.kind not in ("rollback", "miscomputed"):
                 self._last_loss = cause  # all replicas meet it at once, so a rollback counts it
                 if text := self.strikes.add_to_streak(cause):
                     self.end((cause.step or 1) - 1, "failed", text)
@@ -266,6 +319,9 @@ class CoordinatorState:
 
     def finish(self, members: dict[int, int]) -> None:
         assert self.ending
+        while self.requests:
+            self.answer("the job has ended")
+        self.buildings.release()
         self.over, self._finishers, self.round, self.stopped = True, members, None, set()
         self.leader = self._closer = self.leader if self.leader in members else None
         self.send_final_plans(members)

@@ -49,10 +49,15 @@ class Tasks:
 
     def _free(self, state: CoordinatorState, life: int, claim: Claim) -> tuple[int, ...]:
         """Ever smaller runs, so that all finish together, and a death costs little."""
-        defers = claim.for_leader and life != state.leader and state.leader in state.intact()
-        if defers and state.peers[state.leader or 0].status.place <= claim.place:
+        intact = preferred = state.intact()
+        if claim.for_leader:
+            preferred = [each for each in intact if each == state.leader]
+        elif state.round and intact:  # under DiLoCo, one building's weights answer for all
+            preferred = state.buildings.circles(intact)[0]
+        defers = life not in preferred and (claim.for_leader or life in intact)
+        if defers and any(state.peers[each].status.place <= claim.place for each in preferred):
             return ()
         at_work = self._at_work(state, claim.task)
         taken = set(self._results[claim.task]).union(*(self._granted.get(k, ()) for k in at_work))
         free = [item for item in range(claim.count) if item not in taken]
-        return tuple(free[: -(-len(free) // (2 * max(len(at_work), len(state.intact()))))])
+        return tuple(free[: -(-len(free) // (2 * max(len(at_work), len(intact))))])

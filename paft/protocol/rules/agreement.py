@@ -24,21 +24,18 @@ def _flatten(settings: JobSettings) -> dict[str, object]:
     return dict(fields.pop("described")) | fields
 
 
+def age(found: Found) -> tuple[int, int]:
+    """The serial and the step. A member that has trained cannot go back to scratch."""
+    serials = {"nothing": -2, "scratch": -1, "resume_from": 0}
+    return serials.get(found.source, found.branch.serial if found.branch else 0), found.step
+
+
 def newest(votes: Mapping[int, Vote]) -> tuple[Found, set[int]]:
     """The state to start from, and who has exactly that already."""
     found = {life: vote.found for life, vote in votes.items() if vote.found}
-
-    def age(life: int) -> tuple[int, int]:
-        branch = found[life].branch
-        serial = 0 if found[life].source == "resume_from" else branch.serial if branch else -1
-        return serial, found[life].step
-
-    best = max(found, key=age)
-    same = {
-        life
-        for life in found
-        if age(life) == age(best) and votes[life].digest == votes[best].digest
-    }
+    best = max(found, key=lambda life: age(found[life]))
+    wanted = age(found[best]), votes[best].digest
+    same = {life for life in found if (age(found[life]), votes[life].digest) == wanted}
     serial = max(each.latest_serial for each in found.values())
     return msgspec.structs.replace(found[best], latest_serial=serial), same
 

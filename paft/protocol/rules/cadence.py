@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from paft.protocol.messages import JobSettings, Keep, Vote
 
 SNAPSHOT_SHARE = 0.01  # of training time
+CHECKED_STEPS = 32  # Before a clean audit, replayed to show that a fault had not begun by then.
 
 
 class Cadence:
@@ -23,6 +24,8 @@ class Cadence:
         keep: Keep = ""
         if is_due(step, settings.checkpoint_every):
             keep = "storage"
+        elif settings.snapshot_every != 0 and is_due(step, anchors_every(settings)):
+            keep = "memory"
         elif settings.snapshot_every is None:
             # One slow snapshot must not put the next a hundred times as far off.
             cost = statistics.median_low(self._costs or [0.0])
@@ -38,13 +41,30 @@ def is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def savers(keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]]) -> dict[int, Keep]:
-    """The leader stages the state, and so does the replica that shares the fewest hosts with it.
+def anchors_every(settings: JobSettings) -> int:
+    """Without storage, the snapshots of these steps are what an audit can roll back to."""
+    every = 0 if settings.checkpoint_every else settings.audit_every
+    return every and every * -(-CHECKED_STEPS // every)
 
-    ``hosts`` gives the host of each rank of the intact replicas.
+
+def ladder(step: int, every: int) -> set[int]:
+    """Multiples of ``every`` at doubling distances. One that drops out never comes back."""
+    spans = (every << level for level in range((step // every).bit_length()))
+    return {(step // span - back) * span for span in spans for back in (0, 1)}
+
+
+def savers(
+    keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]], homes: Mapping[int, int]
+) -> dict[int, Keep]:
+    """The leader stages the state, and so does a replica that is unlikely to be lost with it.
+
+    ``hosts`` gives the host of each rank of the intact replicas, and ``homes`` their buildings.
     """
+
+    def closeness(life: int) -> tuple[bool, int]:
+        return homes[life] == homes[first], len(set(hosts[first]).intersection(hosts[life]))
+
     first = leader if leader is not None and leader in hosts else next(iter(hosts))
     apart = [life for life in hosts if all(map(str.__ne__, hosts[life], hosts[first]))]
-    own = set(hosts[first])
-    second = min(apart, key=lambda life: len(own.intersection(hosts[life])), default=None)
+    second = min(apart, key=closeness, default=None)
     return {first: keep} if second is None else {first: keep, second: "memory"}

@@ -1,7 +1,9 @@
 """Who computes which microbatches of a step."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from paft.protocol.rules.buildings import parts
 
 Shares = dict[int, tuple[int, ...]]
 
@@ -46,6 +48,18 @@ def share_out(
     for member, more in extra.items():
         shares[member] += tuple(free[start : start + more])
         start += more
+    return shares
+
+
+def share_in_parts(
+    count: int, costs: Mapping[int, float], kept: Shares, buildings: Sequence[Sequence[int]]
+) -> Shares:
+    """Give each building its part of the step, to share among its own members."""
+    shares: Shares = {}
+    for members, part in zip(buildings, parts(count, len(buildings)), strict=True):
+        own = {m: tuple(p - part.start for p in kept[m] if p in part) for m in members}
+        found = share_out(len(part), {m: costs[m] for m in members}, own, fill=True)
+        shares |= {m: tuple(part[p] for p in share) for m, share in found.items()}
     return shares
 
 

@@ -108,7 +108,7 @@ class CoordinatorClient:
         name, info = (plan.epoch, plan.generation), self._info
         if self._rendezvous and self._rendezvous.group != name:
             self._end_group()
-        talks = plan.kind == "train" or plan.joiners or plan.verify
+        talks = plan.kind in ("train", "outer") or plan.joiners or plan.verify
         if not self._rendezvous and plan.size > 1 and talks:
             self._rendezvous = RendezvousClient(self._connection, name, info.rank)
             place = self._rendezvous, plan.index, plan.size

@@ -52,6 +52,15 @@ class Environment:
             self.host, self.first_leader = socket.gethostname(), self._replica == 0
 
     @property
+    def building(self) -> str:
+        return self.spec.building if self.spec else ""
+
+    @property
+    def buildings(self) -> int:
+        """How many the job has; 0 if only their hosts will tell."""
+        return self.spec.buildings if self.spec and self.building else 1
+
+    @property
     def memory_dir(self) -> Path | None:
         return Path(self.spec.memory_dir) if self.spec else None
 

@@ -129,11 +129,15 @@ class _Epochs(DataSource):
         return Cursor(self._start + step * self.microbatches)
 
     def _locate(self, microbatch: int) -> tuple[int, int]:
-        """Its epoch, which is the one under way or next to it, and that one's first microbatch."""
-        if microbatch < self._start:
-            return self._epoch - 1, self._start - self._length(self._epoch - 1)
-        end = self._start + self._length(self._epoch)
-        return (self._epoch, self._start) if microbatch < end else (self._epoch + 1, end)
+        """Its epoch, and that one's first microbatch."""
+        epoch, start = self._epoch, self._start
+        if microbatch < start:
+            return epoch - 1, start - self._length(epoch - 1)
+        if microbatch >= (end := start + self._length(epoch)):
+            epoch, start = epoch + 1, end
+        while microbatch > start and microbatch >= (end := start + self._length(epoch)):
+            epoch, start = epoch + 1, end  # after a skip
+        return epoch, start
 
     def _length(self, epoch: int) -> int:
         order = self._orders.of(epoch)

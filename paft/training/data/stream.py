@@ -78,7 +78,7 @@ class _Shards(DataSource):
     def note(self, plan: Plan) -> bytes:
         """Of each shard, the last position from which nothing that is still to do was read."""
         assert plan.state
-        pending = plan.state.cursor.after(plan.count, plan.missing).microbatch(0) * self.unit
+        pending = plan.state.start.after(plan.count, plan.missing).microbatch(0) * self.unit
         newest = {}
         for shard, reached in self._reached.items():
             used = -(-(pending - shard) // len(self._shards))

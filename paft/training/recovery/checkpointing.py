@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,22 @@ from torch import Tensor
 from paft import events
 from paft.checkpoint.errors import CheckpointError, StorageError
 from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer, Notice, Restored
-from paft.protocol.messages import BranchInfo, Found, Keep, State, StateId
-from paft.timing import STORAGE_PATIENCE
+from paft.protocol.messages import (
+    BranchInfo,
+    Found,
+    JobSettings,
+    Keep,
+    Plan,
+    Rollback,
+    State,
+    StateId,
+)
+from paft.timing import STORAGE_PATIENCE, UPLOAD_PATIENCE
 from paft.training import fingerprints
 from paft.training.connection.environment import Environment
 from paft.training.data.source import DataSource
+from paft.training.errors import JobError
+from paft.training.recovery import holds
 from paft.training.recovery.restoring import Restoring
 from paft.training.state.train_state import TrainState
 
@@ -46,16 +58,20 @@ class StorageSettings:
 
 class Checkpointing:
     def __init__(
-        self, settings: StorageSettings, env: Environment, state: TrainState, source: DataSource
+        self,
+        settings: StorageSettings,
+        job: JobSettings,
+        env: Environment,
+        state: TrainState,
+        source: DataSource,
     ) -> None:
-        options: dict[str, Any] = dict(
-            vars(settings), rank=env.rank, size=env.size, memory_dir=env.snapshot_dir
-        )
-        url = options.pop("checkpoint_dir")
-        self._checkpointer = JobCheckpointer(url, notify=self._notice, **options)
+        self._settings, self._job, self._env = settings, job, env
+        self._building, self._checkpointer = 0, self._open(0)
+        self._parts, self._held = 1, 0
         self._state, self._source, self._keeps_gradients = state, source, settings.gradients
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._branch: BranchInfo | None = None
+        self._rollbacks: tuple[Rollback, ...] = ()  # that the restored state knew of
         self._prepared = False
         self._staged: tuple[StateId, Keep] | None = None
         self._confirmed: tuple[StateId, Keep] | None = None
@@ -68,6 +84,10 @@ class Checkpointing:
         return self._stored < self._uploading
 
     @property
+    def stored(self) -> int | None:
+        return self._stored if self._stored >= 0 else None
+
+    @property
     def unstaged(self) -> bool:
         return self._checkpointer.unstaged
 
@@ -75,28 +95,58 @@ class Checkpointing:
     def copy_seconds(self) -> float:
         return self._checkpointer.copy_seconds
 
-    def restore(self, *, rollback: bool) -> Found:
+    def restore(self, plan: Plan, *, rollback: bool) -> Found:
+        self._enter(plan)
         if not rollback:
             self._checkpointer.probe()
         restoring = Restoring(self._state, self._source, self.steps)
-        restored = self._restore(rollback=rollback)
-        cursor = restoring.finish(restored, self.first, rollback=rollback)
+        restored = self._restore(plan, rollback=rollback)
         serial = self._checkpointer.latest_serial()
+        self._uploading = self._stored = -1
+        self._confirmed, self._gradients = None, []
+        if restored is None and self._branch:  # this process has left its first state behind
+            return Found("nothing", latest_serial=serial)
+        parts, held = self._buildings(restored) if restored else (0, 0)
+        cursor = restoring.finish(restored, self.first, rollback=rollback)
         if restored is None:
             return Found("scratch", self.first, cursor, latest_serial=serial)
         if restored.source == "storage":
             self._stored = restored.step
+        if restored.source != "resume_from":
+            self._rollbacks = holds.restored(restored.meta, self._job.microbatches)
         branch = BranchInfo(*msgspec.structs.astuple(restored.branch))
-        return Found(restored.source, restored.step, cursor, branch, serial)
+        return Found(
+            restored.source, restored.step, cursor, branch, serial, self._rollbacks, parts, held
+        )
 
-    def adopt(self, state: State, *, leads: bool) -> None:
-        if leads and not self._prepared:
+    def kept(self, state: State) -> tuple[int, ...]:
+        """Once this replica's uploads, and the pruning that follows them, have ended."""
+        with suppress(CheckpointError):  # the list says what came of it
+            self.flush(UPLOAD_PATIENCE)
+        return tuple(self._checkpointer.kept(holds.allowed(state.rollbacks, None)))
+
+    def can_restart(self, step: int) -> bool:
+        """The script's own first state is kept for as long as a checkpoint of it would be."""
+        every, keep = self._job.checkpoint_every, self._settings.keep
+        young = not (every and keep) or step - self.first < every * keep
+        return bool(self._env.spec and (young or self._settings.keep_every))
+
+    def changed(self) -> None:
+        """An outer step has changed the state, though not its step."""
+        self._stored = self._uploading = -1
+
+    def adopt(self, plan: Plan) -> None:
+        state, self._parts, self._held = plan.state, plan.parts, plan.held
+        assert state
+        self._enter(plan)
+        if plan.leads and not self._prepared:
             self._prepared = True
             self._checkpointer.prepare(self._state.entries())
         if state.branch != self._branch:
             self._branch = state.branch
             self._checkpointer.begin(Branch(*msgspec.structs.astuple(state.branch)))
-            self._stored = self._stored if self._stored == state.step else -1
+            same = self._stored == state.step and state.rollbacks == self._rollbacks
+            self._stored = self._stored if same else -1
 
     def hold_gradients(self) -> None:
         """The loop may clear ``.grad`` before the step's state is staged."""
@@ -110,18 +160,24 @@ class Checkpointing:
         # The step's body may have resized a parameter.
         gradients = [(p, g) for p, g in self._gradients if g is None or g.shape == p.shape]
         cleared = [parameter for parameter, _ in gradients if parameter.grad is None]
-        for parameter, held in gradients:
-            parameter.grad = held
-        meta = {
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        meta: dict[str, Any] = {
             "data": self._source.position(state.cursor),
             "microbatches": self._source.microbatches,
             "model": self._state.fingerprint,
             "contents": self._source.contents,
             "settings": self._state.settings,
-            "stopped": stopped and state.step < self.steps and self._source.room(state.cursor) != 0,
+            "stopped": stopped and state.step < self.steps and self._source.room(state.start) != 0,
         }
-        durable = keep == "storage"
-        if self._checkpointer.stage(state.step, self._state.entries(), durable=durable, meta=meta):
+        job, durable, entries = self._job, keep == "storage", self._state.entries()
+        if state.rollbacks:
+            meta["rollbacks"] = holds.stored(state.rollbacks, job.microbatches)
+        held = self._held if job.outer_every and job.exact else None
+        if job.counts_buildings:
+            meta["buildings"] = {"count": self._parts, "apart": bool(job.outer_every), "held": held}
+        needed = holds.holds_at(state.step, job, None if stopped else self._settings.keep, held)
+        if self._checkpointer.stage(state.step, entries, durable=durable, meta=meta, holds=needed):
             self._staged = state.id, keep
             self._uploading = state.step if durable else self._uploading
         for parameter in cleared:
@@ -164,11 +220,42 @@ class Checkpointing:
     def close(self) -> None:
         self._checkpointer.close()
 
-    def _restore(self, *, rollback: bool) -> Restored | None:
+    def _open(self, building: int) -> JobCheckpointer:
+        """The first building stores where any job would, so that all tools find its state."""
+        env, options = self._env, dict(vars(self._settings))
+        url, folder = options.pop("checkpoint_dir"), env.snapshot_dir
+        if building:
+            url = url and f"{url.rstrip('/')}/building-{building}"
+            folder = folder and folder / f"building-{building}"
+        where: dict[str, Any] = {"rank": env.rank, "size": env.size, "memory_dir": folder}
+        return JobCheckpointer(url, notify=self._notice, **where, **options)
+
+    def _enter(self, plan: Plan) -> None:
+        if (building := plan.building * plan.apart) != self._building:
+            self._checkpointer.close()
+            self._building, self._checkpointer = building, self._open(building)
+
+    def _buildings(self, restored: Restored) -> tuple[int, int]:
+        """How many the stored run depends on, and the step that all of them had stored."""
+        known, apart = restored.meta.get("buildings", {}), bool(self._job.outer_every)
+        if restored.source == "resume_from":
+            return 0, 0
+        if known.get("apart", False) != apart:
+            raise JobError(
+                f"the stored run was trained {'without' if apart else 'with'} DiLoCo, under which "
+                "each building has a state of its own; change between_buildings back, or start a "
+                "new run from it with resume_from= and another checkpoint_dir"
+            )
+        return known.get("count", 0) * self._job.counts_buildings, known.get("held") or 0
+
+    def _restore(self, plan: Plan, *, rollback: bool) -> Restored | None:
         deadline, told = time.monotonic() + STORAGE_PATIENCE * rollback, False
+        entries, allows = self._state.entries, holds.allowed(plan.rollbacks, plan.limit)
+        # A building whose first replica came after the launch has not made its folder.
+        made = rollback and not self._building
         while True:
             try:
-                return self._checkpointer.restore(self._state.entries(), rollback=rollback)
+                return self._checkpointer.restore(entries(), rollback=made, allows=allows)
             except StorageError as error:
                 if time.monotonic() >= deadline:
                     raise

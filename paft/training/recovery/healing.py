@@ -33,7 +33,7 @@ class Healing:
         if plan.index in plan.donors:
             assert self._image
             self._donation = transfer.donate(
-                self._coordinator.group, *self._image, donors=plan.donors, joiners=plan.joiners
+                self._coordinator.group, *self._image, donors=plan.donors, joiners=plan.takers
             )
         return self.donating
 

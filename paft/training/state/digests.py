@@ -1,6 +1,6 @@
 """Compares the replicas' states, and finds the keys at which they differ."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 from torch import Tensor
@@ -46,12 +46,12 @@ class Digests:
             self._totals = tensors, _hash([self._buffers, self._entries])
         return self._totals
 
-    def compare(self, group: Group) -> tuple[int, str]:
-        """The digest to vote with, and the keys for which any member's is another."""
+    def compare(self, group: Group, near: Sequence[int]) -> tuple[int, str]:
+        """The digest to vote with, and the keys for which that of one of ``near`` differs."""
         own = self.finish()
-        heard = exchange(group, own)
+        heard = exchange(group, own, near)
         tensors, rest = (len({totals[part] for totals in heard}) > 1 for part in (0, 1))
-        odd = _differing(group, _plain(self._entries) | self._buffers) if rest else []
+        odd = _differing(group, near, _plain(self._entries) | self._buffers) if rest else []
         if odd and not self._exact:
             self._state.warn(
                 f"replicas hold different values of {listing(odd, most=3)}, so a fault may change "
@@ -59,7 +59,7 @@ class Digests:
             )
         if tensors:
             steady = {name: digest([tensor]) for name, tensor in self._steady.items()}
-            odd += _differing(group, self._tensors | steady)
+            odd += _differing(group, near, self._tensors | steady)
         return own[0] ^ own[1] if self._exact else own[0], listing(odd, most=3)
 
 
@@ -94,7 +94,7 @@ def _hash(value: object) -> int:
     return xxh3_64_intdigest(msgspec.json.encode(value)) >> 1
 
 
-def _differing(group: Group, own: dict[str, int]) -> list[str]:
-    heard = exchange(group, own)
+def _differing(group: Group, near: Sequence[int], own: dict[str, int]) -> list[str]:
+    heard = exchange(group, own, near)
     keys = dict.fromkeys(key for each in heard for key in each)
     return [key for key in keys if len({each.get(key) for each in heard}) > 1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -278,7 +279,10 @@ class _Entries(objects.Described):
         return [id(keys[key]) for key in rules if key in keys]
 
     def steady(self) -> Collection[int]:
-        return list(map(id, self._state.tracker.copies()))
+        carried = [
+            each.steady() for each in self._state.carried.values() if hasattr(each, "steady")
+        ]
+        return list(map(id, chain(self._state.tracker.copies(), *carried)))
 
     def fit(self, own: Mapping[str, Any]) -> None:
         self._state.fit(own)

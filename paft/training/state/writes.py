@@ -71,8 +71,8 @@ class Writes:
                 wanted[key] = [(run, tuple(value), undone) for run, value, undone in own]
         return WriteReport(self._digest, leads, image.to_bytes(wanted) if wanted else b"")
 
-    def gather(self, group: Group, heard: Sequence[WriteReport]) -> None:
-        """Take in all members' notes, and find out more if they began with different values."""
+    def gather(self, group: Group, near: Sequence[int], heard: Sequence[WriteReport]) -> None:
+        """Take in the notes of ``near``, and find out more if they began with different values."""
         self._all, self._bases, self._tried, self.corrupt = {}, {}, set(), {}
         for member, note in enumerate(heard):
             for key, own in image.from_bytes(note.writes).items() if note.writes else ():
@@ -84,7 +84,7 @@ class Writes:
             written.sort(key=lambda each: each.run)
         self._source = next((member for member, note in enumerate(heard) if note.leads), 0)
         if len({note.digest for note in heard}) > 1:
-            self._compare(group)
+            self._compare(group, near)
 
     def dispute(self) -> Pair | None:
         """Two runs whose order would show which rule holds, where that matters for this step."""
@@ -178,21 +178,21 @@ class Writes:
             )
         self._given_up.update(keys)
 
-    def _compare(self, group: Group) -> None:
+    def _compare(self, group: Group, near: Sequence[int]) -> None:
         state, tracker = self._state, self._state.tracker
         state.settle(thorough=True)
-        digests: list[Mapping[Key, Any]] = exchange(group, tracker.digests())
+        digests: list[Mapping[Key, Any]] = exchange(group, tracker.digests(), near)
         keys = {key for each in digests for key in each}
         held = {key: [each.get(key, 0) for each in digests] for key in sorted(keys, key=spell)}
         odd = [key for key, values in held.items() if None not in values and len(set(values)) > 1]
-        everyone = exchange(group, ([tuple(state.value(key)) for key in odd], state.rules))
+        everyone = exchange(group, ([tuple(state.value(key)) for key in odd], state.rules), near)
         state.rules = everyone[self._source][1]
         for at, key in enumerate(odd):
             bases = self._bases[key] = [
                 Value(*values[at])._replace(in_place=False) for values, _ in everyone
             ]
             if self._exact and {base.kind for base in bases} & {"buffer", "extra"}:
-                self.corrupt[spell(key)] = held[key][group.index]
+                self.corrupt[spell(key)] = held[key][near.index(group.index)]
             elif state.rules.get(key) != ["last"]:
                 state.warn(
                     f"replicas began a step with different values of {spell(key)}, and go on with "
@@ -201,9 +201,9 @@ class Writes:
                 )
 
 
-def exchange(group: Group, value: object) -> list[Any]:
-    """Every member's value. All members call it."""
-    return list(map(image.from_bytes, notes.exchange(group, image.to_bytes(value))))
+def exchange(group: Group, value: object, members: Sequence[int] = ()) -> list[Any]:
+    """The value of each of ``members``, or of all. They all call it."""
+    return list(map(image.from_bytes, notes.exchange(group, image.to_bytes(value), members)))
 
 
 def _differ(results: Mapping[Rule, Form]) -> bool:

@@ -1,0 +1,104 @@
+"""Rollbacks that the script, an operator or an audit asks for.
+
+A request brings the job to a check, in which the members list the states that are kept. Then it
+is decided, the members restore, and the new branch is stored before it takes a step.
+"""
+
+from paft import events
+from paft.protocol import signals
+from paft.protocol.coordinator.rounds import Round
+from paft.protocol.coordinator.state import CoordinatorState
+from paft.protocol.messages import JobSettings, Request, Rollback, Status
+from paft.protocol.rules.shares import Shares
+
+MOST_REPEATS = 2
+_LISTED = 20  # steps, in an error
+
+
+def from_operator(state: CoordinatorState, signal: signals.RollBack) -> None:
+    if state.over:
+        state.emit(signals.RollBackAnswer(signal.request, error="the job has ended"))
+    else:
+        state.ask(Request("operator", signal.request, signal.step, signal.skip))
+
+
+def from_script(state: CoordinatorState, round_: Round, status: Status) -> None:
+    """A member repeats its request until it restores."""
+    failed = state.ending and state.ending.outcome == "failed"
+    current = status.request and round_.state and status.request.name == round_.state.branch.name
+    if status.request and current and not failed:
+        state.ask(status.request)
+
+
+def decide(state: CoordinatorState, check: Round, now: float) -> bool:
+    """On the first request. True if the job goes back, and else it goes on from the check."""
+    request, settings, reached = state.requests[0], state.settings, check.state
+    assert settings and reached
+    circles = state.buildings.circles(check.votes)
+    lists = ([check.votes[life].kept for life in own] for own in circles)
+    kept = sorted(set.intersection(*(_kept(settings, each) for each in lists)))
+    can_restart = any(vote.can_restart for vote in check.votes.values())
+    step, skip = request.step, None
+    if request.by == "audit":
+        step = _for_audit(state, step, kept, reached.step)
+    else:
+        step = _on_the_grid(settings, min(step, reached.step) if request.by == "operator" else step)
+        skip = request.skip * settings.microbatches
+        if error := _refusal(state, request, step, kept, can_restart):
+            state.answer(error)
+            if request.by == "script":
+                state.end(reached.step, "failed", f"job.roll_back(): {error}")
+            return False
+    state.decide(Rollback(reached.branch.serial + 1, step, skip))
+    preempted = state.ending and state.ending.outcome == "preempted"
+    left = any(state.peers[life].status.left for life in check.shares)
+    # A script keeps its own variables if it can. Nobody is started again after a preemption.
+    if (request.by == "script" or preempted) and kept and kept[0] <= step and not left:
+        members: Shares = dict.fromkeys(check.shares, ())
+        state.open(Round(check.number + 1, "restore", None, now, members, rollback=True))
+    else:
+        state.dismiss_all(now)
+    return True
+
+
+def _kept(settings: JobSettings, lists: list[tuple[int, ...]]) -> set[int]:
+    """Others may have looked at storage before its writer pruned it."""
+    oldest = max((each[0] for each in lists if each and settings.checkpoint_every), default=0)
+    return {step for each in lists for step in each if step >= oldest}
+
+
+def _on_the_grid(settings: JobSettings, step: int) -> int:
+    """The last state that was due to be kept. Which ones really are depends on faults and time."""
+    periods = filter(None, (settings.checkpoint_every, settings.snapshot_every))
+    return max((step - step % every for every in periods), default=step)
+
+
+def _for_audit(state: CoordinatorState, step: int, kept: list[int], reached: int) -> int:
+    """Starting anew is the next rung of the ladder only if that has been kept from the start."""
+    assert state.settings
+    if not kept or kept[0] <= step or 2 * kept[0] <= reached:
+        return step
+    if not state.settings.checkpoint_every or reached < 4 * state.settings.checkpoint_every:
+        return step
+    text = f"nothing before step {kept[0]} is kept, so a wrong gradient up to there would remain"
+    state.emit(events.Note(text))
+    return kept[0]
+
+
+def _refusal(
+    state: CoordinatorState, request: Request, step: int, kept: list[int], can_restart: bool
+) -> str:
+    assert state.settings
+    if request.skip and not state.settings.may_skip:
+        return "a trainer counts on the batches of an epoch, so none can be skipped"
+    if not can_restart and not (kept and kept[0] <= step):
+        steps = ", ".join(map(str, kept[:_LISTED])) + ", ..." * (len(kept) > _LISTED)
+        known = f"the kept steps are {steps}" if kept else "nothing is kept yet"
+        return f"no state at or before step {request.step} is kept; {known}"
+    same = step, request.skip * state.settings.microbatches
+    if sum((each.step, each.skip) == same for each in state.rollbacks) >= MOST_REPEATS:
+        return (
+            f"the job has gone back to step {step} with skip={request.skip} {MOST_REPEATS} times, "
+            "and would only repeat the same steps; skip more, or go further back"
+        )
+    return ""

@@ -1,0 +1,99 @@
+"""Measures each microbatch's gradient on this rank, for the screen and the audits."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paft.collectives.digest import digest
+from paft.compat.tensors import is_dtensor, local
+from paft.protocol.messages import Gradient, Measure
+from paft.training.state.train_state import TrainState
+
+
+class _Reading(NamedTuple):
+    """Of one tensor. Its numbers are read later, so that a GPU is not waited for."""
+
+    square: Tensor
+    total: Tensor | None
+    digest: int
+
+
+class Measuring:
+    def __init__(self, state: TrainState, *, sharded: bool) -> None:
+        self._state, self._sharded = state, sharded
+        self._thorough: bool | None = None  # None outside a batch
+        self._unreduced: list[_Reading] = []
+        self._hooks, self._hooked = ExitStack(), WeakIdKeyDictionary()
+        if sharded:
+            watch = torch.compiler.disable(self._watch)
+            for model in state.inventory.models:
+                for module in model.modules():
+                    if next(module.parameters(recurse=False), None) is not None:
+                        self._hooks.callback(module.register_forward_pre_hook(watch).remove)
+
+    def begin_batch(self, *, thorough: bool) -> None:
+        """The screen needs only a norm, and an audit a digest too."""
+        self._thorough, self._unreduced = thorough, []
+
+    def end_batch(self, position: int, *, counts: bool) -> "Unread":
+        """A batch that weighs nothing does not count, and often has NaN gradients."""
+        grads = [p.grad for p in self._state.parameters if p.grad is not None]
+        stages = [self._unreduced] * self._sharded + [list(map(self._read, grads))]
+        thorough, self._thorough = bool(self._thorough), None
+        return Unread(position, [readings * counts for readings in stages], thorough)
+
+    def close(self) -> None:
+        self._hooks.close()
+
+    def _watch(self, module: nn.Module, _: object) -> None:
+        """FSDP2 shows its whole parameters only in a pass. Their gradients are this rank's own."""
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_leaf and parameter.requires_grad and parameter not in self._hooked:
+                self._hooked[parameter] = True
+                hook = parameter.register_post_accumulate_grad_hook(self._note)
+                self._hooks.callback(hook.remove)
+
+    def _note(self, parameter: Tensor) -> None:
+        if self._thorough is not None and parameter.grad is not None:
+            self._unreduced.append(self._read(parameter.grad))
+
+    def _read(self, grad: Tensor) -> _Reading:
+        values = local(grad) if is_dtensor(grad) else grad.detach()
+        if values.layout is not torch.strided:
+            values = values.to_sparse_coo().coalesce().values()
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        wide = torch.promote_types(values.dtype, torch.float32)
+        if values.is_cpu and values.dtype == wide and values.is_contiguous():
+            square = torch.dot(values.view(-1), values.view(-1))  # several times as fast
+        else:
+            square = torch.linalg.vector_norm(values, dtype=wide).square()
+        if not self._thorough:
+            return _Reading(square, None, 0)
+        return _Reading(square, values.sum(dtype=wide), digest([values]))
+
+
+class Unread(NamedTuple):
+    position: int
+    stages: list[list[_Reading]]
+    thorough: bool
+
+    def read(self) -> Gradient:
+        return Gradient(self.position, (tuple(map(self._measure, self.stages)),))
+
+    def _measure(self, readings: Sequence[_Reading]) -> Measure:
+        norm = math.sqrt(_add([each.square for each in readings]))
+        if not self.thorough:
+            return Measure(norm)
+        total = _add([each.total for each in readings if each.total is not None])
+        return Measure(norm, total, sum(each.digest for each in readings) % (1 << 63))
+
+
+def _add(numbers: list[Tensor]) -> float:
+    if len({number.device for number in numbers}) == 1:
+        return float(torch.stack(numbers).sum(dtype=torch.float64))
+    return sum(map(float, numbers), 0.0)
