@@ -28,13 +28,16 @@ class Throttle:
     def __init__(self, memory_dir: str | None) -> None:
         self._file = Path(memory_dir).with_name("pace") if memory_dir else None
         self._pace, self._read_at = Pace(), -POWER_BEAT
+        self._step, self._waited = 0, 0.0
 
-    @property
-    def speed(self) -> float:
-        return self._pace.speed
+    def cost(self, seconds: float) -> float:
+        """How much of the time that this step's batches took is due to the ceiling."""
+        if self._pace.modelled:
+            return min(self._waited, seconds)
+        return seconds * (1 - self._pace.speed)
 
     @contextmanager
-    def batch(self) -> Iterator[None]:
+    def batch(self, step: int) -> Iterator[None]:
         """A CPU slot waits until the batch has taken as long as on the modelled device."""
         start = time.monotonic()
         yield
@@ -43,5 +46,8 @@ class Throttle:
             self._read_at = now
             with suppress(OSError):
                 self._pace = msgspec.json.decode(self._file.read_bytes(), type=Pace)
-        if self._pace.modelled and self.speed < 1:
-            time.sleep((now - start) * (1 / self.speed - 1))
+        if step != self._step:
+            self._step, self._waited = step, 0.0
+        if self._pace.modelled and self._pace.speed < 1:
+            time.sleep(wait := (now - start) * (1 / self._pace.speed - 1))
+            self._waited += wait

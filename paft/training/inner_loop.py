@@ -224,4 +224,5 @@ class InnerLoop:
         self._launcher.failpoint(self.number, "vote")
         pace = self._seconds / max(len(work.done), 1)
         more = {"crossed": self._reduced.crossed, "gradients": work.gradients}
+        more["capped"] = self._launcher.throttle.cost(self._seconds)
         return Voted(self._actions.vote(work.writes.corrupt, pace=pace, room=room, **more), sums)

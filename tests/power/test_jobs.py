@@ -48,6 +48,7 @@ def test_gpus_limits_keep_to_the_ramp_and_are_put_back_after_a_kill(job, gpus, o
     job.wait(events.Power, limit=720)
     assert job.ended(job.paft("power", job.run_dir, "480W")) == 0
     job.wait(events.Power, limit=480, draw=478)
+    job.wait(events.Committed, capped=bool)
     assert (job.losses(), gpus.history(UUIDS[0])) == ([], [])
     for uuid in UUIDS[1:]:
         tried, *history = gpus.history(uuid)

@@ -60,7 +60,7 @@ class LauncherClient:
     def batch_failpoints(self, step: int) -> Iterator[None]:
         """Those that lie in the script's own code: before a batch, and in its backward pass."""
         self.failpoint(step, "forward")
-        with self.throttle.batch(), ExitStack() as hooks:
+        with self.throttle.batch(step), ExitStack() as hooks:
             if self._armed(step, "backward"):
                 reached = cache(lambda: self.failpoint(step, "backward"))
                 for parameter in self._parameters:
