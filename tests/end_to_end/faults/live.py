@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from paft import events
+from paft import checkpoint, events
 from tests import jobs
 from tests.end_to_end.faults import acts
 from tests.training import train
@@ -81,6 +81,12 @@ class LiveJob:
         run = jobs.Run(self.folder, 0, self.output)
         assert run.hash == self.undisturbed(self.notes("end")[0]["steps"]).hash
         assert _has_one_history(self.log)
+
+    def assert_stopped_after(self, step):
+        """The job has ended early, and stored that step as an undisturbed run has it."""
+        assert not self.notes("end")
+        kept = checkpoint.load(self.checkpoints, step)["model"]
+        torch.testing.assert_close(kept, self.undisturbed(step).weights, rtol=0, atol=0)
 
     def undisturbed(self, steps):
         folder = self.folder / "undisturbed"

@@ -10,6 +10,7 @@ from tests.training import loops
 FORGETFUL = """
 optimizer.param_groups[0]["eps"] *= 2 if "warm" in vars(sys) else 1
 sys.warm = True  # state that the job was never told of
+model.body[2].p *= 0.9  # which it finds by itself
 """
 
 
@@ -18,18 +19,12 @@ def test_chaos_finds_state_that_a_script_left_out_and_spares_its_checkpoints(tmp
     words = [sys.executable, "-m", "paft", "chaos", "--faults", "3", *script]
     run = jobs.finish(jobs.start(words, tmp_path, TMPDIR=str(tmp_path)), tmp_path, code=1)
     assert re.search(r"the samples agree in all \d steps", run.output)
+    assert re.search(r"the attributes agree in all \d steps", run.output)
     assert re.search(r"the weights DIFFER from step \d, first in model/body\.0\.weight", run.output)
     assert re.search(
         r"values DIFFER from step \d, first in optimizer/param_groups/0/eps", run.output
     )
     assert not (tmp_path / "checkpoints").exists()
-
-
-def test_chaos_passes_a_script_that_keeps_all_its_state_in_the_job(tmp_path):
-    script = jobs.script_words(tmp_path, steps=5, hooks={"body": "model.body[2].p *= 0.9"})
-    words = [sys.executable, "-m", "paft", "chaos", "--faults", "2", *script]
-    run = jobs.finish(jobs.start(words, tmp_path, TMPDIR=str(tmp_path)), tmp_path)
-    assert run.output.count("agree in all 5 steps") == 4
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,6 @@
 """Faults of the script's own making: hangs, poisonous batches, bugs and crash loops."""
 
-import torch
-
-from paft import checkpoint, events
+from paft import events
 from tests.end_to_end.faults import acts
 from tests.end_to_end.faults.live import has
 
@@ -61,7 +59,7 @@ def a_poisonous_batch_ends_the_job_at_the_step_before(job, launcher):
     assert f"step {step} failed 3 times" in job.output
     assert f"(samples {samples}): ValueError: sample 17 has no label" in job.output
     assert job.output.count("Traceback (most recent call last)") == 1
-    assert_stopped_after(job, step - 1)
+    job.assert_stopped_after(step - 1)
 
 
 def test_a_crash_loop_ends_and_a_bug_stops_the_job(job):
@@ -93,10 +91,4 @@ def a_bug_in_every_replica_ends_the_job_at_the_step_before(job, launcher):
     assert f"step {step} failed 3 times outside its batches: KeyError: 'val_loss'" in job.output
     kept = job.wait(events.Finished, outcome="failed").step
     assert kept == step - 1
-    assert_stopped_after(job, kept)
-
-
-def assert_stopped_after(job, step):
-    assert not job.notes("end")
-    kept = checkpoint.load(job.checkpoints, step)["model"]
-    torch.testing.assert_close(kept, job.undisturbed(step).weights, rtol=0, atol=0)
+    job.assert_stopped_after(kept)

@@ -52,7 +52,7 @@ def test_the_job_comes_back_with_its_disks(job, mounts):
     job.until(lambda: "No space left on device; waiting" in job.output, "the launcher to wait")
     for filler in disk.glob("filler-*"):
         filler.unlink()
-    job.until(lambda: "No space left on device); the job waits" in job.output, "the coordinator")
+    job.until(lambda: job.output.count("on device; waiting") == 2, "it to wait for its claim")
     empty(disk)
     job.trains_on(2)
     a_replica_restarts_on_a_full_disk_and_no_event_is_lost(job, disk)

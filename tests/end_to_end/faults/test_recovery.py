@@ -1,7 +1,5 @@
 """Faults that strike while the job recovers from another, and failures of storage."""
 
-import signal
-
 from paft import events
 from tests.end_to_end.faults.live import child, has
 
@@ -32,6 +30,7 @@ def test_faults_during_a_retry_a_heal_and_a_rollback_are_survived(job):
     a_rollback_waits_for_storage_that_is_away(job, gates[26])
     a_heal_outlives_its_joiner_and_its_donor(job, gates[29])
     a_dead_writer_is_replaced(job)
+    training_goes_on_while_storage_is_away(job)
     job.finish()
 
 
@@ -94,30 +93,8 @@ def a_dead_writer_is_replaced(job):
     assert not job.losses()
 
 
-def test_storage_that_is_away_holds_nothing_up_and_preemption_loses_no_step(job):
-    def launch():
-        return job.launch("--replicas", 3, "--grace", 100, checkpoints=True, checkpoint_every=10)
-
-    launcher = launch()
-    training_goes_on_while_storage_is_away(job)
-
-    job.scene()
-    launcher.send_signal(signal.SIGTERM)
-    assert job.ended(launcher) == 128 + signal.SIGTERM
-    step = job.notes("step")[-1]["step"]
-    assert job.seen(events.Finished, step=step, outcome="preempted")
-    assert not job.notes("end") + job.losses()
-
-    job.scene()
-    launch()
-    began = job.wait(events.Began)
-    assert (began.source, began.step) == ("storage", step)
-    job.wait(events.Committed, step=step + 1)
-    job.finish()
-
-
 def training_goes_on_while_storage_is_away(job):
-    job.wait(events.Saving, kind="durable")
+    job.scene()
     with job.storage_away():
         job.wait(events.Saving, kind="failed")
         job.trains_on(3)

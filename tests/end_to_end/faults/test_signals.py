@@ -21,7 +21,7 @@ NEEDS_CHILDREN = {
 }
 
 
-def test_signals_to_one_replica_to_all_and_with_no_coordinator_lose_no_step(job):
+def test_signals_to_a_replica_to_all_with_no_coordinator_and_to_the_launcher_lose_no_step(job):
     def launch(*flags):
         job.scene()
         stored = {"checkpoints": True, "checkpoint_every": 10**6}
@@ -61,8 +61,14 @@ def test_signals_to_one_replica_to_all_and_with_no_coordinator_lose_no_step(job)
     send(family(launcher), signal.SIGTERM)
     reached = ends_in_order(launcher, workers)
 
-    assert launch()[1] == reached
-    job.finish()
+    launcher, resumed = launch()
+    assert resumed == reached
+    workers = [job.worker(0), job.worker(1)]
+    launcher.send_signal(signal.SIGTERM)
+    reached = ends_in_order(launcher, workers)
+    assert job.seen(events.Finished, step=reached, outcome="preempted")
+    assert not job.losses()
+    job.assert_stopped_after(reached)
 
 
 def start(job, *runner, **options):

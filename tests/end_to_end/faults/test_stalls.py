@@ -34,7 +34,7 @@ def a_stopped_worker_is_dropped(job):
 
 def holding_the_gil_is_no_fault(job):
     job.scene()
-    job.ask(2, "batch", acts.hold_the_gil, 10)
+    job.ask(2, "batch", acts.hold_the_gil, 7)
     job.wait_for_note("acted", act="hold_the_gil")
     job.trains_on(3)
     assert job.seen(events.Committed, seconds=lambda seconds: seconds > 5)
