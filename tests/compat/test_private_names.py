@@ -17,7 +17,7 @@ LOGGERS = {"_version"}  # which Lightning's have too
 TORCHS = {*dir(torch.Tensor), *dir(torch.nn.Module())}
 # Of the standard library, and numpy.
 OTHERS = {"_asdict", "_exit", "_fields", "_getframe", "_inst", "_rand", "_registry", "_replace"}
-OTHERS |= {"_run_exitfuncs", "_shutdown"}
+OTHERS |= {"_config", "_run_exitfuncs", "_shutdown"}
 
 
 def is_private(name):
@@ -41,12 +41,13 @@ def defined(tree):
 
 def foreign(tree, ours):
     """Private names that paft did not define, or that tensors and modules have too."""
+    suffixes = {p for n in ast.walk(tree) if isinstance(n, ast.JoinedStr) for p in n.values[1:]}
     for node in ast.walk(tree):
         names, paths = [], []
         match node:
             case ast.Attribute(attr=name) if not is_on_self(node):
                 names = [name]
-            case ast.Constant(value=str(text)):
+            case ast.Constant(value=str(text)) if node not in suffixes:
                 names, paths = [text], [text]
             case ast.Import(names=aliases):
                 paths = [alias.name for alias in aliases]

@@ -3,6 +3,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 from torch.distributed import FileStore, HashStore, TCPStore
@@ -31,7 +32,7 @@ def test_ranks_meet_in_a_new_file_each_time(listener, tmp_path):
     rendezvous.arrange(str(tmp_path / "store"), None)
     stores = [meet(), meet()]
     assert [type(store) for store in stores] == [FileStore] * 2
-    assert [store.path for store in stores] == [f"{tmp_path}/store.{n}" for n in (0, 1)]
+    assert [Path(store.path).resolve() for store in stores] == sorted(tmp_path.glob("store.[01]"))
     assert stores[0].timeout == timedelta(seconds=30)
 
 
