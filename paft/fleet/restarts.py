@@ -105,7 +105,9 @@ class Restarts:
         alive = {life.replica for life in state.lives.values()}
         # One that is to leave is first replaced if the job cannot do without it.
         short = state.settings.least_replicas - len(staying)
-        for replica in range(state.settings.layout.replicas):
+        # One that has long had no slots comes last, or it would take those of one that restarts.
+        replicas = range(state.settings.layout.replicas)
+        for replica in sorted(replicas, key=lambda r: -self._down_since.get(r, state.now)):
             if replica in staying or replica in state.record.closed or replica in held:
                 continue
             if replica not in alive:

@@ -25,13 +25,14 @@ def test_the_named_ranks_slot_gives_way_to_a_spare_and_all_are_suspect_if_none_i
 
 def test_without_spares_a_slot_gets_one_more_try_and_the_last_one_ends_the_job():
     cluster = Cluster(replicas=2).train()
-    dismiss(cluster, 1)
-    assert cluster.slots()[1] == ["0/1"]
+    dismiss(cluster, 0)
+    assert cluster.slots()[0] == ["0/0"]
     cluster.restart()
+    dismiss(cluster, 0)
+    dismiss(cluster, 1, "rollback")
+    assert (cluster.state("0/0"), cluster.slots()) == ("retired", {1: ["0/1"]})
     dismiss(cluster, 1)
-    assert (cluster.state("0/1"), cluster.slots()) == ("retired", {0: ["0/0"]})
-    dismiss(cluster, 0)
-    dismiss(cluster, 0)
+    dismiss(cluster, 1)
     assert "too few working slots" in cluster.exit_status.text
 
 
