@@ -28,6 +28,7 @@ DEFAULTS = {
     "device": "cpu",
     "checkpoints": False,
     "job": {"exact": True},
+    "diloco": None,  # its arguments
     "pause": 0.0,  # seconds in each batch
     "hooks": {},  # place: code, run at "start", "batch", "body" and "end"
 }
@@ -116,6 +117,7 @@ def main(**given):
         state={"scheduler": scheduler, "counts": counts},
         checkpoint_dir=folder / "checkpoints" if options.checkpoints else None,
         **options.job,
+        **({"between_buildings": paft.DiLoCo(**options.diloco)} if options.diloco else {}),
     ) as job:
         for step in job.steps(options.steps):
             used = []

@@ -35,6 +35,8 @@ DEFAULTS = {
     "steps": 12,
     "dropout": 0.2,
     "job": {},
+    "diloco": None,  # its arguments
+    "flips": None,  # from this step, rank 1 of replica 1 flips a bit before FSDP2 reduces
     "checkpoints": None,  # their folder
     "evaluate": False,  # on the lead replica, before the job and after each step
     "find_unused": True,
@@ -153,11 +155,17 @@ def main(**given):
             model.eval()(dataset.tensors[0])
         model.train()
 
+    def flip_from_now_on(module, _):
+        if step.number >= options.flips and once("flipping"):
+            module.weight.register_hook(lambda grad: (grad.view(torch.int32) ^ 1).view(grad.dtype))
+
     dataset, masks = make_dataset(), []
     model, run, mesh = parallelize(make_model(options.dropout), options)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.register_forward_hook(lambda _, __, out: masks.append((out == 0).tolist()))
+    if options.flips and (replica, rank) == (1, 1) and once("flips"):
+        model[1][0].register_forward_pre_hook(flip_from_now_on)
     optimizer = make_optimizer(model)
     if options.evaluate:
         evaluate()
@@ -165,6 +173,8 @@ def main(**given):
         dataset, batch_size=BATCH, microbatch_size=MICROBATCH, shuffle=False, mesh=mesh
     )
     settings = {"exact": True, "checkpoint_every": 4, **options.job}
+    if options.diloco:
+        settings["between_buildings"] = paft.DiLoCo(**options.diloco)
     with paft.Job(model, optimizer, data, checkpoint_dir=options.checkpoints, **settings) as job:
         for step in job.steps(options.steps):
             for inputs, targets, indices in step:

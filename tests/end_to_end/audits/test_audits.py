@@ -1,0 +1,101 @@
+"""Slots that compute wrongly and raise nothing."""
+
+import pytest
+
+from paft import events
+from tests import jobs
+from tests.end_to_end.sharded.references import SCRIPT, one_replica
+
+THREE = {"replicas": 3, "flags": ["--spares", "1", "--min-replicas", "3"]}
+WRONG = """if replica == 1 and once("wrong"):
+    wrong = lambda grad: {} if counts["steps"] >= {} else grad
+    model.head.weight.register_hook(wrong)"""
+FLIP = "(grad.view(torch.int32) ^ 1).view(grad.dtype)"
+
+
+def audited(every, **more):
+    return {"exact": True, "audit_every": every, **more}
+
+
+def accused(run):
+    return [loss for loss in run.losses if loss.cause.kind == "miscomputed"]
+
+
+def notes(run):
+    return [note.text for note in run.events(events.Note)]
+
+
+@pytest.mark.parametrize(("size", "step"), [("1e6", 6), ("nan", 6), ("bit", 9)])
+def test_a_wrong_slot_is_named_and_changes_no_bit(tmp_path, undisturbed, size, step):
+    fault = f"miscompute:replica=1,step=6,size={size}"
+    run = jobs.run(tmp_path, inject=[fault], job=audited(4), **THREE)
+    assert run.hash == undisturbed().hash
+    assert [(loss.replica, loss.step) for loss in accused(run)] == [(1, step)]
+    assert [
+        each.slot for each in run.events(events.SlotChanged) if each.state == "quarantined"
+    ] == ["0/1"]
+    assert [began.reason for began in run.rollbacks] == ["miscomputed"]
+
+
+def test_a_rollback_goes_further_back_until_its_replay_agrees(tmp_path, undisturbed):
+    # The audits of steps 21 to 81 miss it, as they would a fault that strikes now and then.
+    sly = f"{FLIP} if counts['steps'] % 10 or counts['steps'] >= 90 else grad"
+    script = {"steps": 95, "batch_size": 6}
+    hooks = {"start": WRONG.format(f"({sly})", 15)}
+    job = audited(10, checkpoint_every=10, keep=1)
+    run = jobs.run(tmp_path, hooks=hooks, job=job, checkpoints=True, **script, **THREE)
+    assert run.hash == undisturbed(**script).hash
+    assert [(loss.replica, loss.step) for loss in accused(run)] == [(1, 91)]
+    assert [began.step for began in run.rollbacks] == [40, 0]
+
+
+def test_without_storage_old_snapshots_are_kept_for_the_rollback(tmp_path, undisturbed):
+    script = {"steps": 85, "batch_size": 6}
+    run = jobs.run(
+        tmp_path, hooks={"start": WRONG.format(FLIP, 75)}, job=audited(8), **script, **THREE
+    )
+    assert run.hash == undisturbed(**script).hash
+    assert [(began.step, began.source) for began in run.rollbacks] == [(32, "memory")]
+
+
+def test_a_rank_that_errs_before_fsdp_reduces_is_the_one_blamed(tmp_path):
+    calm = one_replica(tmp_path / "calm", 2, steps=8)
+    flags = ["--replica-size", "2", "--spares", "1", "--min-replicas", "3"]
+    script = {"script": SCRIPT, "steps": 8, "flips": 3, "job": audited(2)}
+    run = jobs.run(tmp_path / "stormy", replicas=3, flags=flags, **script)
+    assert [(loss.replica, loss.cause.rank) for loss in accused(run)] == [(1, 1)]
+    ends = [{(end["rank"], end["hash"]) for end in each.records("end")} for each in (calm, run)]
+    assert ends[0] == ends[1]
+
+
+def test_two_replicas_tell_a_gross_error_and_say_that_they_cannot_tell_a_small_one(
+    tmp_path, undisturbed
+):
+    two = {"replicas": 2, "flags": ["--spares", "1"], "job": audited(4)}
+    gross = jobs.run(tmp_path / "gross", hooks={"start": WRONG.format("grad * 1e6", 5)}, **two)
+    assert gross.hash == undisturbed().hash
+    assert [loss.replica for loss in accused(gross)] == [1]
+    small = jobs.run(tmp_path / "small", hooks={"start": WRONG.format(FLIP, 5)}, **two)
+    assert not accused(small)
+    assert sum("it takes three to tell" in text for text in notes(small)) == 1
+
+
+def test_kernels_that_are_not_deterministic_are_told_once_and_errors_still_caught(tmp_path):
+    noisy = """noise = torch.Generator(); noise.seed()
+jitter = lambda grad: grad * (1 + 1e-6 * torch.randn(grad.shape, generator=noise))
+for parameter in model.parameters(): parameter.register_hook(jitter)
+"""
+    hooks = {"start": noisy + WRONG.format("grad * 2", 20)}
+    run = jobs.run(tmp_path, hooks=hooks, job={"audit_every": 2}, steps=25, **THREE)
+    assert sum("not deterministic" in text for text in notes(run)) == 1
+    assert [(loss.replica, loss.step) for loss in accused(run)] == [(1, 21)]
+
+
+def test_real_spikes_and_overflows_accuse_nobody(tmp_path):
+    script = jobs.ROOT / "tests" / "end_to_end" / "audits" / "spiky.py"
+    run = jobs.run(tmp_path, script=script, replicas=3, steps=300)
+    (end,) = run.records("end")
+    assert min(end["overflows"], end["spikes"]) >= 3
+    assert not run.losses
+    assert not notes(run)
+    assert sum(commit.audit > 0 for commit in run.events(events.Committed)) >= end["overflows"]
