@@ -15,12 +15,25 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-run=paft-runs/slurm-$SLURM_JOB_ID
-srun --no-kill --kill-on-bad-exit=0 --wait=0 paft run --run-dir "$run" "$@"
+export PAFT_RUN="paft-runs/slurm-$SLURM_JOB_ID" BATCH_NODE="$SLURMD_NODENAME"
+
+# This script dies with its node, while training goes on. So it is the tasks that requeue the job,
+# and that give its nodes back if nothing else is left to.
+task='
+trap : USR1
+trap exit TERM
+paft run --run-dir "$PAFT_RUN" "$@"
+code=$?
+if paft status --json "$PAFT_RUN" | grep -q "\"state\": \"live\""; then
+    :
+elif [ $code = 143 ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+elif held=$(squeue --noheader --jobs "$SLURM_JOB_ID" --nodelist "$BATCH_NODE") && [ -z "$held" ]; then
+    scancel "$SLURM_JOB_ID"
+fi
+exit $code
+'
+srun --no-kill --kill-on-bad-exit=0 --wait=0 sh -c "$task" task "$@"
 
 # srun's exit code is that of its worst task, which may be on a node that died.
-case $(paft status --json "$run") in
-*'"state": "done"'*) exit 0 ;;
-*'"state": "preempted"'*) scontrol requeue "$SLURM_JOB_ID" ;;
-*) exit 1 ;;
-esac
+paft status --json "$PAFT_RUN" | grep -q '"state": "done"'

@@ -9,6 +9,7 @@ from tests.cluster import servers
 pytestmark = pytest.mark.cluster
 
 # Nothing else can reach these hosts, so nobody has to prove who they are.
+# The spool holds sockets, whose paths must be short.
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=node3
@@ -21,7 +22,7 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir=/dev/shm/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmdParameters=config_overrides
@@ -77,8 +78,12 @@ def test_the_batch_script_requeues_at_the_time_limit_and_survives_a_dead_node(jo
     job.ask(head, "scontrol", "update", "JobId=1", "TimeLimit=60")
     assert job.wait(events.Began).source == "storage"
     job.trains_on(3)
-    dies(job, head, nodes[1])
-    job.ask(nodes[2], "paft", "drain", job.run_dir, "0/1")  # it finds the secret too
+    dies(job, head, nodes[0])  # with the coordinator, srun and the batch script
+    job.ask(nodes[2], "paft", "drain", job.run_dir, "0/0")  # it finds the secret too
+    job.scene()
+    job.ask(head, "scancel", "--signal=USR1", "1")  # as before a time limit
+    assert job.wait(events.Began).source == "storage"
+    job.trains_on(2)
     (job.folder / "stop").touch()
     reaches(job, head, "COMPLETED")
     job.finish()
