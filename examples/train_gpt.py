@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import paft
 
@@ -61,15 +61,34 @@ def weight_hash(model: nn.Module) -> str:
     return hashlib.sha256(weights).hexdigest()[:16]
 
 
+@torch.no_grad()
+def validation_loss(model: nn.Module, passages: TensorDataset) -> float:
+    model.eval()
+    total = 0.0
+    for inputs, targets in DataLoader(passages, batch_size=64):
+        loss = nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
+        total += loss.item() * len(inputs)
+    return total / len(passages)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train a small GPT on English text.")
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's reference")
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--checkpoint-dir", metavar="URL", help="a directory, or s3://...")
     parser.add_argument("--checkpoint-every", type=int, default=25, metavar="STEPS")
+    parser.add_argument("--validate", action="store_true", help="on every tenth passage")
+    parser.add_argument("--between-buildings", choices=["bf16", "int8", "diloco"])
     args = parser.parse_args()
 
-    data = paft.Batches(load_passages(args.text), batch_size=24, microbatch_size=4)
+    passages, held_out = load_passages(args.text), None
+    if args.validate:
+        tenth = torch.arange(len(passages)) % 10 == 0
+        passages, held_out = TensorDataset(*passages[~tenth]), TensorDataset(*passages[tenth])
+    data = paft.Batches(passages, batch_size=24, microbatch_size=4)
+    between_buildings = args.between_buildings
+    if between_buildings == "diloco":
+        between_buildings = paft.DiLoCo(every=30, compression="int8")
     torch.set_num_threads(1)  # rounding depends on it, and the model is too small to gain from more
     torch.manual_seed(0)
     model = GPT()
@@ -84,6 +103,7 @@ def main() -> None:
         checkpoint_dir=args.checkpoint_dir,
         checkpoint_every=args.checkpoint_every,
         exact=True,
+        between_buildings=between_buildings,
     ) as job:
         for step in job.steps(args.steps):
             for inputs, targets in step:  # yields more batches if a replica dies
@@ -98,6 +118,8 @@ def main() -> None:
                 print(f"step {step.number}: loss {step.metrics['loss']:.4f}", flush=True)
 
     if job.is_leader:
+        if held_out:
+            print(f"validation loss: {validation_loss(model, held_out):.4f}")
         print(f"weight hash: {weight_hash(model)}")
 
 

@@ -13,7 +13,16 @@ import time
 from collections.abc import Callable
 from importlib.metadata import version
 
-from scripts.benchmarks import commits, contenders, disturbed, undisturbed
+from scripts.benchmarks import (
+    audits,
+    buildings,
+    buildings_loss,
+    commits,
+    contenders,
+    disturbed,
+    failover,
+    undisturbed,
+)
 
 MEASURES: dict[str, Callable[[int], None]] = {
     "step-5m": undisturbed.small,
@@ -24,8 +33,13 @@ MEASURES: dict[str, Callable[[int], None]] = {
     "heal": disturbed.heal,
     "all-killed": disturbed.all_killed,
     "goodput": disturbed.goodput,
+    "audits": audits.audits,
+    "buildings": buildings.link,
+    "buildings-loss": buildings_loss.losses,
     "commits": commits.commits,
+    "failover": failover.failover,
 }
+WITHOUT_PEERS = {"buildings-loss", "commits", "failover"}
 PROGRAMS = {
     "checkpoints": "checkpoints",
     "racks": "racks",
@@ -74,7 +88,7 @@ def main() -> int:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {known}")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    if set(names) & MEASURES.keys() - {"commits"}:
+    if set(names) & MEASURES.keys() - WITHOUT_PEERS:
         require_namespaces()
         install_peers()
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]

@@ -32,7 +32,7 @@ TUNED_MALLOC = [
 ]
 
 
-def _paft(work: Work, *arguments: str) -> list[str]:
+def paft_command(work: Work, *arguments: str) -> list[str]:
     layout = [f"--replicas={work.replicas}", f"--replica-size={work.ranks}"]
     return [sys.executable, "-m", "paft", "run", *layout, str(HERE / "with_paft.py"), *arguments]
 
@@ -53,8 +53,8 @@ def _torchft(work: Work, tuned: bool) -> list[str]:
 _OWN_TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]  # the peers lack transformers
 _TRAINER = str(HERE / "with_trainer.py")
 COMMANDS: dict[str, Callable[[Work], list[str]]] = {
-    "paft": _paft,
-    "paft exact": lambda work: _paft(work, "exact"),
+    "paft": paft_command,
+    "paft exact": lambda work: paft_command(work, "exact"),
     "DDP": _torchrun,
     "DDP tuned": lambda work: ["env", *TUNED_MALLOC, *_torchrun(work), "views"],
     "HSDP": _torchrun,
@@ -67,16 +67,16 @@ COMMANDS: dict[str, Callable[[Work], list[str]]] = {
         _TRAINER,
         "-",
     ],
-    "paft's Trainer": lambda work: [*_paft(work)[:-1], _TRAINER, "paft"],
+    "paft's Trainer": lambda work: [*paft_command(work)[:-1], _TRAINER, "paft"],
     "bare send": lambda work: _torchrun(work, "bare_send.py"),
 }
 
 
 class Run:
     def __init__(self, name: str, work: Work, folder: Path, process: psutil.Popen) -> None:
-        self.work = work
+        self.work, self.folder, self.pid = work, folder, process.pid
         self.stamps: list[Stamp] = []
-        self._name, self._folder, self._process = name, folder, process
+        self._name, self._process = name, process
         self._read = 0
 
     def of(self, replica: int, since: float = 0.0) -> list[Stamp]:
@@ -93,10 +93,10 @@ class Run:
         deadline = time.monotonic() + PATIENCE
         while not (found := find()):
             if self._process.poll() is not None or time.monotonic() > deadline:
-                output = (self._folder / "output").read_text(errors="replace")
+                output = (self.folder / "output").read_text(errors="replace")
                 sys.exit(f"{output[-6000:]}\n{self._name} has ended or stands still; see above.")
             time.sleep(POLL)
-            with (self._folder / "stamps").open("rb") as file:
+            with (self.folder / "stamps").open("rb") as file:
                 file.seek(self._read)
                 whole = [line for line in file if line.endswith(b"\n")]
             self._read += sum(map(len, whole))
@@ -121,7 +121,7 @@ class Run:
 
 
 @contextmanager
-def running(name: str, work: Work) -> Iterator[Run]:
+def running(name: str, work: Work, command: list[str] | None = None) -> Iterator[Run]:
     with tempfile.TemporaryDirectory(prefix="paft-bench-") as temporary:
         folder = Path(temporary)
         (folder / "stamps").touch()
@@ -134,7 +134,7 @@ def running(name: str, work: Work) -> Iterator[Run]:
         }
         with (folder / "output").open("wb") as output:
             process = psutil.Popen(
-                [*ISOLATED, *COMMANDS[name](work)],
+                [*ISOLATED, *(command or COMMANDS[name](work))],
                 cwd=folder,
                 env=os.environ | variables,
                 stdin=subprocess.DEVNULL,

@@ -1,7 +1,8 @@
-"""The workload under paft, at its default settings."""
+"""The workload under paft, at its default settings but for those that its arguments name."""
 
 import os
 import sys
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -12,6 +13,21 @@ from scripts.benchmarks import workload
 from scripts.benchmarks.workload import FOLDER, WORK
 
 
+def options() -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for argument in sys.argv[1:]:
+        match argument.split("="):
+            case ["exact"]:
+                chosen["exact"] = True
+            case ["bf16" | "int8"]:
+                chosen["between_buildings"] = argument
+            case ["diloco", every]:
+                chosen["between_buildings"] = paft.DiLoCo(every=int(every), compression="int8")
+            case ["audit", every]:
+                chosen["audit_every"] = int(every)
+    return chosen
+
+
 def main() -> None:
     model = workload.make_model()
     if WORK.ranks > 1:
@@ -20,11 +36,14 @@ def main() -> None:
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
     optimizer = workload.make_optimizer(model)
-    recorder = workload.Recorder(int(os.environ["PAFT_REPLICA"]))
+    recorder = workload.Recorder(replica := int(os.environ["PAFT_REPLICA"]))
     folder = FOLDER / "checkpoints" if WORK.checkpoints else None
-    exact = "exact" in sys.argv[1:]
-    with paft.Job(model, optimizer, WORK.microbatches, checkpoint_dir=folder, exact=exact) as job:
+    # A gated job takes a step for each byte that it is sent.
+    gate = os.open(FOLDER / f"gate{replica}", os.O_RDONLY) if "gated" in sys.argv[1:] else None
+    with paft.Job(model, optimizer, WORK.microbatches, checkpoint_dir=folder, **options()) as job:
         for step in job.steps(10**9):
+            if gate is not None:
+                os.read(gate, 1)
             for microbatch in step:
                 with recorder.microbatch():
                     workload.loss_of(model, microbatch).backward()
