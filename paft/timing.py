@@ -68,6 +68,7 @@ ETCD_LEASE = 2  # Likewise in etcd, whose shortest it is.
 ETCD_PATIENCE = 2.0  # For one endpoint to answer.
 LEASE_TRUSTED = 8.0  # A coordinator goes on committing for so long after etcd last vouched for it.
 NEWCOMER_WAIT = 3.0  # A host from outside the job lets those in it stand first.
+STORE_RETURN = 4.0  # For a coordinator that waits for its store to find it back, as others have.
 FORMER_HOST = 0.5  # For the host of a coordinator whose lease has lapsed to find the next.
 OFFERED_FOR = 1.0  # A coordinator that hears only a minority of hosts offers its place.
 LOOK_UP_PAUSE = 1.0  # Between look-ups of a silent coordinator's name.

@@ -15,7 +15,14 @@ from paft.fleet.messages import ExitStatus, Orders
 from paft.fleet.records import SupervisorRecord
 from paft.launch.options import Options
 from paft.system import threads
-from paft.timing import ELECTION_POLL, LATE_HOST, LEASE_LAPSE, LEASE_RENEWAL, NEWCOMER_WAIT
+from paft.timing import (
+    ELECTION_POLL,
+    LATE_HOST,
+    LEASE_LAPSE,
+    LEASE_RENEWAL,
+    NEWCOMER_WAIT,
+    STORE_RETURN,
+)
 
 
 class Candidate(NamedTuple):
@@ -26,11 +33,15 @@ class Candidate(NamedTuple):
 
 
 class Election:
-    """The launcher sets ``orders`` and ``missed``, and reads the findings. ``turn`` may block."""
+    """The launcher sets what it knows of the coordinator, and reads the findings.
+
+    ``turn`` may block.
+    """
 
     def __init__(self, store: Store, options: Options, candidate: Candidate, now: float) -> None:
         self._store, self._options, self._me = store, options, candidate
         self.orders, self.missed, self.coordinating = Orders(0), True, False
+        self.stalled = False  # it says that it is waiting for the store
         self.shared = False  # the store is the job's
         self.found = Claim(0)  # the latest by another than the one whose orders it has
         self.won = Claim(0)
@@ -92,7 +103,8 @@ class Election:
             if self.shared or record.launch == self.orders.launch:
                 self.ended = status
         elif member:
-            if self.shared and me.address and self._seen.claim.epoch:
+            due = not self.stalled or lapsed >= STORE_RETURN
+            if due and self.shared and me.address and self._seen.claim.epoch:
                 self._stand()
         elif me.founds or (self.shared and me.address):
             unfinished = record is not None and not status

@@ -39,6 +39,7 @@ class Link:
         self._options, self._candidate, self._given = options, candidate, given
         self.coordinator, self._stack = coordinator, stack
         self.heard, self.ordered = 0.0, float("-inf")  # anything, and orders
+        self._stalled = float("-inf")  # when the coordinator last said so
         self.missed, self.orders = True, Orders(epoch=0)
         self._election: Election | None = None
         self._folder: RunFolder | None = None
@@ -96,6 +97,7 @@ class Link:
             raise LaunchError(f"another job has taken over the run directory {self._folder.name}.")
         if election:
             election.orders, election.missed = self.orders, self.missed
+            election.stalled = now - self._stalled <= ELECT_AFTER
             election.coordinating = bool(own and own.claim)
         if (wanted := directions.Directions(self._places(), leaving)) != self._directions:
             sockets.redirect(self.socket, self._directions.coordinator, wanted.coordinator)
@@ -113,6 +115,8 @@ class Link:
                         continue
                     self.ordered, self.missed = now, False
                     self.orders = last if last.exit_status else message
+                if isinstance(message, messages.Stalled):
+                    self._stalled = now
                 if not isinstance(message, messages.LoggedEvent):
                     self.heard = now
                 yield message

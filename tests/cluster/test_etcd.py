@@ -63,8 +63,9 @@ def test_a_job_outlasts_wrong_hosts_and_an_absent_etcd_and_answers_commands(job)
     assert not job.seen(events.ReplicaLost | events.ReplicaStarted)
     commands_need_no_shared_files(job, stranger, hosts, where)
     training_pauses_while_etcd_is_away(job, services, hosts)
-    job.finish()
     assert len([event for event in job.log if isinstance(event, events.Began)]) == 1
+    an_operator_rolls_back_and_limits_power(job, stranger, where)
+    job.finish()
 
 
 def wrong_hosts_are_told_what_differs(job, host, where):
@@ -102,7 +103,16 @@ def training_pauses_while_etcd_is_away(job, services, hosts):
     job.net.mend()
     job.wait(events.Note, text=has("the job waited"))
     job.trains_on(2)
-    assert not job.seen(events.ReplicaLost)
+    assert not job.seen(events.ReplicaLost | events.CoordinatorStarted)
+
+
+def an_operator_rolls_back_and_limits_power(job, host, where):
+    job.scene()
+    job.ask(host, "paft", "power", *where, "90%")
+    job.wait(events.Power, modelled=True, ceiling=bool)
+    job.ask(host, "paft", "rollback", *where, "--to", job.notes("step")[-1]["step"])
+    assert job.wait(events.Began).rollback
+    job.trains_on(2)
 
 
 def test_etcd_may_ask_for_tls_and_a_certificate(job):
