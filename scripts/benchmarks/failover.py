@@ -42,6 +42,7 @@ def started(folder: Path, *words: object) -> Iterator[psutil.Popen]:
         "BENCH_WORK": json.dumps(WORK._asdict()),
         "BENCH_FOLDER": str(folder),
         "PYTHONPATH": str(ROOT),
+        "CUDA_VISIBLE_DEVICES": "",  # so that each host has one slot
         "PAFT_SECRET": "",  # so that everything stays on loopback
     }
     with (folder / "output").open("ab") as output:

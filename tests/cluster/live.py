@@ -32,6 +32,7 @@ class ClusterJob(LiveJob):
         self.variables = jobs.environment(
             PAFT_SECRET=SECRET, TEST_FOLDER=str(folder), CHECKPOINTS=str(self.checkpoints)
         )
+        self.variables["CUDA_VISIBLE_DEVICES"] = ""  # each would be a slot, and get a power limit
         self.variables["PATH"] = f"{BIN}:{self.variables['PATH']}"
         for name in list(self.variables):
             if name.lower().endswith("_proxy") or name.startswith(("GLOO_", "SLURM_", "AWS_")):
