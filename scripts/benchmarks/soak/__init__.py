@@ -1,0 +1,1 @@
+"""The soak: real jobs under thousands of mixed faults."""
