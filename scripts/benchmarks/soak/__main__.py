@@ -22,7 +22,7 @@ from scripts.benchmarks.soak.story import Story
 from scripts.benchmarks.soak.strikes import Striker
 
 PAUSE = 0.03  # seconds of sleep a step
-STANDSTILL = 180.0  # seconds without a commit; the last intact replica may hang for 120
+STANDSTILL = 300.0  # seconds without a commit; a busy machine takes minutes to import torch
 CENSUS_EVERY = 3.0  # seconds
 TELL_EVERY = 50  # faults
 

@@ -36,6 +36,7 @@ class Host:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                start_new_session=True,  # as on a host of its own
             )
         self.launchers.append(self.launcher.pid)
         self.may_exit: set[int] = set()  # with these codes, after what was done to it

@@ -20,9 +20,9 @@ from scripts.benchmarks.soak.story import Story
 
 BRIEF, LONG = 0.3, 4.0  # seconds frozen: within every limit on silence, and past most
 RATE = 3.0  # a second, at most
-# Each commit earns one strike, so a slow machine gets fewer. More than these in one stall could
+# Commits earn strikes, so a slow machine gets fewer. Many more than these in one stall could
 # spend a microbatch's tries, or never let a restart end.
-MOST_SAVED = 6
+EARNED, MOST_SAVED = 2, 8
 COMMITS_APART = 30  # between faults that make a host import torch again
 FIRST_DAMAGE = 110  # a step by which older checkpoints are kept
 
@@ -45,7 +45,7 @@ class Striker:
 
     def strike_if_due(self) -> None:
         commits = self._story.commits
-        self._earned = min(self._earned + commits - self._commits, MOST_SAVED)
+        self._earned = min(self._earned + EARNED * (commits - self._commits), MOST_SAVED)
         self._commits = commits
         if not self._earned or time.monotonic() < self._due:
             return
@@ -77,8 +77,8 @@ class Striker:
             ("worker", 4, 14, 1),
             ("writer", 8, 5, 1),
             ("coordinator", 3, 8, 1),
-            ("fork server", 0.5, 2, 1),
-            ("launcher", 0.5, 6, 1),
+            ("fork server", 0.8, 2, 1),
+            ("launcher", 0.8, 6, 1),
         ):
             costly = role in ("fork server", "launcher")
             yield Strike(f"kill a {role}", kills, partial(self._kill, role), costly)
