@@ -252,7 +252,7 @@ class Actions:
                 self._checkpointing.save_last(state, plan.keep, stopped=plan.outcome == "done")
                 self.launcher.failpoint(state.step, "checkpoint")
             kept = self._checkpointing.kept(state) if plan.lists else ()
-            can_restart = plan.lists and self._checkpointing.can_restart(state.step)
+            can_restart = plan.lists and self._checkpointing.can_restart(state.step, kept)
             self._rank.wait()
             room = self._source.room(state.start)
             return Voted(self.vote(room=room, kept=kept, can_restart=can_restart))

@@ -109,6 +109,9 @@ class Commits:
             return False
         went_back = state.buildings.limit or state.rollbacks
         chosen = None if state.buildings.missing(votes) else state.buildings.choose(votes)
+        if not chosen and (limit := state.buildings.limit):
+            text = f"not every building has a state after step {limit[1]}, so all go back to that"
+            state.emit(events.Note(text))
         if not chosen or chosen[0].source == "nothing":
             state.dismiss_all(now)
             return False

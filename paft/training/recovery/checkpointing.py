@@ -125,11 +125,15 @@ class Checkpointing:
             self.flush(UPLOAD_PATIENCE)
         return tuple(self._checkpointer.kept(holds.allowed(state.rollbacks, None)))
 
-    def can_restart(self, step: int) -> bool:
-        """The script's own first state is kept for as long as a checkpoint of it would be."""
+    def can_restart(self, step: int, kept: tuple[int, ...]) -> bool:
+        """Whether the script's own first state counts as kept."""
         every, keep = self._job.checkpoint_every, self._settings.keep
-        young = not (every and keep) or step - self.first < every * keep
-        return bool(self._env.spec and (young or self._settings.keep_every))
+        if not (self._env.spec and every and keep) or self._settings.keep_every:
+            return bool(self._env.spec)
+        oldest = ((step - 1) // every - keep + 1) * every  # that a run without faults would have
+        # It also stands in for the first checkpoints, if those were lost with their writers.
+        stands_in = min(kept, default=step) > oldest and step - self.first < 4 * every * keep
+        return oldest <= self.first or stands_in
 
     def changed(self) -> None:
         """An outer step has changed the state, though not its step."""

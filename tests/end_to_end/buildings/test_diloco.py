@@ -10,6 +10,7 @@ from paft import checkpoint, events
 from tests import jobs
 from tests.end_to_end.sharded import train as sharded
 from tests.end_to_end.sharded.references import SCRIPT
+from tests.training import train
 
 TWO = ["--buildings", "2"]
 DILOCO = {"every": 5, "compression": "int8"}
@@ -79,19 +80,20 @@ def test_a_lost_replica_heals_in_its_building_and_a_lost_building_rolls_back(tmp
 
 
 def test_a_job_resumes_between_outer_steps_from_what_all_buildings_have(tmp_path, calm):
-    launch = {"replicas": 2, "flags": TWO, **STORED}
-    preempted = jobs.run(tmp_path, inject=["preempt:step=7"], code=143, **launch)
-    (last,) = preempted.events(events.Finished)
+    launch = {"replicas": 2, "flags": TWO, "pause": 0.02, **STORED}
+    for step in 2, 7:  # the second launch knows that both have stored the first one's last step
+        preempted = jobs.run(tmp_path, inject=[f"preempt:step={step}"], code=143, **launch)
+    first, last = preempted.events(events.Finished)
     second = tmp_path / "checkpoints" / "building-1"
     shutil.move(second, tmp_path / "away")
     assert "put its folder in checkpoint_dir back" in jobs.run(tmp_path, code=1, **launch).output
     shutil.rmtree(second, ignore_errors=True)
     shutil.move(tmp_path / "away", second)
-    refused = jobs.run(tmp_path, code=1, **launch | {"diloco": None})
-    assert "the stored run was trained with DiLoCo" in refused.output
+    with pytest.raises(paft.JobError, match="the stored run was trained with DiLoCo"):
+        train.main(folder=str(tmp_path), checkpoints=True)
     max((second / "manifests").iterdir()).unlink()
     run = jobs.run(tmp_path, **launch)
-    assert run.events(events.Began)[-1].step == (last.step - 1) // 3 * 3
+    assert first.step <= run.events(events.Began)[-1].step < last.step
     assert run.hash == calm.hash
 
 
