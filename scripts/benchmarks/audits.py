@@ -1,46 +1,81 @@
 """What `audit_every` costs while nothing is wrong.
 
 The machine's speed drifts by more than that between two launches. So a job with audits and one
-without are both kept running, and take turns of a few steps.
+without are both kept running, and take turns of a few steps. The two parts of the cost are also
+timed inside the audited job, where the drift cancels.
 """
 
+import math
 import os
+import statistics
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
-from scripts.benchmarks.contenders import Run, paft_command, running
-from scripts.benchmarks.figures import row
+from scripts.benchmarks.contenders import HERE, PATIENCE, Run, paft_command, running
+from scripts.benchmarks.figures import paired, row
+from scripts.benchmarks.stamps import Work
 from scripts.benchmarks.undisturbed import SMALL
 
+# The screen reads each gradient once, so its share falls as microbatches grow. The second work's
+# have as many samples as the GPT example's have tokens.
+WORKS = SMALL, SMALL._replace(width=512, samples=256)
 EVERY, TURN = 100, 5  # steps
+WARM_UP_STEPS = 7  # so that one turn has an audit in its middle, and the snapshot before it
+MOST = 2.0  # percent of the step
 
 
-def take_turn(run: Run, gates: list[int], until: int) -> float:
-    start = time.monotonic()
-    for gate in gates:
-        os.write(gate, bytes(TURN))
-    replicas = range(run.work.replicas)
-    ends = [run.wait(lambda n=n: run.of(n)[until - 1 :]) for n in replicas]  # type: ignore[misc]
-    return max(end.time for end in ends) - start
+@contextmanager
+def gated(work: Work, every: int) -> Iterator[tuple[Run, Callable[[int], float]]]:
+    """A job, and a function that lets it take some steps and gives their seconds."""
+    script = [str(HERE / "audits_job.py"), str(every)]
+    command = [*paft_command(work)[:-1], f"--hang-timeout={PATIENCE}", *script]  # it waits its turn
+    with ExitStack() as stack, running("paft", work, command) as run:
+        gates, replicas = [], range(work.replicas)
+        for replica in replicas:
+            os.mkfifo(path := run.folder / f"gate{replica}")
+            gates.append(os.open(path, os.O_RDWR))
+            stack.callback(os.close, gates[-1])
+
+        def take(steps: int) -> float:
+            start, count = time.monotonic(), len(run.stamps) + steps * work.replicas
+            for gate in gates:
+                os.write(gate, bytes(steps))
+            return run.wait(lambda: run.stamps[count - 1 :]).time - start
+
+        take(WARM_UP_STEPS)
+        yield run, take
+        stack.close()  # which lets the job run, so that it can stop
+
+
+def cost(work: Work, rounds: int) -> None:
+    size = f"{work.parameters / 1e6:.1f}M parameters, microbatches of {work.samples}"
+    print(f"audit_every={EVERY}, {size}, {work.replicas} replicas")
+    plain, audited, turns = list[float](), list[float](), EVERY // TURN
+    with gated(work, 0) as (_, take_plain), gated(work, EVERY) as (run, take_audited):
+        both = [(plain, take_plain), (audited, take_audited)]
+        for turn in range(rounds * turns):
+            for seconds, take in both[:: -1 if turn % 2 else 1]:
+                seconds.append(take(TURN))
+    screens, audits = [], []
+    for number in range(rounds):
+        own, first = audited[number * turns :][:turns], WARM_UP_STEPS + number * EVERY
+        busy = [stamp.busy for stamp in run.stamps if first < stamp.step <= first + EVERY]
+        screens.append(100 * sum(busy) / work.replicas / sum(own))
+        at = (EVERY - WARM_UP_STEPS) // TURN
+        audits.append(
+            100 * (own[at] - statistics.median(own[at - 2 : at] + own[at + 1 :])) / sum(own)
+        )
+    row("without audits: seconds a step", [seconds / TURN for seconds in plain])
+    row("the screen: percent of the step", screens)
+    row("the audits: percent of the step", audits)
+    row("both: percent of the step", list(map(sum, zip(screens, audits, strict=True))), MOST)
+    ratios = paired(audited, plain)
+    error = statistics.stdev(ratios) / math.sqrt(len(ratios))
+    ratio = sum(audited) / sum(plain)
+    print(f"  step, with audits / without: {ratio:.3f}, with a standard error of {error:.3f}")
 
 
 def audits(rounds: int) -> None:
-    print(f"Undisturbed, {SMALL.parameters / 1e6:.1f}M parameters, {SMALL.replicas} replicas")
-    with ExitStack() as stack:
-        jobs = []
-        for options in [], [f"audit={EVERY}"]:
-            command = paft_command(SMALL, "exact", "gated", *options)
-            run, gates = stack.enter_context(running("paft", SMALL, command)), list[int]()
-            for replica in range(SMALL.replicas):
-                os.mkfifo(path := run.folder / f"gate{replica}")
-                gates.append(os.open(path, os.O_RDWR))
-                stack.callback(os.close, gates[-1])
-            take_turn(run, gates, TURN)
-            jobs.append((run, gates))
-        seconds = [[0.0] * rounds for _ in jobs]
-        for turn in range(rounds * EVERY // TURN):
-            for at in (0, 1)[:: -1 if turn % 2 else 1]:
-                seconds[at][turn * TURN // EVERY] += take_turn(*jobs[at], (turn + 2) * TURN)
-    row("without audits: seconds a step", [total / EVERY for total in seconds[0]])
-    ratios = [audited / plain for plain, audited in zip(*seconds, strict=True)]
-    row(f"step: audit_every={EVERY} / without", ratios, 1.02)
+    for work in WORKS:
+        cost(work, rounds)

@@ -23,8 +23,6 @@ def options() -> dict[str, Any]:
                 chosen["between_buildings"] = argument
             case ["diloco", every]:
                 chosen["between_buildings"] = paft.DiLoCo(every=int(every), compression="int8")
-            case ["audit", every]:
-                chosen["audit_every"] = int(every)
     return chosen
 
 
@@ -36,14 +34,10 @@ def main() -> None:
         for module in (*model, model):
             fully_shard(module, mesh=mesh)
     optimizer = workload.make_optimizer(model)
-    recorder = workload.Recorder(replica := int(os.environ["PAFT_REPLICA"]))
+    recorder = workload.Recorder(int(os.environ["PAFT_REPLICA"]))
     folder = FOLDER / "checkpoints" if WORK.checkpoints else None
-    # A gated job takes a step for each byte that it is sent.
-    gate = os.open(FOLDER / f"gate{replica}", os.O_RDONLY) if "gated" in sys.argv[1:] else None
     with paft.Job(model, optimizer, WORK.microbatches, checkpoint_dir=folder, **options()) as job:
         for step in job.steps(10**9):
-            if gate is not None:
-                os.read(gate, 1)
             for microbatch in step:
                 with recorder.microbatch():
                     workload.loss_of(model, microbatch).backward()
