@@ -177,7 +177,7 @@ class Checkpointing:
         job, durable, entries = self._job, keep == "storage", self._state.entries()
         if state.rollbacks:
             meta["rollbacks"] = holds.stored(state.rollbacks, job.microbatches)
-        held = self._held if job.outer_every and job.exact else None
+        held = self._held if job.outer_every and job.exact and job.checkpoint_every else None
         if job.counts_buildings:
             meta["buildings"] = {"count": self._parts, "apart": bool(job.outer_every), "held": held}
         needed = holds.holds_at(state.step, job, None if stopped else self._settings.keep, held)

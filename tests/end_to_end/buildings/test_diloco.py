@@ -19,7 +19,8 @@ STORED = {"diloco": DILOCO, "checkpoints": True, "job": {"exact": True, "checkpo
 
 @pytest.fixture(scope="module")
 def calm(tmp_path_factory):
-    return jobs.run(tmp_path_factory.mktemp("calm"), replicas=2, flags=TWO, diloco=DILOCO)
+    script = {"diloco": DILOCO, "job": {"exact": True, "snapshot_every": 1}}
+    return jobs.run(tmp_path_factory.mktemp("calm"), replicas=2, flags=TWO, **script)
 
 
 def in_plain_torch(steps, every, lr, momentum):
