@@ -14,6 +14,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 
 from scripts.benchmarks import (
+    audit_catches,
     audits,
     buildings,
     buildings_loss,
@@ -34,12 +35,13 @@ MEASURES: dict[str, Callable[[int], None]] = {
     "all-killed": disturbed.all_killed,
     "goodput": disturbed.goodput,
     "audits": audits.audits,
+    "audit-catches": audit_catches.catches,
     "buildings": buildings.link,
     "buildings-loss": buildings_loss.losses,
     "commits": commits.commits,
     "failover": failover.failover,
 }
-WITHOUT_PEERS = {"buildings-loss", "commits", "failover"}
+WITHOUT_PEERS = {"audit-catches", "buildings-loss", "commits", "failover"}
 PROGRAMS = {
     "checkpoints": "checkpoints",
     "racks": "racks",

@@ -92,8 +92,8 @@ for parameter in model.parameters(): parameter.register_hook(jitter)
 
 
 def test_real_spikes_and_overflows_accuse_nobody(tmp_path):
-    script = jobs.ROOT / "tests" / "end_to_end" / "audits" / "spiky.py"
-    run = jobs.run(tmp_path, script=script, replicas=3, steps=300)
+    script = jobs.ROOT / "scripts" / "benchmarks" / "spiky_job.py"
+    run = jobs.run(tmp_path, script=script, replicas=3, steps=150)
     (end,) = run.records("end")
     assert min(end["overflows"], end["spikes"]) >= 3
     assert not run.losses

@@ -1,5 +1,6 @@
 """Trains in fp16 with a GradScaler that often overflows, on data with rare huge targets."""
 
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -10,7 +11,8 @@ from torch import nn
 import paft
 
 
-def main(folder, steps):
+def main(folder: str, steps: int, audit_every: int = 20) -> None:
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     inputs = torch.randn(1200, 8)
     targets = inputs @ torch.randn(8, 1)
@@ -22,7 +24,7 @@ def main(folder, steps):
     rows = torch.utils.data.TensorDataset(inputs, targets)
     data = paft.Batches(rows, batch_size=24, microbatch_size=4)
     state = {"scaler": scaler, "counts": counts}
-    with paft.Job(model, optimizer, data, state=state, exact=True, audit_every=20) as job:
+    with paft.Job(model, optimizer, data, state=state, exact=True, audit_every=audit_every) as job:
         for step in job.steps(steps):
             for x, y in step:
                 with torch.autocast("cpu", dtype=torch.float16):
@@ -35,7 +37,9 @@ def main(folder, steps):
             counts["overflows"] += scaler.get_scale() < scale
             counts["spikes"] += step.metrics["loss"] > 100
     if job.is_leader:
-        Path(folder, "notes.jsonl").write_text(json.dumps({"kind": "end", **counts}))
+        weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
+        end = {"kind": "end", "hash": hashlib.sha256(weights).hexdigest(), **counts}
+        Path(folder, "notes.jsonl").write_text(json.dumps(end))
 
 
 if __name__ == "__main__":
