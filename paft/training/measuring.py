@@ -28,6 +28,7 @@ class Measuring:
         self._state, self._sharded = state, sharded
         self._thorough: bool | None = None  # None outside a batch
         self._unreduced: list[_Reading] = []
+        self._used: set[int] = set()  # by this batch: what else is hooked differs between replicas
         self._hooks, self._hooked = ExitStack(), WeakIdKeyDictionary()
         if sharded:
             watch = torch.compiler.disable(self._watch)
@@ -38,7 +39,7 @@ class Measuring:
 
     def begin_batch(self, *, thorough: bool) -> None:
         """The screen needs only a norm, and an audit a digest too."""
-        self._thorough, self._unreduced = thorough, []
+        self._thorough, self._unreduced, self._used = thorough, [], set()
 
     def end_batch(self, position: int, *, counts: bool) -> "Unread":
         """A batch that weighs nothing does not count, and often has NaN gradients."""
@@ -53,13 +54,18 @@ class Measuring:
     def _watch(self, module: nn.Module, _: object) -> None:
         """FSDP2 shows its whole parameters only in a pass. Their gradients are this rank's own."""
         for parameter in module.parameters(recurse=False):
+            self._used.add(id(parameter))
             if parameter.is_leaf and parameter.requires_grad and parameter not in self._hooked:
                 self._hooked[parameter] = True
                 hook = parameter.register_post_accumulate_grad_hook(self._note)
                 self._hooks.callback(hook.remove)
 
     def _note(self, parameter: Tensor) -> None:
-        if self._thorough is not None and parameter.grad is not None:
+        if (
+            self._thorough is not None
+            and id(parameter) in self._used
+            and parameter.grad is not None
+        ):
             self._unreduced.append(self._read(parameter.grad))
 
     def _read(self, grad: Tensor) -> _Reading:

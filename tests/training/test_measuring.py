@@ -1,0 +1,23 @@
+import torch
+from torch import nn
+
+from paft.training.measuring import Measuring
+from paft.training.state.train_state import TrainState
+
+
+def test_an_evaluation_on_one_replica_does_not_change_what_it_measures():
+    model = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+    state = TrainState(model, torch.optim.SGD(model.parameters(), lr=0.1), {})
+    measuring = Measuring(state, sharded=True)
+
+    def measure():
+        model.zero_grad()
+        measuring.begin_batch(thorough=True)
+        (model[0](torch.ones(2)) @ model[1].weight).sum().backward()  # as a fused loss does
+        return measuring.end_batch(0, counts=True).read()
+
+    before = measure()
+    model[1](torch.ones(2))
+    assert measure() == before
+    ((own, reduced),) = before.ranks
+    assert 0 < own.norm < reduced.norm
