@@ -16,6 +16,7 @@ from paft.training.connection.environment import Environment
 from paft.training.data.global_batch import of_first_launch
 from paft.training.data.source import Data
 from paft.training.data.stream import Stream
+from paft.training.diloco import DiLoCo
 from paft.training.errors import JobError
 from paft.training.inner_loop import InnerLoop
 from paft.training.job import Job
@@ -51,6 +52,11 @@ class Driver:
     @property
     def leads(self) -> bool:
         return self.job.is_lead_replica if self.job else self._first_leader
+
+    @property
+    def weights_differ(self) -> bool:
+        """Then an evaluation must give every replica the leader's figures, or they decide apart."""
+        return isinstance(self._options.get("between_buildings"), DiLoCo)
 
     def join(
         self,

@@ -12,6 +12,7 @@ import transformers
 import trl
 from tokenizers import Tokenizer, models
 
+import paft
 from paft.integrations.transformers import FaultTolerant
 from tests.notes import Notes, fingerprint
 
@@ -140,13 +141,17 @@ def figures(trainer):
     ]
 
 
-def main(folder, resume=None, **options):
+def main(folder, resume=None, diloco=None, **options):
+    if diloco:
+        options["job"]["between_buildings"] = paft.DiLoCo(**diloco)
     Path(folder).mkdir(parents=True, exist_ok=True)
     trainer = make(folder, **options)
     trainer.train(resume)
     trainer.save_model(Path(folder, "final"))
     watch, best = trainer.pop_callback(Watch), trainer.state.best_model_checkpoint
     watch.note("loads", count=Counting.loads)
+    losses = [line.get("eval_loss") for line in trainer.state.log_history]
+    watch.note("view", hash=fingerprint(trainer.model), losses=losses, best=best)
     if trainer.is_world_process_zero():
         counts = watch.epochs, watch.steps, getattr(trainer, "calls", 0)
         ending = {"logs": figures(trainer), "counts": counts, "best": best and Path(best).name}

@@ -12,6 +12,7 @@ from lightning.pytorch import callbacks, loggers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import paft
 from paft.integrations.lightning import Strategy
 from tests.notes import Notes, fingerprint
 
@@ -101,11 +102,15 @@ def make(folder, job=None, deaths=(), stops=False, keeps_all=False, **arguments)
     )
 
 
-def main(folder, noisy=False, plateau=False, rate=0.03, resume=None, **options):
+def main(folder, noisy=False, plateau=False, rate=0.03, resume=None, diloco=None, **options):
+    if diloco:
+        options["job"]["between_buildings"] = paft.DiLoCo(**diloco)
     Path(folder).mkdir(parents=True, exist_ok=True)
     lightning.seed_everything(0, verbose=False)
     module, trainer = Classifier(noisy, plateau, rate), make(folder, **options)
     trainer.fit(module, data(102, 0, shuffle=noisy), data(20, 1), ckpt_path=resume)
+    scores = trainer.checkpoint_callback.best_k_models
+    trainer.callbacks[0].note("view", scores={path: float(each) for path, each in scores.items()})
     if trainer.is_global_zero:
         watch, logs = trainer.callbacks[0], Path(trainer.logger.log_dir)
         with (logs / "metrics.csv").open() as file:

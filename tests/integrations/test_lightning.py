@@ -80,6 +80,16 @@ def test_faults_change_neither_the_weights_nor_the_logs_nor_the_best_checkpoint(
     assert ending(run) == calm
 
 
+def test_under_diloco_and_audits_every_building_goes_by_the_leaders_validation(tmp_path):
+    options = {"stops": True, "rate": 0.2, "max_epochs": 8, "limit_train_batches": 3}
+    options |= {"job": EXACT | {"audit_every": 2}, "diloco": {"every": 4}}
+    flags = ["--preload", "tests.integrations.lit", "--buildings", "2"]
+    run = jobs.run(tmp_path, script=lit.__file__, replicas=2, flags=flags, **options)
+    first, second = (each["scores"] for each in run.records("view"))
+    assert first == second
+    assert set(map(str, tmp_path.rglob("epoch=*.ckpt"))) == first.keys()
+
+
 @pytest.mark.parametrize("first", [{"max_epochs": 1}, {"max_steps": 10}], ids=str)
 def test_a_finished_job_goes_on_when_it_is_given_more(tmp_path, first):
     options = {"noisy": True, "plateau": True, "accumulate_grad_batches": 4}

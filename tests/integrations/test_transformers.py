@@ -128,6 +128,15 @@ def test_a_replica_loads_its_own_microbatches_and_a_resize_keeps_the_global_batc
     assert ending(second)["hash"] == ending(calm)["hash"]
 
 
+def test_under_diloco_and_audits_every_building_goes_by_the_leaders_evaluation(tmp_path):
+    options = BEST | {"save_strategy": "best", "metric_for_best_model": "loss", "max_steps": 13}
+    options |= {"job": EXACT | {"audit_every": 2}, "diloco": {"every": 4}}
+    flags = [*PRELOAD, "--buildings", "2"]
+    run = jobs.run(tmp_path, script=hf.__file__, replicas=2, flags=flags, **options)
+    first, second = ((each["hash"], each["losses"], each["best"]) for each in run.records("view"))
+    assert first == second
+
+
 def test_a_job_that_stopped_early_stays_stopped(tmp_path):
     options = BEST | {"job": {"checkpoint_dir": str(tmp_path / "stored"), "microbatches": 6}}
     first = ending(here(tmp_path, **options))

@@ -63,6 +63,8 @@ class Fit:
         self._wrap(epoch_loop, "on_run_start", self._begin_epoch)
         self._wrap(epoch_loop.val_loop, "run", self._at_length)
         self._wrap(trainer._logger_connector, "on_batch_end", self._unmute)
+        if self._driver.weights_differ:
+            self._wrap(epoch_loop.val_loop, "_on_evaluation_epoch_end", self._take_leaders_figures)
 
     @property
     def joined(self) -> bool:
@@ -230,6 +232,16 @@ class Fit:
     def _at_length(self, work: Callable[[], Any]) -> Any:
         with self._driver.allow(LONG_WAIT):
             return work()
+
+    def _take_leaders_figures(self, end_validation: Callable[[], None]) -> None:
+        end_validation()
+        trainer = self._trainer
+        if self.joined:
+            results = trainer._results
+            figures = self.once(lambda: {name: each._computed for name, each in results.items()})
+            for name in results.keys() & (figures or {}):
+                results[name]._computed = figures[name]
+            trainer._logger_connector.on_epoch_end()
 
     def _finish(self, on_run_end: Callable[[], None]) -> None:
         """The job's last state is the last step's, whatever the hooks at the end do to it."""

@@ -46,6 +46,8 @@ class Fit:
         data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
         self._count = driver.microbatches_of(data, accumulation, args.world_size, options)
         self._progress, self._saving = TrainerProgress(trainer), False
+        seed = {"seed": args.seed} if options.get("seed") is None else {}
+        self._driver = Driver(resources, {**options, **seed})
         methods: dict[str, Callable[..., Any]] = {
             "_prepare_for_training": self._prepare,
             "_run_epoch": self._run_epoch,
@@ -61,6 +63,8 @@ class Fit:
         }
         if isinstance(data, Stream):
             methods["get_train_dataloader"] = lambda: data
+        if self._driver.weights_differ:
+            methods["evaluation_loop"] = self._with_leaders_figures
         self._own = SimpleNamespace(**{name: getattr(trainer, name) for name in methods})
         handler = trainer.callback_handler
         handler.callbacks = [
@@ -70,8 +74,6 @@ class Fit:
         resources.enter_context(replaced(trainer, **methods))
         resources.callback(release, handler)
         resources.enter_context(replaced(args, gradient_accumulation_steps=self._count))
-        seed = {"seed": args.seed} if options.get("seed") is None else {}
-        self._driver = Driver(resources, {**options, **seed})
 
     @property
     def leads(self) -> bool:
@@ -195,6 +197,12 @@ class Fit:
         Generators(trainer.data_collator, trainer.eval_dataset).seed(trainer.args.seed)
         with self._driver.allow(trainer.args.ddp_timeout):
             return self._own._evaluate(*args, **kwargs)
+
+    def _with_leaders_figures(self, *args: Any, **kwargs: Any) -> Any:
+        output, loop = self._own.evaluation_loop(*args, **kwargs), self._driver.loop
+        if not (loop and loop.committed):
+            return output
+        return output._replace(metrics=self._once(lambda: output.metrics) or output.metrics)
 
     def _save(self, model: Any, trial: Any) -> None:
         def save() -> Any:
