@@ -43,11 +43,12 @@ class JobCheckpointer:
         gradients: bool,
         resume_from: str | None,
         notify: Notify,
+        life: int = 0,
     ) -> None:
         self._url = url if url is None else os.fspath(url)
         self._open = partial(Storage, options=storage_options)
         self._resume_from = None if resume_from is None else partial(self._open, resume_from)
-        self._settings = WriterSettings(rank, size, compress, Retention(keep, keep_every))
+        self._settings = WriterSettings(rank, size, compress, Retention(keep, keep_every), life)
         folder = memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}"
         self._engine = NewestState(folder, notify, gradients=gradients)
         self._pending: dict[int, tuple[Staged, bool]] = {}  # By step, with whether it is durable.

@@ -2,13 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 
 from ..errors import CheckpointError, DamagedError, StorageError, listing
 from .format import MAX_MANIFEST_BYTES, File, Manifest, Name, parse_manifest
 from .storage import Storage
 
 MANIFESTS, DATA, BRANCHES, UPLOADS = "manifests", "data", "branches", "uploads"
+FROM_FIRST = f"{UPLOADS}/rank-0"
 
+_LISTED_AT_ONCE = 1000  # files, by one request to an object store
 _CLAIM = re.compile(r"(\d{1,9})-([\w-]{1,64})", re.ASCII)
 Claim = tuple[int, str]  # The serial and name of a branch.
 
@@ -84,6 +87,16 @@ def absent(storage: Storage, files: Iterable[tuple[str, File]]) -> list[str]:
         if folders[file.checkpoint].get(file_id) != file.size:
             missing.append(file_id)
     return missing
+
+
+def absent_of_rank(
+    storage: Storage, files: Mapping[str, File], ranks: int, pool: Executor
+) -> list[str]:
+    """As `absent`, at a cost that does not grow with the files of the other ranks."""
+    if ranks <= (_LISTED_AT_ONCE if storage.is_object_store else 1):
+        return absent(storage, files.items())
+    sizes = pool.map(storage.find, map(data_path, files, files.values()))
+    return [i for (i, file), size in zip(files.items(), sizes, strict=True) if size != file.size]
 
 
 def check_files(storage: Storage, files: Mapping[str, File]) -> None:

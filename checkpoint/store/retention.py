@@ -8,7 +8,7 @@ import msgspec
 
 from ..errors import CheckpointError, DamagedError, StorageError
 from . import catalog, chunks
-from .catalog import BRANCHES, DATA, MANIFESTS, UPLOADS
+from .catalog import BRANCHES, DATA, FROM_FIRST, MANIFESTS, UPLOADS
 from .format import File, Manifest, Name
 from .storage import Storage, intended
 
@@ -159,9 +159,10 @@ def prune(
     for file in listed:
         if file != intended(file) and settled(Name.parse(intended(file))):
             storage.remove(f"{MANIFESTS}/{file}")
-    for file in storage.list(UPLOADS):
-        if settled(Name.parse(file.partition("+")[0])):
-            storage.remove(f"{UPLOADS}/{file}")
+    for messages in UPLOADS, FROM_FIRST:
+        for file in storage.list(messages):
+            if settled(Name.parse(file.partition("+")[0])):
+                storage.remove(f"{messages}/{file}")
     for file in storage.list(BRANCHES):
         claim = catalog.parse_claim(intended(file))
         if names and claim and claim < names[-1][:2]:

@@ -124,14 +124,16 @@ class Storage:
         )
 
     def has(self, path: str) -> bool:
-        """Ask for one file, and only once. fsspec's `exists` takes any failure for a no."""
+        return self.find(path) is not None
+
+    def find(self, path: str) -> int | None:
+        """Ask for a file's size, and only once. fsspec's `exists` takes any failure for a no."""
         with self._reporting("read", path):
             self.filesystem.invalidate_cache()  # s3fs takes what a cached listing lacks for absent.
             try:
-                self.filesystem.size(self._path(path))
+                return int(self.filesystem.size(self._path(path)) or 0)
             except FileNotFoundError:
-                return False
-        return True
+                return None
 
     def size(self, path: str) -> int:
         return self._insist(path, lambda full: int(self.filesystem.size(full)))

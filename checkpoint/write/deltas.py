@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, as_completed, wait
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +37,11 @@ class Uploaded(NamedTuple):
 class Deltas:
     """Remembers, for one branch, the last version of each chunk that was stored in full."""
 
-    def __init__(self, storage: Storage, pool: Executor, compress: bool) -> None:
+    def __init__(self, storage: Storage, pool: Executor, compress: bool, ranks: int) -> None:
         self._storage = storage
         self._pool = pool
         self._compress = compress
+        self._absent = partial(catalog.absent_of_rank, storage, ranks=ranks, pool=pool)
         self._codec = Codec()
         self._bases: dict[int, Chunk] = {}
         self._copies: dict[int, Bytes] = {}
@@ -104,12 +106,12 @@ class Deltas:
         digests = {key: chunk.digest for key, chunk in written.chunks.items()}
         if digests != {source.key: source.digest for source in sources}:
             return None
-        return None if catalog.absent(self._storage, written.files.items()) else written
+        return None if self._absent(written.files) else written
 
     def _sort(self, sources: list[Source]) -> tuple[dict[int, Chunk], list[Source], list[Source]]:
         """Forget the bases that will not serve, and say which chunks need writing."""
         held = {chunk.data.file for chunk in self._bases.values()}
-        gone = set(catalog.absent(self._storage, ((file, self._files[file]) for file in held)))
+        gone = set(self._absent({file: self._files[file] for file in held}))
         keep_changed = self._compress and self._paying
         bases = {
             source.key: base

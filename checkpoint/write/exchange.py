@@ -1,13 +1,16 @@
 """How the ranks' writers agree on one checkpoint, through small files and with no collective.
 
-Each rank offers the digests of its chunks. From all the offers, each works out which chunks are
-its to write, and then publishes a part that says where they went. Rank 0 merges the parts.
+Each rank offers the digests of its chunks, and rank 0 answers with whose turn each one is. Each
+then publishes a part that says where its chunks went, and rank 0 merges the parts. Only rank 0
+reads or lists what all have written, so requests grow with the ranks and not with their square.
 """
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,12 +19,17 @@ from .. import timing
 from ..errors import BehindError, CheckpointError, listing
 from ..state.layout import StateLayout, TensorInfo
 from ..store import catalog, lineage
-from ..store.catalog import DATA, UPLOADS
+from ..store.catalog import DATA, FROM_FIRST, UPLOADS
 from ..store.format import Chunk, Entry, File, Name, Piece, Stored, digest, seal, unseal
 from ..store.storage import Storage, intended
 from .deltas import Source
 
-_OFFER = np.dtype([("key", "<u8"), ("high", "<u8"), ("low", "<u8")])
+
+class Turns(msgspec.Struct):
+    """For each rank: the digest of its offer, and a bit for each chunk that it is to write."""
+
+    offers: list[str]
+    chosen: list[bytes]
 
 
 class RankPart(msgspec.Struct):
@@ -33,6 +41,36 @@ class RankPart(msgspec.Struct):
     non_finite: list[str]
 
 
+class Message(NamedTuple):
+    """A file in `uploads/`. `life` tells it from what an earlier lead replica has left there."""
+
+    name: Name
+    rank: int
+    life: int
+    kind: str
+
+    @property
+    def path(self) -> str:
+        return f"{folder_of(self.rank)}/{self.file}"
+
+    @property
+    def file(self) -> str:
+        return "+".join(map(str, self))
+
+    @classmethod
+    def parse(cls, file: str) -> "Message | None":
+        with contextlib.suppress(ValueError):
+            text, rank, life, kind = file.split("+")
+            if file == intended(file) and (name := Name.parse(text)):
+                return cls(name, int(rank), int(life), kind)
+        return None
+
+
+def folder_of(rank: int) -> str:
+    """Rank 0 has its own, so that the others poll a short listing."""
+    return UPLOADS if rank else FROM_FIRST
+
+
 class AlreadyStoredError(Exception):
     """This state, or a later one of its branch, has been committed."""
 
@@ -41,14 +79,21 @@ def is_stored(names: list[Name], name: Name) -> bool:
     return any(other[:2] == name[:2] and other >= name for other in names)
 
 
+def pause_after(waited: float, ranks: int) -> float:
+    shortest, longest = timing.EXCHANGE_POLL
+    return shortest * ranks + min(waited / 10, longest)
+
+
 @dataclasses.dataclass
 class Exchange:
     """One rank's side of one save. With `final`, it never gives up because a rank is ahead."""
 
     storage: Storage
+    pool: Executor
     name: Name
     rank: int
     size: int
+    life: int
     final: bool
     progress: Callable[[], None]
     waiting: Callable[[], None]
@@ -57,42 +102,50 @@ class Exchange:
     def share(self, sources: list[Source]) -> list[Source]:
         """Pick this rank's chunks. Ranks that hold the same bytes in one place take turns."""
         offer = b"".join(s.key.to_bytes(8, "little") + bytes.fromhex(s.digest) for s in sources)
-        offers = self._gather("offer", offer)
-        # A part left by an earlier leader counts only if it came from the same offers.
-        self._part_kind = "part-" + digest("".join(map(digest, offers)).encode())[:16]
-        ours = np.frombuffer(offer, _OFFER)
-        holds = np.stack([np.isin(ours, np.frombuffer(theirs, _OFFER)) for theirs in offers])
-        turn = ours["key"] % holds.sum(axis=0).astype(np.uint64)
-        mine = turn == holds[: self.rank].sum(axis=0).astype(np.uint64)
+        if self.rank:
+            self._send("offer", offer)
+            self._wait("turns", [0])
+            turns = unseal(self.storage.read(self._message(0, "turns").path), Turns)
+            if turns.offers[self.rank] != digest(offer):
+                raise CheckpointError("rank 0 has answered an offer of another state of this step")
+        else:
+            self._send("next", b"")
+            turns = take_turns([offer, *self._gather("offer")])
+            self._send("turns", seal(turns))
+        # A part left by an earlier try counts only if it came from the same offers.
+        self._part_kind = "part-" + digest("".join(turns.offers).encode())[:16]
+        mine = np.unpackbits(np.frombuffer(turns.chosen[self.rank], np.uint8), count=len(sources))
         return [source for source, chosen in zip(sources, mine, strict=True) if chosen]
 
     def collect(self, part: RankPart) -> list[RankPart]:
         """On rank 0, give every rank's part."""
-        return [unseal(data, RankPart) for data in self._gather(self._part_kind, seal(part))]
+        return [part, *(unseal(data, RankPart) for data in self._gather(self._part_kind))]
 
     def hand_in(self, part: RankPart) -> None:
         """On the other ranks, publish the part and wait for the commit."""
-        self.storage.publish(self._path(self.rank, self._part_kind), seal(part))
+        self._send(self._part_kind, seal(part))
         with contextlib.suppress(AlreadyStoredError):
             self._wait("commit", [0])  # No such file is ever written: the manifest ends the wait.
 
-    def _path(self, rank: int, kind: str) -> str:
-        return f"{UPLOADS}/{self.name}+{rank}+{kind}"
+    def _message(self, rank: int, kind: str) -> Message:
+        return Message(self.name, rank, self.life, kind)
 
-    def _gather(self, kind: str, ours: bytes) -> list[bytes]:
-        self.storage.publish(self._path(self.rank, kind), ours)
-        self._wait(kind, list(range(self.size)))
-        return [
-            ours if rank == self.rank else self.storage.read(self._path(rank, kind))
-            for rank in range(self.size)
-        ]
+    def _send(self, kind: str, data: bytes) -> None:
+        self.storage.publish(self._message(self.rank, kind).path, data)
 
-    def _wait(self, kind: str, ranks: list[int]) -> None:
+    def _gather(self, kind: str) -> list[bytes]:
+        others = range(1, self.size)
+        self._wait(kind, others)
+        paths = (self._message(rank, kind).path for rank in others)
+        return list(self.pool.map(self.storage.watched(self.progress).read, paths))
+
+    def _wait(self, kind: str, ranks: Sequence[int]) -> None:
         started = changed = time.monotonic()
+        surveyed, doubt = started, timing.PEER_QUICK
         seen: object = None
         while True:
-            files = self.storage.list(UPLOADS)
-            missing = [rank for rank in ranks if f"{self.name}+{rank}+{kind}" not in files]
+            files = self.storage.list(folder_of(ranks[0]))
+            missing = [rank for rank in ranks if self._message(rank, kind).file not in files]
             if not missing:
                 return
             if is_stored(catalog.listed(self.storage), self.name):
@@ -100,35 +153,61 @@ class Exchange:
             if not self.final:
                 self._check_ahead(files, missing)
             waited = time.monotonic() - started
-            if waited > timing.PEER_QUICK:
+            if waited > doubt:
+                doubt = waited + min(waited, timing.PEER_SURVEY)
                 # A writer that was overtaken leaves without a word.
                 lineage.check_latest(self.storage, self.name, catalog.claims(self.storage))
-                # A rank that is slow, and not stuck, shows in the files that it writes.
+            # A rank that is slow, and not stuck, shows in the files that it writes.
+            if time.monotonic() - surveyed > timing.PEER_SURVEY:
+                surveyed = time.monotonic()
                 if (now := (missing, self.storage.list(f"{DATA}/{self.name}"))) != seen:
                     seen, changed = now, time.monotonic()
                     self.progress()
             if (idle := time.monotonic() - changed) > timing.PEER_PATIENCE:
+                late = listing(self._absent() or missing if self.rank else missing)
                 raise CheckpointError(
-                    f"waited {idle:.0f} s for rank {listing(missing)} to store its share; "
+                    f"waited {idle:.0f} s for rank {late} to store its share; "
                     "every rank must save the same steps, to storage that all of them see"
                 )
             self.waiting()
-            shortest, longest = timing.EXCHANGE_POLL
-            time.sleep(min(shortest * self.size + waited / 10, longest))
+            time.sleep(pause_after(waited, self.size))
 
-    def _check_ahead(self, files: dict[str, int], missing: list[int]) -> None:
-        ranks = set(map(str, missing))
-        ahead = [
-            (name.step, int(rank))
-            for text, rank, _ in (
-                f.split("+") for f in files if f.count("+") == 2 and f == intended(f)
-            )
-            if rank in ranks and (name := Name.parse(text)) and name[:2] == self.name[:2]
-        ]
-        step, rank = max(ahead, default=(-1, 0))
-        if step > self.name.step:
+    def _ours(self, files: Iterable[str]) -> list[Message]:
+        messages = filter(None, map(Message.parse, files))
+        return [m for m in messages if m.name[:2] == self.name[:2] and m.life == self.life]
+
+    def _absent(self) -> list[int]:
+        """Those for whom rank 0 may be waiting."""
+        files, kind = self.storage.list(UPLOADS), self._part_kind or "offer"
+        return [r for r in range(1, self.size) if self._message(r, kind).file not in files]
+
+    def _check_ahead(self, files: Iterable[str], missing: list[int]) -> None:
+        def ahead(files: Iterable[str], ranks: set[int]) -> list[tuple[int, int]]:
+            later = (m for m in self._ours(files) if m.name > self.name)
+            return [(m.name.step, m.rank) for m in later if m.rank in ranks]
+
+        if found := ahead(files, set(missing)):
+            if self.rank:  # Rank 0 may only be following another.
+                found += ahead(self.storage.list(UPLOADS), set(self._absent()))
+            step, rank = max(found)
             text = f"rank {rank} did not store its share, and has gone on to a later step"
             raise BehindError(text, step)
+
+
+def take_turns(offers: list[bytes]) -> Turns:
+    """Of the ranks that offer a chunk, its key picks one."""
+    rows = [np.frombuffer(offer, "<u8").reshape(-1, 3) for offer in offers]
+    offered = np.concatenate(rows)
+    order = np.lexsort(offered.T)  # It is stable, so a chunk's holders stay in the order of ranks.
+    offered = offered[order]
+    is_first = np.ones(len(offered), bool)
+    is_first[1:] = (offered[1:] != offered[:-1]).any(axis=1)
+    firsts = np.flatnonzero(is_first)
+    holders = np.diff(firsts, append=len(offered)).astype(np.uint64)
+    chosen = np.zeros(len(offered), bool)
+    chosen[order[firsts + (offered[firsts, 0] % holders).astype(np.intp)]] = True
+    by_rank = np.split(chosen, np.cumsum([len(own) for own in rows[:-1]]))
+    return Turns(list(map(digest, offers)), [np.packbits(own).tobytes() for own in by_rank])
 
 
 def merge(parts: list[RankPart]) -> tuple[dict[str, File], list[Entry], list[Stored]]:

@@ -40,6 +40,7 @@ class WriterSettings(msgspec.Struct, frozen=True):
     size: int
     compress: bool
     retention: Retention
+    life: int = 0  # Of its replica.
 
 
 class Save(msgspec.Struct, frozen=True, tag=True):
@@ -103,7 +104,8 @@ class Saver:
 
     def announce(self, name: Name) -> None:
         """Tell the other ranks that this one will offer nothing before `name`."""
-        self._storage.publish(f"{catalog.UPLOADS}/{name}+{self._settings.rank}+next", b"")
+        message = exchange.Message(name, self._settings.rank, self._settings.life, "next")
+        self._storage.publish(message.path, b"")
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -129,14 +131,13 @@ class Saver:
         name, rank, size = request.name, self._settings.rank, self._settings.size
         if request.branch not in self._deltas:
             self._deltas = {
-                request.branch: Deltas(self._storage, self._pool, self._settings.compress)
+                request.branch: Deltas(self._storage, self._pool, self._settings.compress, size)
             }
         deltas = self._deltas[request.branch]
         by_shard, spoiled = self._sources(request, buffer)
         sources = [source for shard in by_shard for source in shard]
-        peers = exchange.Exchange(
-            self._polled, name, rank, size, request.final, self._progress, self._waiting
-        )
+        place = name, rank, size, self._settings.life, request.final
+        peers = exchange.Exchange(self._polled, self._pool, *place, self._progress, self._waiting)
         written = deltas.write(name, sources if size == 1 else peers.share(sources), self._progress)
         chunks = [[written.chunks.get(s.key, s.digest) for s in shard] for shard in by_shard]
         part = exchange.RankPart(request.layout, chunks, written.files, spoiled)

@@ -92,7 +92,7 @@ def save_and_reduce_in_every_step(rank, url):
 
 def test_replicated_state_is_stored_once_with_the_work_shared(tmp_path):
     on_ranks(2, save_and_reduce_in_every_step, tmp_path)
-    assert steps_in(tmp_path) == [7, 8] and not list((tmp_path / "uploads").iterdir())
+    assert steps_in(tmp_path) == [7, 8] and not list(tmp_path.glob("uploads/**/step-*"))
     assert summary(tmp_path, 7).raw_bytes < 4.01 * CHUNK_BYTES
     sizes = [path.stat().st_size for path in tmp_path.glob("data/step-000000001*/*")]
     assert len(sizes) == 2 and max(sizes) < 1.1 * min(sizes)

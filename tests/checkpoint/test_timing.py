@@ -43,7 +43,7 @@ def test_absent_ranks_are_named_before_rank_0_saves_alone_and_before_anyone_give
 
 
 def test_a_peers_progress_is_looked_for_before_it_is_given_up():
-    assert timing.PEER_QUICK + timing.EXCHANGE_POLL[1] < timing.PEER_PATIENCE
+    assert timing.PEER_SURVEY + timing.EXCHANGE_POLL[1] < timing.REMINDER_INTERVAL
 
 
 @pytest.mark.parametrize("poll", [timing.ROLL_CALL_POLL, timing.EXCHANGE_POLL])

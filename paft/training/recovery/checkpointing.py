@@ -232,7 +232,8 @@ class Checkpointing:
             url = url and f"{url.rstrip('/')}/building-{building}"
             folder = folder and folder / f"building-{building}"
         where: dict[str, Any] = {"rank": env.rank, "size": env.size, "memory_dir": folder}
-        return JobCheckpointer(url, notify=self._notice, **where, **options)
+        life = env.spec.life if env.spec else 0
+        return JobCheckpointer(url, notify=self._notice, life=life, **where, **options)
 
     def _enter(self, plan: Plan) -> None:
         if (building := plan.building * plan.apart) != self._building:
