@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import glob
+import io
 import os
 import posixpath
 import re
@@ -168,8 +169,10 @@ class Storage:
                 return
             if not self.is_object_store:
                 self.filesystem.makedirs(posixpath.dirname(full), exist_ok=True)
+            whole = io.BytesIO()  # A join would hold every block twice.
+            whole.writelines(blocks)
             # One request on S3 up to 100 MiB, so that a kill strands no multipart upload.
-            self.filesystem.pipe_file(full, b"".join(blocks))
+            self.filesystem.pipe_file(full, whole.getvalue())
 
     def publish(self, path: str, data: bytes) -> None:
         """Write a file durably, so that it appears whole or not at all."""

@@ -7,13 +7,12 @@ from concurrent.futures import Executor, Future, as_completed, wait
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from ..store import catalog
 from ..store.chunks import batches
 from ..store.codec import SMALLEST_CODED, Bytes, Codec
 from ..store.format import DELTA, RAW, Chunk, Extent, File, Name
 from ..store.storage import Storage
+from .bases import BaseCopies
 
 FILE_BYTES = 32 << 20
 # A file is kept for its unchanged chunks only while they make up this much of it.
@@ -44,7 +43,7 @@ class Deltas:
         self._absent = partial(catalog.absent_of_rank, storage, ranks=ranks, pool=pool)
         self._codec = Codec()
         self._bases: dict[int, Chunk] = {}
-        self._copies: dict[int, Bytes] = {}
+        self._copies = BaseCopies()
         self._files: dict[str, File] = {}
         self._delta_sizes: list[int] = []
         self._paying = True
@@ -57,7 +56,8 @@ class Deltas:
         self._uncommitted = None
         unchanged, moved, changed = self._sort(sources)
         if self._compress:
-            self._make_room(sources)
+            coded = (source for source in sources if len(source.raw) >= SMALLEST_CODED)
+            self._copies.make_room({source.key: len(source.raw) for source in coded})
         written = Uploaded(unchanged, {})
         # What has stopped changing gets files of its own, which stay wholly in use.
         sized = [[(source, len(source.raw)) for source in kind] for kind in (changed, moved)]
@@ -97,6 +97,9 @@ class Deltas:
         base = sum(chunk.extents()[-1].length for chunk in deltas)
         self._delta_sizes = [*self._delta_sizes, size] if deltas else []
         self._paying = size * (len(self._delta_sizes) + 1) <= base + sum(self._delta_sizes)
+
+    def close(self) -> None:
+        self._copies.close()
 
     def _written_before(self, name: Name, sources: list[Source]) -> Uploaded | None:
         """The files of a try that failed after writing them. A manifest may yet name them."""
@@ -139,17 +142,6 @@ class Deltas:
         self._bases = bases
         return unchanged, moved, changed
 
-    def _make_room(self, sources: list[Source]) -> None:
-        """Give each chunk a lasting place for a copy of its base."""
-        coded = [source for source in sources if len(source.raw) >= SMALLEST_CODED]
-        self._copies = {s.key: self._copies[s.key] for s in coded if s.key in self._copies}
-        new = [source for source in coded if source.key not in self._copies]
-        # One large array gets huge pages, which are many times faster to touch first.
-        room = np.empty(sum(len(source.raw) + 63 & ~63 for source in new), np.uint8)
-        for source in new:
-            self._copies[source.key] = room[: len(source.raw)]
-            room = room[len(source.raw) + 63 & ~63 :]
-
     def _write_file(
         self, name: Name, file_id: str, batch: list[Source]
     ) -> tuple[str, File, dict[int, Chunk]]:
@@ -170,12 +162,12 @@ class Deltas:
         return file_id, File(str(name), size), chunks
 
     def _encode(self, source: Source) -> tuple[int, memoryview]:
-        copy = self._copies.get(source.key)
-        if copy is None:
-            return RAW, source.raw.data
-        base = copy if source.key in self._bases else None
-        chosen, data = self._codec.encode(source.raw, source.width, base)
+        key, raw = source.key, source.raw
+        if not self._compress:
+            return RAW, raw.data
+        base = self._bases.get(key)
+        copy = None if base is None else self._copies.get(key, len(raw), base.digest)
+        chosen, data = self._codec.encode(raw, source.width, copy)
         if chosen != DELTA:
-            self._bases.pop(source.key, None)  # If this save fails, the copy matches no base.
-            copy[:] = source.raw
+            self._copies.put(key, raw)
         return chosen, data

@@ -97,7 +97,8 @@ class Saver:
         except BaseException:
             # Tasks may still be queued, and what is remembered of the base may be half changed.
             self._pool.shutdown(cancel_futures=True)
-            self._pool, self._deltas = ThreadPoolExecutor(THREADS, "paft-encode"), {}
+            self._pool = ThreadPoolExecutor(THREADS, "paft-encode")
+            self._forget_bases()
             raise
         self._failed = False
         return saved
@@ -109,6 +110,7 @@ class Saver:
 
     def close(self) -> None:
         self._pool.shutdown()
+        self._forget_bases()
 
     def prune(self, rule: Retention, abandoned_before: Name | None = None) -> None:
         if self._settings.rank == 0 and self._last is not None:
@@ -120,6 +122,10 @@ class Saver:
                 vet=partial(lineage.check_names, self._storage, *self._last),
             )
 
+    def _forget_bases(self) -> None:
+        while self._deltas:
+            self._deltas.popitem()[1].close()
+
     def _make_room(self, name: Name, names: list[Name]) -> None:
         """What failed saves and prunes have left may be why the disk is full."""
         # Until a branch has a checkpoint of its own, the one that it began from must stay.
@@ -130,6 +136,7 @@ class Saver:
     def _save(self, request: Save, buffer: Bytes) -> tuple[int, list[str]]:
         name, rank, size = request.name, self._settings.rank, self._settings.size
         if request.branch not in self._deltas:
+            self._forget_bases()
             self._deltas = {
                 request.branch: Deltas(self._storage, self._pool, self._settings.compress, size)
             }
