@@ -21,7 +21,7 @@ REMINDER_INTERVAL = 60.0  # A stuck copy or upload is told again, without floodi
 PEER_PATIENCE = 1800.0  # As long as torch gives a collective.
 PEER_REMINDER = 20.0  # The absent ranks are first named then, and later at doubling intervals.
 ALONE_PATIENCE = 25.0  # Ranks that have not called a first save are then likely in a collective.
-PEER_QUICK = 0.5  # A shorter wait is not worth a listing of the claims.
+PEER_QUICK = 0.5  # A shorter wait is not worth a look for what may have gone wrong.
 PEER_SURVEY = 10.0  # A peer's progress shows in a listing of all ranks' files, so that is rare.
 # The shortest and longest pause between polls. It grows with the wait, as few waits are long.
 ROLL_CALL_POLL = (0.0005, 0.2)

@@ -125,7 +125,7 @@ class Exchange:
         """On the other ranks, publish the part and wait for the commit."""
         self._send(self._part_kind, seal(part))
         with contextlib.suppress(AlreadyStoredError):
-            self._wait("commit", [0])  # No such file is ever written: the manifest ends the wait.
+            self._wait(None, [0])
 
     def _message(self, rank: int, kind: str) -> Message:
         return Message(self.name, rank, self.life, kind)
@@ -139,23 +139,30 @@ class Exchange:
         paths = (self._message(rank, kind).path for rank in others)
         return list(self.pool.map(self.storage.watched(self.progress).read, paths))
 
-    def _wait(self, kind: str, ranks: Sequence[int]) -> None:
-        started = changed = time.monotonic()
-        surveyed, doubt = started, timing.PEER_QUICK
+    def _wait(self, kind: str | None, ranks: Sequence[int]) -> None:
+        """For a message from each of `ranks`, or with no `kind` for the manifest.
+
+        A poll is one request, for what is awaited. What is unlikely is looked for ever more rarely.
+        """
+        started = changed = surveyed = time.monotonic()
+        doubt, missing = timing.PEER_QUICK, list(ranks)
         seen: object = None
         while True:
-            files = self.storage.list(folder_of(ranks[0]))
-            missing = [rank for rank in ranks if self._message(rank, kind).file not in files]
+            waited = time.monotonic() - started
+            if doubts := waited > doubt:
+                doubt = waited + min(waited, timing.PEER_SURVEY)
+            files = self.storage.list(folder_of(ranks[0])) if kind or doubts else {}
+            if kind:
+                missing = [rank for rank in ranks if self._message(rank, kind).file not in files]
             if not missing:
                 return
-            if is_stored(catalog.listed(self.storage), self.name):
+            behind = None if self.final else self._behind(files, missing)
+            looks = behind or doubts or not kind
+            if looks and is_stored(catalog.listed(self.storage), self.name):
                 raise AlreadyStoredError
-            if not self.final:
-                self._check_ahead(files, missing)
-            waited = time.monotonic() - started
-            if waited > doubt:
-                doubt = waited + min(waited, timing.PEER_SURVEY)
-                # A writer that was overtaken leaves without a word.
+            if behind:
+                raise behind
+            if doubts:  # A writer that was overtaken leaves without a word.
                 lineage.check_latest(self.storage, self.name, catalog.claims(self.storage))
             # A rank that is slow, and not stuck, shows in the files that it writes.
             if time.monotonic() - surveyed > timing.PEER_SURVEY:
@@ -181,7 +188,7 @@ class Exchange:
         files, kind = self.storage.list(UPLOADS), self._part_kind or "offer"
         return [r for r in range(1, self.size) if self._message(r, kind).file not in files]
 
-    def _check_ahead(self, files: Iterable[str], missing: list[int]) -> None:
+    def _behind(self, files: Iterable[str], missing: list[int]) -> BehindError | None:
         def ahead(files: Iterable[str], ranks: set[int]) -> list[tuple[int, int]]:
             later = (m for m in self._ours(files) if m.name > self.name)
             return [(m.name.step, m.rank) for m in later if m.rank in ranks]
@@ -191,7 +198,8 @@ class Exchange:
                 found += ahead(self.storage.list(UPLOADS), set(self._absent()))
             step, rank = max(found)
             text = f"rank {rank} did not store its share, and has gone on to a later step"
-            raise BehindError(text, step)
+            return BehindError(text, step)
+        return None
 
 
 def take_turns(offers: list[bytes]) -> Turns:
