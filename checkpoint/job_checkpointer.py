@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from .engine.core import Notice, Notify, Staged
-from .engine.newest_state import NewestState
 from .engine.restore import Restore, Restored
+from .engine.shared_writing import SharedWriting, Writers
 from .errors import CheckpointError
 from .group import ReplicaRanks
 from .state import objects
@@ -23,7 +23,7 @@ from .store.retention import NO_HOLDS, Holds, Retention
 from .store.storage import Storage
 from .write.saver import WriterSettings
 
-__all__ = ["Branch", "Holds", "JobCheckpointer", "Name", "Notice", "Restored"]
+__all__ = ["Branch", "Holds", "JobCheckpointer", "Name", "Notice", "Restored", "Writers"]
 
 
 class JobCheckpointer:
@@ -50,10 +50,11 @@ class JobCheckpointer:
         self._resume_from = None if resume_from is None else partial(self._open, resume_from)
         self._settings = WriterSettings(rank, size, compress, Retention(keep, keep_every), life)
         folder = memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}"
-        self._engine = NewestState(folder, notify, gradients=gradients)
+        self._engine = SharedWriting(folder, notify, gradients=gradients)
         self._pending: dict[int, tuple[Staged, bool]] = {}  # By step, with whether it is durable.
         self._branch: Branch | None = None
         self._serial, self._lineage = 0, Lineage()
+        self.nbytes = 0  # Of the state, when it was last prepared or staged.
 
     @cached_property
     def _storage(self) -> Storage | None:
@@ -104,9 +105,14 @@ class JobCheckpointer:
             raise CheckpointError(f"a branch's name takes 1 to 64 of A-Za-z0-9_-; got {branch}")
         self._branch = branch
 
+    def share(self, writers: Writers) -> None:
+        """Say which replicas write now. One that has become the first stores what it holds."""
+        self._engine.share(writers)
+
     def prepare(self, state: Mapping[str, object]) -> None:
         """Start the writer and fault in two buffers, in the background."""
         captured = flatten(state, gradients=self._engine.gradients)
+        self.nbytes = sum(tensor.nbytes for tensor in captured.tensors)
         with contextlib.suppress(Exception):  # `stage` reports what fails here.
             if self._storage is not None:
                 self._engine.start(self._storage, self._settings)
@@ -144,6 +150,9 @@ class JobCheckpointer:
         meta = msgspec.json.decode(msgspec.json.encode(meta))  # A copy, and known to be storable.
         lineage = replace(self._lineage, stored=True) if engine.stored else self._lineage
         request = replace(request, branch=self._branch, meta=meta, lineage=lineage, holds=holds)
+        if durable:
+            request = replace(request, writers=engine.writers.lives or (engine.writers.own,))
+            self.nbytes = sum(tensor.nbytes for tensor in captured.tensors)
         self.discard(step)
         buffer = None
         try:

@@ -19,6 +19,7 @@ from .errors import BehindError, cause_of
 from .store.codec import Bytes
 from .store.format import Name
 from .store.storage import Storage
+from .write import stripes
 from .write.saver import Save, Saver, WriterSettings
 
 T = TypeVar("T")
@@ -43,13 +44,25 @@ class Announce(msgspec.Struct, frozen=True, tag=True):
     name: Name
 
 
-Request = Save | Prune | Announce
+class Look(msgspec.Struct, frozen=True, tag=True):
+    """Whether one of these states has been stored, or a stripe of it ordered."""
+
+    pair: stripes.Pair
+    names: list[Name]
+
+
+class Help(msgspec.Struct, frozen=True, tag=True):
+    pair: stripes.Pair
+    save: Save
+
+
+Request = Save | Prune | Announce | Look | Help
 
 
 class Reply(msgspec.Struct, frozen=True):
     kind: Literal["working", "waiting", "done", "failed", "behind"]
     text: str = ""
-    number: int = 0  # The bytes written, or the step that another rank has reached.
+    number: int = 0  # The bytes written, or the step that another rank or replica has reached.
     non_finite: list[str] = []
     error: str = ""  # The name of a failure's class.
 
@@ -102,6 +115,10 @@ def serve(channel: MessageSocket, storage: Storage, settings: WriterSettings) ->
             try:
                 if isinstance(request, Save):
                     reply = Reply("done", "", *saver.save(request, _map(descriptors[0], mapped)))
+                elif isinstance(request, Look):
+                    reply = Reply("done", *stripes.wanted(storage, request.pair, request.names))
+                elif isinstance(request, Help):
+                    saver.help(request.pair, request.save, _map(descriptors[0], mapped))
                 elif isinstance(request, Announce):
                     saver.announce(request.name)
                 else:

@@ -17,6 +17,11 @@ FIRST_RETRY, LONGEST_RETRY = 0.1, 5.0  # A job's pause doubles: most failures ar
 VANISHED_PATIENCE = 30.0  # A share may be mounted again before a job gives up its folder.
 REMINDER_INTERVAL = 60.0  # A stuck copy or upload is told again, without flooding the log.
 
+# Other replicas
+# The publisher waits for a stripe as long as its own took, within these.
+HELPER_PATIENCE = (2.0, 600.0)
+HELPER_POLL = (0.01, 1.0)  # A helper's shortest and longest pause between looks for an order.
+
 # Other ranks
 PEER_PATIENCE = 1800.0  # As long as torch gives a collective.
 PEER_REMINDER = 20.0  # The absent ranks are first named then, and later at doubling intervals.

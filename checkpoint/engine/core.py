@@ -32,7 +32,8 @@ NO_BRANCH = Branch("", 0, None, 0)
 
 
 class Notice(NamedTuple):
-    kind: Literal["durable", "skipped", "failed", "damaged", "overtaken"]
+    # "seen": another replica has made the step durable.
+    kind: Literal["durable", "seen", "skipped", "failed", "damaged", "overtaken"]
     step: int
     text: str
     seconds: float = 0.0

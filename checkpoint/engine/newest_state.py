@@ -225,9 +225,12 @@ class NewestState(Engine[Staged]):
                     self._stop(anew)
             self._prune(self._writer, staged.request.step)
 
+    def _request(self, staged: Staged) -> Save:
+        return replace(staged.request, final=self._flushing and staged is self._latest)
+
     def _save(self, staged: Staged) -> OvertakenError | None:
         """If the folder stays away, the state is still stored, but the job may not go on there."""
-        request = replace(staged.request, final=self._flushing and staged is self._latest)
+        request = self._request(staged)
         store = partial(self._store, self._writer, request, staged.buffer)
         vanished_at, self._vanished_at = self._vanished_at, None
         try:

@@ -179,19 +179,26 @@ class Storage:
         if self.is_object_store:
             self.write(path, [memoryview(data)])
             return
-        partial = f"{path}{_PARTIAL}{secrets.token_hex(4)}"
-        try:
-            with self._reporting("write", path):
-                if self.local:
-                    _write_local(Path(self._path(partial)), [memoryview(data)], self._tick)
-                    Path(self._path(partial)).replace(self._path(path))
-                    _sync(Path(self._path(path)).parent)
-                else:
-                    self.write(partial, [memoryview(data)])
-                    self._rename(self._path(partial), self._path(path))
-        except CheckpointError:
-            self.discard([partial])
-            raise
+        with self._draft(path, data) as draft:
+            self._rename(draft, self._path(path))
+
+    def publish_once(self, path: str, data: bytes) -> bool:
+        """As `publish`, but False if the file is there. Where storage can, that is atomic."""
+        full = self._path(path)
+        if self.is_object_store:
+            with contextlib.suppress(CheckpointError), self._reporting("write", path):
+                self.filesystem.pipe_file(full, data, mode="create")
+                return True
+            if not (there := self.has(path)):  # Some stores refuse any write with a condition.
+                self.publish(path, data)
+            return not there
+        with self._draft(path, data) as draft:
+            linked = self.local and _link(draft, full)
+            if linked or self.has(path):
+                self.filesystem.rm_file(draft)
+                return linked
+            self._rename(draft, full)
+        return True
 
     def remove(self, path: str) -> None:
         for _ in range(2):  # A file that was wrongly "not found" would stay.
@@ -234,10 +241,29 @@ class Storage:
             raise StorageError(f"{self} has become empty; check that it is mounted")
         raise MissingError(f"{path} is missing")
 
+    @contextlib.contextmanager
+    def _draft(self, path: str, data: bytes) -> Iterator[str]:
+        """The full path of a durable file beside `path`, which is to be given its name."""
+        partial = f"{path}{_PARTIAL}{secrets.token_hex(4)}"
+        try:
+            with self._reporting("write", path):
+                if self.local:
+                    _write_local(Path(self._path(partial)), [memoryview(data)], self._tick)
+                else:
+                    self.write(partial, [memoryview(data)])
+                yield self._path(partial)
+                if self.local:
+                    _sync(Path(self._path(path)).parent)
+        except CheckpointError:
+            self.discard([partial])
+            raise
+
     def _rename(self, old: str, new: str) -> None:
         # fsspec's own `mv` copies and removes too, but takes its source for a pattern.
         generic = getattr(self.filesystem.mv, "__func__", None) is fsspec.AbstractFileSystem.mv
-        if generic and glob.has_magic(old):
+        if self.local:
+            Path(old).replace(new)
+        elif generic and glob.has_magic(old):
             self.filesystem.cp_file(old, new)
             self.filesystem.rm_file(old)
         else:
@@ -287,6 +313,14 @@ def _write_local(path: Path, blocks: Iterable[memoryview], tick: Callable[[], No
             tick()
         file.flush()
         os.fsync(file.fileno())
+
+
+def _link(old: str, new: str) -> bool:
+    """False if the name is taken, or if this filesystem has no hard links."""
+    with contextlib.suppress(OSError):
+        os.link(old, new)
+        return True
+    return False
 
 
 def _make_folder(folder: Path) -> None:

@@ -1,82 +1,43 @@
-"""Write a rank's chunks: refer to the unchanged, and code the changed against their base."""
+"""Choose what a rank writes: refer to unchanged chunks, and code the changed against their base."""
 
-import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, as_completed, wait
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from ..store import catalog
-from ..store.chunks import batches
-from ..store.codec import SMALLEST_CODED, Bytes, Codec
-from ..store.format import DELTA, RAW, Chunk, Extent, File, Name
-from ..store.storage import Storage
-from .bases import BaseCopies
+from ..store.format import Chunk, File, Name
+from .files import DataFiles, Source, Uploaded
+from .stripes import Pair, Publisher
 
-FILE_BYTES = 32 << 20
 # A file is kept for its unchanged chunks only while they make up this much of it.
 LEAST_LIVE_SHARE = 0.25
-
-
-class Source(NamedTuple):
-    """A chunk in the staging buffer. `key` identifies its place in the state across saves."""
-
-    key: int
-    digest: str
-    raw: Bytes
-    width: int
-
-
-class Uploaded(NamedTuple):
-    chunks: dict[int, Chunk]
-    files: dict[str, File]
 
 
 class Deltas:
     """Remembers, for one branch, the last version of each chunk that was stored in full."""
 
-    def __init__(self, storage: Storage, pool: Executor, compress: bool, ranks: int) -> None:
-        self._storage = storage
-        self._pool = pool
-        self._compress = compress
-        self._absent = partial(catalog.absent_of_rank, storage, ranks=ranks, pool=pool)
-        self._codec = Codec()
+    def __init__(self, data: DataFiles, ranks: int) -> None:
+        self._data = data
+        self._absent = partial(catalog.absent_of_rank, data.storage, ranks=ranks, pool=data.pool)
         self._bases: dict[int, Chunk] = {}
-        self._copies = BaseCopies()
         self._files: dict[str, File] = {}
         self._delta_sizes: list[int] = []
         self._paying = True
         self._uncommitted: tuple[Name, Uploaded] | None = None
 
-    def write(self, name: Name, sources: list[Source], progress: Callable[[], None]) -> Uploaded:
+    def write(
+        self, name: Name, sources: list[Source], helpers: list[Pair], progress: Callable[[], None]
+    ) -> Uploaded:
         """Store what is new. Call `adopt` once the checkpoint is committed."""
         if (written := self._written_before(name, sources)) is not None:
             return written
         self._uncommitted = None
         unchanged, moved, changed = self._sort(sources)
-        if self._compress:
-            coded = (source for source in sources if len(source.raw) >= SMALLEST_CODED)
-            self._copies.make_room({source.key: len(source.raw) for source in coded})
-        written = Uploaded(unchanged, {})
+        self._data.expect(sources)
+        publisher = Publisher(self._data, name, helpers, self._bases, self._absent, progress)
         # What has stopped changing gets files of its own, which stay wholly in use.
-        sized = [[(source, len(source.raw)) for source in kind] for kind in (changed, moved)]
-        files = {secrets.token_hex(6): run for kind in sized for run in batches(kind, FILE_BYTES)}
-        tasks: list[Future[tuple[str, File, dict[int, Chunk]]]] = []
-        try:
-            for file_id, batch in files.items():
-                tasks.append(self._pool.submit(self._write_file, name, file_id, batch))
-            for task in as_completed(tasks):
-                file_id, file, chunks = task.result()
-                written.files[file_id] = file
-                written.chunks.update(chunks)
-                progress()
-        except BaseException:
-            # The buffer is handed back next, so nothing may still be reading it.
-            wait([task for task in tasks if not task.cancel()])
-            # On a full disk, these would take the room that the next try needs.
-            self._storage.discard(f"{catalog.DATA}/{name}/{file_id}" for file_id in files)
-            raise
+        written = publisher.write([changed, moved])
+        written.chunks.update(unchanged)
         for chunk in written.chunks.values():
             for extent in chunk.extents():
                 if extent.file not in written.files:
@@ -98,9 +59,6 @@ class Deltas:
         self._delta_sizes = [*self._delta_sizes, size] if deltas else []
         self._paying = size * (len(self._delta_sizes) + 1) <= base + sum(self._delta_sizes)
 
-    def close(self) -> None:
-        self._copies.close()
-
     def _written_before(self, name: Name, sources: list[Source]) -> Uploaded | None:
         """The files of a try that failed after writing them. A manifest may yet name them."""
         if self._uncommitted is None or self._uncommitted[0] != name:
@@ -115,7 +73,7 @@ class Deltas:
         """Forget the bases that will not serve, and say which chunks need writing."""
         held = {chunk.data.file for chunk in self._bases.values()}
         gone = set(self._absent({file: self._files[file] for file in held}))
-        keep_changed = self._compress and self._paying
+        keep_changed = self._data.compress and self._paying
         bases = {
             source.key: base
             for source in sources
@@ -141,33 +99,3 @@ class Deltas:
                 changed.append(source)
         self._bases = bases
         return unchanged, moved, changed
-
-    def _write_file(
-        self, name: Name, file_id: str, batch: list[Source]
-    ) -> tuple[str, File, dict[int, Chunk]]:
-        chunks: dict[int, Chunk] = {}
-        size = 0
-
-        def blocks() -> Iterator[memoryview]:
-            nonlocal size
-            for source in batch:
-                codec, data = self._encode(source)
-                base = self._bases[source.key].data if codec == DELTA else None
-                extent = Extent(file_id, size, len(data), codec)
-                chunks[source.key] = Chunk(source.digest, extent, base)
-                size += len(data)
-                yield data
-
-        self._storage.write(f"{catalog.DATA}/{name}/{file_id}", blocks())
-        return file_id, File(str(name), size), chunks
-
-    def _encode(self, source: Source) -> tuple[int, memoryview]:
-        key, raw = source.key, source.raw
-        if not self._compress:
-            return RAW, raw.data
-        base = self._bases.get(key)
-        copy = None if base is None else self._copies.get(key, len(raw), base.digest)
-        chosen, data = self._codec.encode(raw, source.width, copy)
-        if chosen != DELTA:
-            self._copies.put(key, raw)
-        return chosen, data

@@ -22,7 +22,7 @@ from ..store import catalog, lineage
 from ..store.catalog import DATA, FROM_FIRST, UPLOADS
 from ..store.format import Chunk, Entry, File, Name, Piece, Stored, digest, seal, unseal
 from ..store.storage import Storage, intended
-from .deltas import Source
+from .files import Source
 
 
 class Turns(msgspec.Struct):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -29,8 +29,9 @@ from ..store.format import (
 from ..store.lineage import Lineage
 from ..store.retention import Contents, Holds, Retention
 from ..store.storage import Storage
-from . import exchange
-from .deltas import Deltas, Source
+from . import exchange, stripes
+from .deltas import Deltas
+from .files import DataFiles, Source
 
 THREADS = 4
 
@@ -52,6 +53,9 @@ class Save(msgspec.Struct, frozen=True, tag=True):
     lineage: Lineage = Lineage()
     final: bool = False
     holds: Holds = Holds()
+    writers: tuple[
+        int, ...
+    ] = ()  # The lives that hold this state to store it, its publisher first.
 
     @property
     def name(self) -> Name:
@@ -73,8 +77,7 @@ class Saver:
         self._settings = settings
         self._progress = progress
         self._waiting = waiting
-        self._pool = ThreadPoolExecutor(THREADS, "paft-encode")
-        self._deltas: dict[Branch, Deltas] = {}
+        self._begin()
         self._contents = Contents(self._storage)
         self._last: tuple[Branch, Lineage] | None = None
         self._holds = Holds()
@@ -88,20 +91,17 @@ class Saver:
             self._make_room(request.name, names)
         self._failed = True
         saved: tuple[int, list[str]] = 0, []
-        try:
-            with contextlib.suppress(exchange.AlreadyStoredError):
-                if not exchange.is_stored(names, request.name):
-                    saved = self._save(request, buffer)
-        except CheckpointError:
-            raise
-        except BaseException:
-            # Tasks may still be queued, and what is remembered of the base may be half changed.
-            self._pool.shutdown(cancel_futures=True)
-            self._pool = ThreadPoolExecutor(THREADS, "paft-encode")
-            self._forget_bases()
-            raise
+        with self._coding(), contextlib.suppress(exchange.AlreadyStoredError):
+            if not exchange.is_stored(names, request.name):
+                saved = self._save(request, buffer)
         self._failed = False
         return saved
+
+    def help(self, pair: stripes.Pair, request: Save, buffer: Bytes) -> None:
+        """Write the stripe that another replica has ordered."""
+        with self._coding():
+            sources = list(chain.from_iterable(self._sources(request, buffer)[0]))
+            stripes.answer(self._data, pair, request.name, sources)
 
     def announce(self, name: Name) -> None:
         """Tell the other ranks that this one will offer nothing before `name`."""
@@ -109,8 +109,8 @@ class Saver:
         self._storage.publish(message.path, b"")
 
     def close(self) -> None:
-        self._pool.shutdown()
-        self._forget_bases()
+        self._pool.shutdown(cancel_futures=True)
+        self._data.close()
 
     def prune(self, rule: Retention, abandoned_before: Name | None = None) -> None:
         if self._settings.rank == 0 and self._last is not None:
@@ -122,9 +122,24 @@ class Saver:
                 vet=partial(lineage.check_names, self._storage, *self._last),
             )
 
-    def _forget_bases(self) -> None:
-        while self._deltas:
-            self._deltas.popitem()[1].close()
+    def _begin(self) -> None:
+        self._pool = pool = ThreadPoolExecutor(THREADS, "paft-encode")
+        self._data = DataFiles(
+            self._storage, pool, self._progress, compress=self._settings.compress
+        )
+        self._deltas: dict[Branch, Deltas] = {}
+
+    @contextlib.contextmanager
+    def _coding(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except BaseException:
+            # Tasks may still be queued, and what is remembered of the base may be half changed.
+            self.close()
+            self._begin()
+            raise
 
     def _make_room(self, name: Name, names: list[Name]) -> None:
         """What failed saves and prunes have left may be why the disk is full."""
@@ -136,16 +151,15 @@ class Saver:
     def _save(self, request: Save, buffer: Bytes) -> tuple[int, list[str]]:
         name, rank, size = request.name, self._settings.rank, self._settings.size
         if request.branch not in self._deltas:
-            self._forget_bases()
-            self._deltas = {
-                request.branch: Deltas(self._storage, self._pool, self._settings.compress, size)
-            }
+            self._deltas = {request.branch: Deltas(self._data, size)}
         deltas = self._deltas[request.branch]
         by_shard, spoiled = self._sources(request, buffer)
         sources = [source for shard in by_shard for source in shard]
         place = name, rank, size, self._settings.life, request.final
         peers = exchange.Exchange(self._polled, self._pool, *place, self._progress, self._waiting)
-        written = deltas.write(name, sources if size == 1 else peers.share(sources), self._progress)
+        helpers = [stripes.Pair(rank, request.writers[0], life) for life in request.writers[1:]]
+        own = sources if size == 1 else peers.share(sources)
+        written = deltas.write(name, own, helpers, self._progress)
         chunks = [[written.chunks.get(s.key, s.digest) for s in shard] for shard in by_shard]
         part = exchange.RankPart(request.layout, chunks, written.files, spoiled)
         if rank == 0:
@@ -215,6 +229,8 @@ class Saver:
         if exchange.is_stored(names, manifest.name):
             raise exchange.AlreadyStoredError  # Later checkpoints may lean on that one's files.
         catalog.check_files(self._storage, files)
-        self._storage.publish(f"{catalog.MANIFESTS}/{manifest.name}", data)
+        # A replica that was given up for lost may still be storing this step too.
+        if not self._storage.publish_once(f"{catalog.MANIFESTS}/{manifest.name}", data):
+            raise exchange.AlreadyStoredError
         self._contents.note(manifest)
         return spoiled

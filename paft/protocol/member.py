@@ -206,6 +206,7 @@ class Member:
             stop=any(vote.stop for vote in votes),
             uploading=any(vote.uploading for vote in votes),
             unstaged=any(vote.unstaged for vote in votes),
+            nbytes=max(vote.nbytes for vote in votes),
             pace=max(vote.pace for vote in votes),
             slowest=stragglers.slowest([vote.pace for vote in votes]),
             stall=max(vote.stall for vote in votes),

@@ -142,6 +142,8 @@ class Plan(Struct, frozen=True, tag=True, omit_defaults=True):
     capture: bool = False  # hold the state at the step boundary, for joiners
     verify: bool = False  # vote with a digest of ``state``
     keep: Keep = ""  # stage ``state``
+    writers: tuple[int, ...] = ()  # the lives that share checkpoints, of which the first publishes
+    life: int = 0  # this member's, if there are such
     agreed: bool = False  # the digests of the round before agreed
     leads: bool = False
     rollback: bool = False
@@ -264,6 +266,7 @@ class Vote(Struct, frozen=True, omit_defaults=True):
     room: int | None = None  # the most microbatches that the next step may take
     uploading: bool = False
     unstaged: bool = False  # it could not copy the last state that it was to store
+    nbytes: int = 0  # of a rank's state, from a member that stages it
     pace: float = 0.0  # seconds for a microbatch
     slowest: int | None = None  # the rank that alone sets that pace
     stall: float = 0.0  # seconds held by staging and digests

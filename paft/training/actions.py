@@ -137,6 +137,7 @@ class Actions:
             differs=differs,
             uploading=self._checkpointing.uploading,
             unstaged=self._checkpointing.unstaged,
+            nbytes=self._checkpointing.nbytes,
             stored=self._checkpointing.stored if plan.apart else None,
             stall=self._stall,
             snapshot_cost=self._stall + self._checkpointing.copy_seconds if plan.keep else 0.0,

@@ -21,7 +21,7 @@ class _PacedFile(LocalFileOpener):  # type: ignore[misc]
     def write(self, data: Any) -> int:
         with self._lock:
             start = max(time.monotonic(), _PacedFile._busy_until)
-            end = _PacedFile._busy_until = start + memoryview(data).nbytes / BYTES_A_SECOND
+            end = _PacedFile._busy_until = start + memoryview(data).nbytes / self.fs.rate
         written: int = super().write(data)
         time.sleep(max(0.0, end - time.monotonic()))
         return written
@@ -29,6 +29,10 @@ class _PacedFile(LocalFileOpener):  # type: ignore[misc]
 
 class PacedFileSystem(LocalFileSystem):  # type: ignore[misc]
     protocol = "paced"
+
+    def __init__(self, bytes_a_second: float = BYTES_A_SECOND, **options: Any) -> None:
+        super().__init__(**options)
+        self.rate = bytes_a_second
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

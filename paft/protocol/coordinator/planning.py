@@ -6,7 +6,7 @@ from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
 from paft.protocol.messages import JobSettings, Keep, Kind, Plan, State, Vote
-from paft.protocol.rules import buildings, cadence
+from paft.protocol.rules import buildings, cadence, writers
 from paft.protocol.rules.shares import JOINER_COST, Shares, share_in_parts, share_out, shrunk_count
 from paft.protocol.rules.stragglers import StragglerDetector
 
@@ -17,6 +17,7 @@ class Planner:
         self._cadence, self._stragglers = cadence.Cadence(), StragglerDetector()
         self._unable: set[int] = set()  # to stage a state
         self._group: tuple[int, ...] = ()
+        self._large = False  # the state is worth the help of other replicas in storing it
 
     def record(self, votes: Mapping[int, Vote]) -> dict[int, float]:
         """Learn from a committed step. Return the members that are newly slow, with ratios."""
@@ -25,6 +26,7 @@ class Planner:
         if unable - self._unable and len(unable) < len(votes):
             self._state.store_again()
         self._unable = unable
+        self._large = any(vote.nbytes >= writers.LEAST_BYTES for vote in votes.values())
         paces = {life: vote.pace for life, vote in votes.items()}
         return self._stragglers.record(paces) if all(paces.values()) else {}  # some had no batch
 
@@ -62,6 +64,9 @@ class Planner:
         due = bool(keep) or (stepped and cadence.is_due(start.step, settings.verify_every))
         final = state.is_closing(start.step + 1)
         audit = kind == "train" and self._audits.is_due(start, last=final, joiners=bool(admitted))
+        savers, sharing = self._savers(
+            [k for k in members if k not in admitted], keep, last.writers
+        )
         return Round(
             last.number + 1,
             kind,
@@ -70,7 +75,8 @@ class Planner:
             members,
             count=count,
             joiners=admitted,
-            savers=self._savers([life for life in members if life not in admitted], keep),
+            savers=savers,
+            writers=sharing,
             verify=kind == "check" or due or audit,
             capture=bool(admitted) or config.min_replicas > 1,
             agreed=agreed,
@@ -90,8 +96,8 @@ class Planner:
             round_.share({life: shares[life] for life in round_.shares})
         elif round_.kind == "save":
             outcome = state.ending.outcome if state.ending else "done"
-            savers = self._savers(round_.intact, settings.last_keep)
-            round_.close(savers, outcome if state.is_closing(round_.step) else "preempted")
+            savers = self._savers(round_.intact, settings.last_keep, round_.writers, closing=True)
+            round_.close(*savers, outcome if state.is_closing(round_.step) else "preempted")
         restores = round_.kind == "restore"
         common = Plan(
             state.epoch,
@@ -141,12 +147,31 @@ class Planner:
         fill = not (self._settings.shrink and retry)
         return share_out(round_.count, costs, round_.shares, fill=fill)
 
-    def _savers(self, intact: list[int], keep: Keep) -> dict[int, Keep]:
-        state, savers = self._state, dict[int, Keep]()
-        for circle in state.buildings.circles(intact) if keep else ():
+    def _savers(
+        self, intact: list[int], keep: Keep, earlier: tuple[int, ...], *, closing: bool = False
+    ) -> tuple[dict[int, Keep], tuple[int, ...]]:
+        """Who stages the state, and who shares the writing of checkpoints from now on."""
+        if not keep:
+            return {}, earlier
+        state, savers, sharing = self._state, dict[int, Keep](), list[int]()
+        for circle in state.buildings.circles(intact):
             able = [life for life in circle if life not in self._unable] or circle
-            hosts = {life: state.peers[life].hosts for life in able}
-            chosen = cadence.savers(keep, state.leader, hosts, state.buildings.of(able))
+            hosts, homes = (
+                {life: state.peers[life].hosts for life in able},
+                state.buildings.of(able),
+            )
+            team: tuple[int, ...] = ()
+            if self._settings.checkpoint_every and (self._large or earlier):
+                team = writers.choose(earlier, state.leader, hosts, homes)
+            # Only the leader has staged its state from before the script broke out of its loop.
+            if team and closing and any(state.peers[life].status.left for life in circle):
+                team = (state.leader if state.leader in hosts else team[0],)
+            sharing += team
+            if len(team) > 1 and keep == "storage":
+                savers |= dict.fromkeys(team, keep)
+                continue
+            hosts = {life: hosts[life] for life in team} if len(team) > 1 else hosts
+            chosen = cadence.savers(keep, team[0] if team else state.leader, hosts, homes)
             # Without snapshots, as without a launcher, a second has nowhere to keep the state.
             savers |= list(chosen.items())[: 1 if self._settings.snapshot_every == 0 else None]
-        return savers
+        return savers, tuple(sharing)

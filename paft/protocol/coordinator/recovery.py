@@ -83,6 +83,7 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         # Their step was taken after another member had stopped, and counts for nothing.
         joiners={k: now for k in members if k in behind & current and plans[k].kind == "train"},
         savers={life: plans[life].keep for life in here},
+        writers=tuple(dict.fromkeys(each for life in members for each in plans[life].writers)),
         verify=newest.verify,
         capture=newest.capture,
         agreed=newest.agreed,

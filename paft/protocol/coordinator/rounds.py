@@ -22,6 +22,7 @@ class Round:
     missing: tuple[int, ...] = ()
     joiners: dict[int, float] = field(default_factory=dict)  # since when they lack ``state``
     savers: dict[int, Keep] = field(default_factory=dict)
+    writers: tuple[int, ...] = ()  # as in ``Plan``, of all buildings; some may have gone
     verify: bool = False
     capture: bool = False
     agreed: bool = False
@@ -109,8 +110,8 @@ class Round:
         self.shares = shares
         self.missing = tuple(sorted(set(range(self.count)).difference(*shares.values())))
 
-    def close(self, savers: dict[int, Keep], outcome: Outcome) -> None:
-        self.savers, self.outcome = savers, outcome
+    def close(self, savers: dict[int, Keep], writers: tuple[int, ...], outcome: Outcome) -> None:
+        self.savers, self.writers, self.outcome = savers, writers, outcome
 
     def issue(
         self,
@@ -130,6 +131,8 @@ class Round:
             circle: index[min(lives, key=lambda life: min(self.shares[life], default=self.count))]
             for circle, lives in buildings.grouped(index, circles).items()
         }
+        present = buildings.grouped([life for life in self.writers if life in index], circles)
+        writers = {circle: tuple(lives) for circle, lives in present.items()}
         joiners = [life for life in index if life in self.joiners]
         heals: dict[int, dict[str, tuple[int, ...]]] = {}
         for donors, takers in buildings.heals(self.intact, joiners, homes):
@@ -162,6 +165,8 @@ class Round:
                 share=shares[place],
                 first=first[circles[life]],
                 keep=self.savers.get(life, ""),
+                writers=writers.get(circles[life], ()),
+                life=life if writers else 0,
                 leads=life == leader,
                 building=homes[life],
                 **heals.get(life, {}),

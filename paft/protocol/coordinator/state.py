@@ -211,7 +211,8 @@ class CoordinatorState:
         able = self.buildings.circles(able)[0] if able else able
         leader = self.peers.get(-1 if self.leader is None else self.leader)
         if able and self.leader not in able and not (leader and leader.status.left):
-            self.leader = able[0]
+            writers = self.round.writers if self.round else ()
+            self.leader = next((life for life in writers if life in able), able[0])
 
     def _lose(self, life: int, replica: int, cause: Cause, now: float) -> None:
         if life in self.gone:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paft import events
 from paft.checkpoint.errors import CheckpointError, StorageError
-from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer, Notice, Restored
+from paft.checkpoint.job_checkpointer import Branch, JobCheckpointer, Notice, Restored, Writers
 from paft.protocol.messages import (
     BranchInfo,
     Found,
@@ -72,7 +72,7 @@ class Checkpointing:
         self._gradients: list[tuple[Tensor, Tensor | None]] = []
         self._branch: BranchInfo | None = None
         self._rollbacks: tuple[Rollback, ...] = ()  # that the restored state knew of
-        self._prepared = False
+        self._prepared = self._helps = False
         self._staged: tuple[StateId, Keep] | None = None
         self._confirmed: tuple[StateId, Keep] | None = None
         self._uploading = self._stored = -1  # steps
@@ -94,6 +94,10 @@ class Checkpointing:
     @property
     def copy_seconds(self) -> float:
         return self._checkpointer.copy_seconds
+
+    @property
+    def nbytes(self) -> int:
+        return self._checkpointer.nbytes
 
     def restore(self, plan: Plan, *, rollback: bool) -> Found:
         self._enter(plan)
@@ -143,7 +147,10 @@ class Checkpointing:
         state, self._parts, self._held = plan.state, plan.parts, plan.held
         assert state
         self._enter(plan)
-        if plan.leads and not self._prepared:
+        writers = Writers(plan.writers, plan.life)
+        self._checkpointer.share(writers)
+        self._helps = writers.helps
+        if (plan.leads or plan.life in plan.writers) and not self._prepared:
             self._prepared = True
             self._checkpointer.prepare(self._state.entries())
         if state.branch != self._branch:
@@ -213,7 +220,7 @@ class Checkpointing:
         self.stage(state, keep, stopped=stopped)
         self.settle(agreed=True)
         self._checkpointer.wait_copied()
-        if self._confirmed != (state.id, keep):
+        if self._confirmed != (state.id, keep) and not self._helps:
             raise CheckpointError(f"the last state, of step {state.step}, could not be staged")
         if keep == "storage":
             self.flush(STORAGE_PATIENCE)
@@ -270,6 +277,8 @@ class Checkpointing:
                 time.sleep(STORAGE_PAUSE)
 
     def _notice(self, notice: Notice) -> None:
-        if notice.kind == "durable":
+        kind = notice.kind
+        if kind in ("durable", "seen"):
             self._stored = max(self._stored, notice.step)
-        self.tell(events.Saving(*notice))
+        if kind != "seen":
+            self.tell(events.Saving(kind, notice.step, notice.text, notice.seconds, notice.nbytes))

@@ -84,6 +84,23 @@ def test_files_are_written_listed_read_and_removed(place):
         storage.read("a/b/one")
 
 
+@pytest.mark.parametrize("atomic", [True, False])
+def test_a_file_that_is_published_once_is_never_replaced(place, monkeypatch, atomic):
+    def refuse(*_):
+        raise PermissionError
+
+    def pipe_file(path, data, mode=None):
+        return refuse() if mode else real(path, data)
+
+    storage = Storage(*place)
+    if not atomic:
+        real = storage.filesystem.pipe_file
+        monkeypatch.setattr(storage.filesystem, "pipe_file", pipe_file)
+        monkeypatch.setattr(os, "link", refuse)
+    assert [storage.publish_once("a/b", data) for data in (b"one", b"other")] == [True, False]
+    assert storage.list("a") == {"b": 3}
+
+
 def test_a_path_is_never_a_pattern(place):
     name = "l?=[0.1]*"
     matched, odd = (place._replace(url=f"{place.url}/{each}") for each in ("lr=1", name))
