@@ -21,7 +21,7 @@ def test_the_checkpoint_of_a_lead_replica_that_dies_is_stored_by_another(job):
         for host in range(3):
             job.launch(
                 *("--hosts", 3, "--host", host, "--coordinator", address),
-                inject=["kill:replica=0,step=4,phase=checkpoint"] * (host == 0),
+                inject=["kill:replica=0,step=4,phase=checkpoint"],
                 hooks={"start": BALLAST},
                 checkpoints=True,
                 checkpoint_every=4,
