@@ -12,7 +12,8 @@ from ..store.format import DELTA, RAW, Chunk, Extent, File, Name
 from ..store.storage import Storage
 from .bases import BaseCopies
 
-FILE_BYTES = 32 << 20
+# A file is coded whole before it goes to remote storage, so a short save is cut into more of them.
+SMALL_FILE_BYTES, FILE_BYTES, FEWEST_FILES = 4 << 20, 32 << 20, 8
 
 
 class Source(NamedTuple):
@@ -54,7 +55,9 @@ class DataFiles:
 
     def write(self, name: Name, kinds: Kinds, bases: Mapping[int, Chunk]) -> Uploaded:
         sized = [[(source, len(source.raw)) for source in kind] for kind in kinds]
-        files = {secrets.token_hex(6): run for kind in sized for run in batches(kind, FILE_BYTES)}
+        total = sum(size for kind in sized for _, size in kind)
+        full = min(max(total // FEWEST_FILES, SMALL_FILE_BYTES), FILE_BYTES)
+        files = {secrets.token_hex(6): run for kind in sized for run in batches(kind, full)}
         written = Uploaded({}, {})
         tasks: list[Future[Uploaded]] = []
         try:

@@ -100,7 +100,7 @@ class Saver:
     def help(self, pair: stripes.Pair, request: Save, buffer: Bytes) -> None:
         """Write the stripe that another replica has ordered."""
         with self._coding():
-            sources = list(chain.from_iterable(self._sources(request, buffer)[0]))
+            sources = list(chain.from_iterable(_cut(request.layout, buffer)))
             stripes.answer(self._data, pair, request.name, sources)
 
     def announce(self, name: Name) -> None:
@@ -174,13 +174,7 @@ class Saver:
         """The chunks of each shard, and the weights that are not finite."""
         shards, spoiled = request.layout.shards, set()
         roles = request.roles or finite.guess_roles([shard.tensor for shard in shards])
-        pieces = [
-            [
-                buffer[start : min(start + CHUNK_BYTES, address + shard.nbytes)]
-                for start in range(address, address + shard.nbytes, CHUNK_BYTES)
-            ]
-            for shard, address in zip(shards, request.layout.addresses(), strict=False)
-        ]
+        pieces = _cut(request.layout, buffer)
 
         def examine(run: list[tuple[TensorInfo, Bytes]]) -> list[str]:
             found = []
@@ -190,17 +184,10 @@ class Saver:
                     spoiled.add(info.name)
             return found
 
-        raws = [((s.tensor, raw), 1) for s, own in zip(shards, pieces, strict=True) for raw in own]
+        raws = [((s.tensor, c.raw), 1) for s, own in zip(shards, pieces, strict=True) for c in own]
         runs = batches(raws, len(raws) // THREADS + 1)
         digests = chain.from_iterable(self._pool.map(examine, runs))
-        sources = []
-        for shard, piece in zip(shards, pieces, strict=True):
-            # Consecutive keys make the ranks that hold a tensor take its chunks in turn.
-            first = xxhash.xxh3_64_intdigest(msgspec.json.encode(shard)) >> 1
-            width = DTYPES[shard.tensor.dtype][1]
-            sources.append(
-                [Source(first + at, next(digests), raw, width) for at, raw in enumerate(piece)]
-            )
+        sources = [[Source(c.key, next(digests), c.raw, c.width) for c in own] for own in pieces]
         return sources, sorted(spoiled)
 
     def _commit(self, request: Save, parts: list[exchange.RankPart]) -> list[str]:
@@ -234,3 +221,15 @@ class Saver:
             raise exchange.AlreadyStoredError
         self._contents.note(manifest)
         return spoiled
+
+
+def _cut(layout: StateLayout, buffer: Bytes) -> list[list[Source]]:
+    """The chunks of each shard, without their digests."""
+    chunks = []
+    for shard, address in zip(layout.shards, layout.addresses(), strict=False):
+        # Consecutive keys make the ranks that hold a tensor take its chunks in turn.
+        first = xxhash.xxh3_64_intdigest(msgspec.json.encode(shard)) >> 1
+        whole, width = buffer[address : address + shard.nbytes], DTYPES[shard.tensor.dtype][1]
+        raws = (whole[start : start + CHUNK_BYTES] for start in range(0, len(whole), CHUNK_BYTES))
+        chunks.append([Source(first + at, "", raw, width) for at, raw in enumerate(raws)])
+    return chunks

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from .. import timing
 from ..errors import DamagedError
 from ..store import catalog
-from ..store.format import Chunk, File, Name, seal, unseal
+from ..store.format import Chunk, File, Name, digest, seal, unseal
 from ..store.storage import Storage
 from .exchange import Message, is_stored, pause_after
 from .files import DataFiles, Kinds, Source, Uploaded
@@ -128,13 +128,18 @@ def wanted(storage: Storage, pair: Pair, names: list[Name]) -> tuple[str, int]:
 
 
 def answer(files: DataFiles, pair: Pair, name: Name, sources: list[Source]) -> None:
-    """Write the stripe that was ordered."""
-    storage, held = files.storage, {(source.key, source.digest): source for source in sources}
+    """Write the stripe that was ordered. `sources` need no digests: only the stripe is read."""
+
+    def alike(key: int, text: str) -> list[Source]:
+        source = held.get(key)
+        return [source._replace(digest=text)] if source and digest(source.raw) == text else []
+
+    storage, held = files.storage, {source.key: source for source in sources}
     try:
         order = unseal(storage.read(pair.order(name)), _Order)
     except DamagedError:  # It has been withdrawn.
         return
-    kinds = [[held[key, text] for key, text, _ in kind if (key, text) in held] for kind in order]
+    kinds = [[source for key, text, _ in kind for source in alike(key, text)] for kind in order]
     files.expect(sources)
     written = files.write(name, kinds, {k: base for kind in order for k, _, base in kind if base})
     ordered = False
