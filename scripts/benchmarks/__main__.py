@@ -22,6 +22,8 @@ from scripts.benchmarks import (
     contenders,
     disturbed,
     failover,
+    shared_writing,
+    storage_requests,
     undisturbed,
 )
 
@@ -40,8 +42,10 @@ MEASURES: dict[str, Callable[[int], None]] = {
     "buildings-loss": buildings_loss.losses,
     "commits": commits.commits,
     "failover": failover.failover,
+    "requests": storage_requests.requests,
+    "writers": shared_writing.durable,
 }
-WITHOUT_PEERS = {"audit-catches", "buildings-loss", "commits", "failover"}
+WITHOUT_PEERS = {"audit-catches", "buildings-loss", "commits", "failover", "requests", "writers"}
 PROGRAMS = {
     "checkpoints": "checkpoints",
     "racks": "racks",

@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+import torch
 
 from paft import checkpoint
 from paft.checkpoint.store.format import digest
@@ -36,6 +38,21 @@ def test_copies_are_on_a_disk_if_that_has_room_and_else_in_memory(copies, monkey
     assert bytes(copies.get(1, len(RAW), digest(RAW))) == bytes(RAW)
     assert str(place(copies).readlink()).startswith(disk if folder == "a disk" else "/memfd:")
     assert not place(copies).stat().st_nlink
+
+
+def test_the_writer_holds_no_copy_of_the_state_in_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(Path(__file__).parent))
+    state = {"w": torch.ones(32 << 20)}
+    with checkpoint.Checkpointer(tmp_path) as saver:
+        for step in 1, 2:
+            state["w"] += 1
+            saver.save(step, state).result()
+        children = psutil.Process().children()
+        (writer,) = (child for child in children if "paft.checkpoint.service" in child.cmdline())
+        memory = writer.memory_info()
+        held = [str(path.readlink()) for path in Path(f"/proc/{writer.pid}/fd").iterdir()]
+    assert memory.rss - memory.shared < state["w"].nbytes / 2 and summary(tmp_path).needs == [1]
+    assert not any("paft-bases" in path for path in held)
 
 
 def test_chunks_that_come_and_go_take_bounded_room(copies):
