@@ -1,6 +1,13 @@
-"""What `datasets` does not publish about its streaming datasets."""
+"""What `datasets` does not publish about its datasets."""
 
 from typing import Any
+
+
+def is_plain_table(dataset: Any) -> bool:
+    """A ``Dataset`` with no transform, whose rows are the same one by one as taken together."""
+    if type(dataset).__module__ != "datasets.arrow_dataset":
+        return False
+    return dataset._format_type is None
 
 
 def has_shuffle_buffer(dataset: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader
 from xxhash import xxh3_64
 
 from paft.checkpoint.state import generators
@@ -18,6 +18,7 @@ from paft.collectives.digest import digest
 from paft.compat.modules import is_wrapper
 from paft.compat.versions import matmul_precision
 from paft.training.data import seeding
+from paft.training.data.samples import is_tables_alone
 from paft.training.state import settings
 
 _WHOLE_BYTES = 16 << 20  # of a larger table, only some rows are looked at
@@ -42,7 +43,7 @@ def of_tables(dataset: Any) -> str:
 
 def _of_samples(dataset: Any, *, in_worker: bool) -> str | None:
     """Three samples. None if they cannot be loaded, or do not follow from paft's seeds."""
-    if _is_tables_alone(dataset):
+    if is_tables_alone(dataset):
         return None
     once: Any = [dataset]
     with _generators_kept(dataset):
@@ -141,14 +142,6 @@ def _generators_kept(dataset: Any) -> Iterator[None]:
 def _attributes(value: object) -> list[Any]:
     plain = hasattr(value, "__dict__") and not isinstance(value, type | type(os) | nn.Module)
     return [part for _, part in sorted(vars(value).items())] if plain else []
-
-
-def _is_tables_alone(dataset: Any) -> bool:
-    if type(dataset) is ConcatDataset:
-        return all(map(_is_tables_alone, dataset.datasets))
-    if type(dataset) is Subset:
-        return _is_tables_alone(dataset.dataset)
-    return type(dataset) in (TensorDataset, list, tuple, range, Tensor, np.ndarray)
 
 
 def _tables(value: Any, length: int, depth: int) -> Iterator[object]:

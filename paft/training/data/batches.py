@@ -8,8 +8,9 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from paft.training import fingerprints
 from paft.training.arguments import whole
-from paft.training.data import coordinates, seeding
+from paft.training.data import coordinates, order
 from paft.training.data.prefetch import Prefetch
+from paft.training.data.samples import Samples
 from paft.training.data.source import Data, DataSource
 
 if TYPE_CHECKING:
@@ -96,28 +97,22 @@ class _Samples(DataSource, Dataset[Any]):
         self.unit = batches._microbatch_size * where.data_ranks
         self.order = {"length": batches._length, "shuffle": batches._shuffle, "seed": batches._seed}
         self.contents = fingerprints.of_dataset(batches._dataset, workers=batches._workers)
+        self._samples = Samples(batches._dataset, batches._collate, seed)
         self._latest: tuple[int, tuple[int, ...]] = (-1, ())
         self._prefetch = Prefetch(self, num_workers=batches._workers) if batches._workers else None
 
     def samples(self, microbatch: int) -> tuple[int, ...]:
         if self._latest[0] != microbatch:
-            length, seed = self._batches._length, self._batches._seed
-            indices = tuple(
-                seeding.shuffled(offset, length, seed)
-                if self._batches._shuffle
-                else offset % length
-                for offset in self._offsets(microbatch)
-            )
-            self._latest = microbatch, indices
+            batches, offsets = self._batches, self._offsets(microbatch)
+            if batches._shuffle:
+                indices = order.indices(offsets, batches._length, batches._seed)
+            else:
+                indices = [offset % batches._length for offset in offsets]
+            self._latest = microbatch, tuple(indices)
         return self._latest[1]
 
     def __getitem__(self, microbatch: int) -> Any:
-        offsets, items = self._offsets(microbatch), []
-        for offset, index in zip(offsets, self.samples(microbatch), strict=True):
-            seeding.seed_host(seeding.derive(self.seed, "sample", offset))
-            items.append(self._batches._dataset[index])
-        seeding.seed_host(seeding.derive(self.seed, "collate", offsets.start))
-        return self._batches._collate(items)
+        return self._samples.load(self._offsets(microbatch), self.samples(microbatch))
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
         return self._prefetch.load(microbatch, ahead) if self._prefetch else self[microbatch]

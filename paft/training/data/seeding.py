@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
-_ROUNDS = 6
+ROUNDS = 6
 
 
 def derive(seed: int, purpose: str, *numbers: int) -> int:
@@ -48,6 +48,15 @@ def preserved() -> Iterator[None]:
             generator.set_state(state)
 
 
+def half_of(length: int) -> int:
+    """The bits in half of an index."""
+    return max(2, ((length - 1).bit_length() + 1) // 2)
+
+
+def noise(key: int, turn: int, half: int) -> int:
+    return xxh3_64_intdigest((half << 8 | turn).to_bytes(8, "little"), key)
+
+
 def shuffled(offset: int, length: int, seed: int) -> int:
     """The sample at an offset into the endless run of epochs.
 
@@ -56,13 +65,12 @@ def shuffled(offset: int, length: int, seed: int) -> int:
     """
     epoch, index = divmod(offset, length)
     key = derive(seed, "epoch", epoch)
-    half = max(2, ((length - 1).bit_length() + 1) // 2)
+    half = half_of(length)
     mask = (1 << half) - 1
     while True:
         left, right = index >> half, index & mask
-        for turn in range(_ROUNDS):
-            noise = xxh3_64_intdigest((right << 8 | turn).to_bytes(8, "little"), key)
-            left, right = right, left ^ (noise & mask)
+        for turn in range(ROUNDS):
+            left, right = right, left ^ (noise(key, turn, right) & mask)
         index = left << half | right
         if index < length:
             return index
