@@ -9,7 +9,7 @@ from torch import Tensor
 
 _CUDA_GRAPHS = "torch._inductor.cudagraph_trees"
 
-add_to_each = torch._foreach_add_
+add_to_each, copy_each = torch._foreach_add_, torch._foreach_copy_
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import paft
+from paft.collectives.reduce import buckets
 
 DEFAULTS = {
     "steps": 12,
@@ -150,4 +151,5 @@ def main(**given):
 
 
 if __name__ == "__main__":
+    buckets.HOOKED_BYTES = 0  # so that the sum overlaps backward, as a real model's does
     main(**json.loads(sys.argv[1]))

@@ -10,7 +10,7 @@ from torch import Tensor
 from paft.collectives.reduce import notes
 from paft.collectives.reduce.buckets import Bucket
 from paft.collectives.reduce.channel import Channel
-from paft.collectives.reduce.local_sum import Chain, LocalSum, Term, evaluate
+from paft.collectives.reduce.local_sum import Chain, LocalSum, Term, evaluate, evaluate_each
 from paft.collectives.transport import cuda
 from paft.compat.tensors import Seal
 
@@ -146,9 +146,10 @@ class Attempt:
     def _stage_and_send(self, number: int) -> None:
         self.group.check()
         bucket = self._buckets[number]
-        for at in bucket.members:
-            if at not in self._staged:
-                self._stage(at, bucket)
+        due = [at for at in bucket.members if at not in self._staged]
+        for chain, views in zip(self._chains, bucket.views, strict=False):
+            evaluate_each(chain, due, views, exact=self._local.exact)
+        self._staged.update(due)
         self._send(number)
 
     def _send(self, number: int) -> None:

@@ -16,6 +16,7 @@ from paft.compat.versions import arrives_after_hook, grad_dtype
 # their latency does not count.
 MIN_BYTES = 2 << 20
 MAX_BYTES = 25 << 20
+HOOKED_BYTES = 64 << 10  # If gradients are smaller on average, hooks cost more than they save.
 
 _ALIGNMENT = 64  # vectorised optimizer kernels want aligned gradients
 _DOUBT_PER_CHANGE, _MAX_DOUBT = 8, 64

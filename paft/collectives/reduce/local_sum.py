@@ -1,6 +1,6 @@
 """The work that one member has finished in this step, which outlives any failed reduction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from paft.collectives.reduce.buckets import Gradient
 from paft.collectives.sums import tree
 from paft.collectives.sums.interface import Summation
-from paft.compat.tensors import add_to_each
+from paft.compat.tensors import add_to_each, copy_each
 
 
 @dataclass
@@ -111,6 +111,19 @@ class LocalSum:
         if targets:
             add_to_each(targets, sources, alpha=term.weight)
         return total
+
+
+def evaluate_each(
+    chain: Chain, places: Sequence[int], views: Mapping[int, Tensor], *, exact: bool
+) -> None:
+    """Write these parameters' sums. A total that is already made takes one call for all."""
+    if len(chain) == 1 and chain[0].weight == 1:
+        made = {at: values for at in places if (values := chain[0].values[at]) is not None}
+        if made:
+            copy_each([views[at] for at in made], list(made.values()))
+        places = [at for at in places if at not in made]
+    for at in places:
+        evaluate(chain, at, views[at], exact=exact)
 
 
 def evaluate(chain: Chain, at: int, out: Tensor, *, exact: bool) -> None:

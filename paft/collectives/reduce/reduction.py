@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from paft.collectives import packing
-from paft.collectives.reduce import notes
+from paft.collectives.reduce import buckets, notes
 from paft.collectives.reduce.attempt import Attempt
 from paft.collectives.reduce.buckets import Gradient, make_buckets
 from paft.collectives.reduce.channel import Channel
@@ -51,6 +51,8 @@ class Reducer:
         self._exact, self._summation = exact, summation or TwoLevelSum()
         self._gradients = [Gradient(parameter, sharded=sharded) for parameter in parameters]
         self._buckets = make_buckets(self._gradients)
+        nbytes = sum(gradient.nbytes for gradient in self._gradients)
+        self._overlaps = nbytes >= buckets.HOOKED_BYTES * len(self._gradients)
         heap.retain(sum(g.nbytes for g in self._gradients if g.device.type == "cpu"))
         self._local = LocalSum(self._gradients, self._summation, exact=exact)
         self._weight = 1.0
@@ -62,7 +64,7 @@ class Reducer:
         self._hooks = [
             gradient.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, at))
             for at, gradient in enumerate(self._gradients)
-            if gradient.final_in_hook
+            if gradient.final_in_hook and self._overlaps
         ]
 
     def begin_step(self, microbatches: int) -> None:
@@ -74,7 +76,8 @@ class Reducer:
     def overlap(self, reduce_group: ReduceGroup) -> None:
         """The next microbatch is this member's last: send buckets as backward completes them."""
         group = reduce_group.group
-        if group.size == 1 or group.takes_turns or reduce_group is self._reduce_group:
+        idle = group.size == 1 or group.takes_turns or not self._overlaps
+        if idle or reduce_group is self._reduce_group:
             return
         attempt, position = self._start(reduce_group), 0
         assert attempt  # only a lone member may have nothing to sum

@@ -41,4 +41,6 @@ def _block(epoch: int, block: int, length: int, seed: int) -> list[int]:
 def _noises(epoch: int, length: int, seed: int) -> NDArray[np.int64]:
     key, halves = seeding.derive(seed, "epoch", epoch), range(1 << seeding.half_of(length))
     rounds = range(seeding.ROUNDS)
-    return np.array([[seeding.noise(key, turn, at) & halves[-1] for at in halves] for turn in rounds])
+    return np.array(
+        [[seeding.noise(key, turn, at) & halves[-1] for at in halves] for turn in rounds]
+    )

@@ -45,7 +45,7 @@ def on_gpu(body, backend, member):
     os.environ["PAFT_BACKEND"] = backend
     # NCCL refuses two ranks on one GPU of one host; as separate hosts they talk over loopback.
     os.environ.update(NCCL_HOSTID=f"host{member.index}", NCCL_IB_DISABLE="1")
-    buckets.MIN_BYTES, transfer.PIECE_BYTES["cuda"] = 1, 4096
+    buckets.MIN_BYTES, buckets.HOOKED_BYTES, transfer.PIECE_BYTES["cuda"] = 1, 0, 4096
     return body(member)
 
 

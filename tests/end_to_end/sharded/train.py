@@ -27,6 +27,7 @@ import paft
 from paft import events
 from paft.checkpoint.store import catalog
 from paft.checkpoint.store.storage import Storage
+from paft.collectives.reduce import buckets
 from tests.jobs import Run
 
 BATCH, MICROBATCH, CHUNKS = 48, 4, 2
@@ -224,4 +225,5 @@ def main(**given):
 
 
 if __name__ == "__main__":
+    buckets.HOOKED_BYTES = 0  # so that the sum overlaps backward, as a real model's does
     main(**json.loads(sys.argv[1]))
