@@ -134,10 +134,13 @@ class JobCheckpointer:
         durable: bool,
         meta: dict[str, Any],
         holds: Holds = NO_HOLDS,
+        at_once: bool = False,
+        optional: bool = False,
     ) -> bool:
         """Begin to copy `state`. False if it had nowhere to go, or no room; the latter is notified.
 
-        The copy holds the next `optimizer.step()`, and counts for nothing until `confirm`.
+        The copy holds the next `optimizer.step()`, and counts for nothing until `confirm`, unless
+        it is to be a snapshot `at_once`. An `optional` one is left out if no buffer is free.
         It raises what `check` does. `holds` are kept in storage, or without that in memory.
         """
         self.check()
@@ -159,13 +162,18 @@ class JobCheckpointer:
             if durable and self._storage is not None:
                 engine.start(self._storage, self._settings)
             last_resort = partial(self._drop_unconfirmed, durable)
-            buffer = engine.take(request, last_resort, NO_HOLDS if self._url else holds)
+            holds = NO_HOLDS if self._url else holds
+            if optional and (buffer := engine.take_spare(request, holds)) is None:
+                return False
+            buffer = buffer or engine.take(request, last_resort, holds)
             staged = engine.copy(captured, request, buffer, [Changes.AT_STEP, Changes.FROZEN])
         except (CheckpointError, OSError, MemoryError, RuntimeError) as error:
             self.wait_copied()
             engine.lose(step, buffer, durable, error)
             return False
         self._pending[step] = staged, durable
+        if at_once:
+            engine.stager.then(partial(engine.add_unverified, staged))
         return True
 
     def confirm(self, step: int) -> None:
@@ -176,6 +184,11 @@ class JobCheckpointer:
     def discard(self, step: int) -> None:
         if pending := self._pending.pop(step, None):
             self._engine.stager.then(pending[0].buffer.release)
+
+    def retract(self) -> None:
+        """Take back this host's snapshots that were never confirmed."""
+        self.wait_copied()
+        self._engine.snapshots.retract()
 
     def wait_copied(self) -> None:
         """Wait until copies have ended and confirmed snapshots are published."""

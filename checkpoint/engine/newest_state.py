@@ -117,6 +117,20 @@ class NewestState(Engine[Staged]):
         small = request.layout.addresses()[-1] <= SMALL_BYTES
         return self._take(SMALL_BUFFERS if small else BUFFERS, request.branch, make_room, holds)
 
+    def take_spare(self, request: Save, holds: Holds) -> SnapshotBuffer | None:
+        """For a state that is worth no other's place."""
+        self.stager.drain()
+        small = request.layout.addresses()[-1] <= SMALL_BYTES
+        with self._changed:
+            count = SMALL_BUFFERS if small else BUFFERS
+            return self.snapshots.take_spare(count, request.branch, holds)
+
+    def add_unverified(self, staged: Staged) -> None:
+        """On the copy thread. If the copy has failed, `add` says so."""
+        request, buffer, digests = staged
+        with self._changed:
+            self.snapshots.publish(buffer, request, digests.result(), verified=False)
+
     def add(self, staged: Staged, durable: bool) -> None:
         """On the copy thread: make a state the snapshot, and store it if that is owed."""
         request, buffer, digests = staged

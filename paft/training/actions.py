@@ -131,6 +131,8 @@ class Actions:
             digest, differs = self._digests.compare(self.coordinator.group, plan.near)
         if corrupt:
             digest, differs = hash((digest or 0, *corrupt.values())), listing(list(corrupt), most=3)
+        if differs:
+            self._checkpointing.retract()
         return Vote(
             plan.id,
             digest=digest,
@@ -217,7 +219,9 @@ class Actions:
                 self._checkpointing.check()
             if plan.kind == "train" and plan.keep:
                 with self._stalled():
-                    self._checkpointing.stage(state, plan.keep)
+                    self._checkpointing.stage(
+                        state, plan.keep, at_once=True, optional=not plan.verify
+                    )
         except CheckpointError as error:
             return self._fail(error)
         finally:

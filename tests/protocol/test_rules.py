@@ -85,17 +85,31 @@ def test_a_second_snapshot_goes_to_another_building_if_there_is_one():
 def test_snapshots_take_a_hundredth_of_the_time():
     timer, by_cost = cadence.Cadence(), JobSettings(10, 4, snapshot_every=None)
     assert timer.keep(by_cost, 1, now=0.0) == "memory"
-    timer.record([Vote(PLAN, snapshot_cost=0.1)])
+    timer.record([Vote(PLAN, snapshot_cost=0.1)], 1.0, verified=True)
     assert [timer.keep(by_cost, 2, now) for now in (9.0, 10.5, 11.0)] == ["", "memory", ""]
+
+
+def test_every_step_is_copied_until_that_keeps_holding_it_up():
+    timer, by_cost = cadence.Cadence(), JobSettings(10, 4, snapshot_every=None)
+    assert not timer.copies(JobSettings(10, 4, snapshot_every=5), 0.0)
+
+    def step(now, stall):
+        if due := timer.copies(by_cost, now):
+            timer.record([Vote(PLAN, stall=stall, snapshot_cost=0.2)], 1.0, verified=False)
+        return due
+
+    assert all(step(now, 0.01 if now % 5 else 0.2) for now in range(20))
+    assert [now for now in range(20, 60) if step(now, 0.2)] == [*range(20, 28), 47]
+    assert [now for now in range(60, 70) if step(now, 0.01)] == [67, 68, 69]
 
 
 def test_one_slow_snapshot_does_not_delay_the_next_and_two_do():
     timer, by_cost = cadence.Cadence(), JobSettings(10, 4, snapshot_every=None)
     assert timer.keep(by_cost, 1, now=0.0) == "memory"
     for cost in 0.1, 0.0, 5.0:
-        timer.record([Vote(PLAN, snapshot_cost=cost)])
+        timer.record([Vote(PLAN, snapshot_cost=cost)], 1.0, verified=True)
     assert timer.keep(by_cost, 2, now=11.0) == "memory"
-    timer.record([Vote(PLAN, snapshot_cost=5.0)])
+    timer.record([Vote(PLAN, snapshot_cost=5.0)], 1.0, verified=True)
     assert [timer.keep(by_cost, 3, now) for now in (500.0, 512.0)] == ["", "memory"]
 
 

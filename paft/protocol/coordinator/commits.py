@@ -195,6 +195,6 @@ class Commits:
         for life in votes:
             if state.peers[life].count_commit() == 1:
                 state.emit(signals.Contributed(life))
-        for life, ratio in self._planner.record(votes).items():
+        for life, ratio in self._planner.record(round_, now).items():
             slow = events.Slow(state.peers[life].replica, step, ratio)
             state.emit(slow, signals.Lagging(life, votes[life].slowest))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
-from paft.protocol.messages import JobSettings, Keep, Kind, Plan, State, Vote
+from paft.protocol.messages import JobSettings, Keep, Kind, Plan, State
 from paft.protocol.rules import buildings, cadence, writers
 from paft.protocol.rules.shares import JOINER_COST, Shares, share_in_parts, share_out, shrunk_count
 from paft.protocol.rules.stragglers import StragglerDetector
@@ -19,9 +19,10 @@ class Planner:
         self._group: tuple[int, ...] = ()
         self._large = False  # the state is worth the help of other replicas in storing it
 
-    def record(self, votes: Mapping[int, Vote]) -> dict[int, float]:
+    def record(self, round_: Round, now: float) -> dict[int, float]:
         """Learn from a committed step. Return the members that are newly slow, with ratios."""
-        self._cadence.record(votes.values())
+        votes = round_.votes
+        self._cadence.record(votes.values(), now - round_.opened, verified=round_.verify)
         unable = {life for life, vote in votes.items() if vote.unstaged}
         if unable - self._unable and len(unable) < len(votes):
             self._state.store_again()
@@ -62,6 +63,8 @@ class Planner:
             keep = self._cadence.keep(settings, start.step, now)
             keep = "storage" if state.unstored else keep
         due = bool(keep) or (stepped and cadence.is_due(start.step, settings.verify_every))
+        if stepped and not keep and self._cadence.copies(settings, now):
+            keep = "memory"
         final = state.is_closing(start.step + 1)
         audit = kind == "train" and self._audits.is_due(start, last=final, joiners=bool(admitted))
         savers, sharing = self._savers(

@@ -2,22 +2,47 @@
 
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 from paft.protocol.messages import JobSettings, Keep, Vote
 
 SNAPSHOT_SHARE = 0.01  # of training time
+COPY_STALL = 0.05  # of a step: the most for which a copy in every step may hold training
+COPY_TRIES = 8
 CHECKED_STEPS = 32  # Before a clean audit, replayed to show that a fault had not begun by then.
 
 
 class Cadence:
-    def __init__(self) -> None:
-        self._last = float("-inf")
-        self._costs: deque[float] = deque(maxlen=3)
+    """Verified snapshots are spaced by their cost. Between them, plain copies are cheaper."""
 
-    def record(self, votes: Iterable[Vote]) -> None:
-        if cost := max(vote.snapshot_cost for vote in votes):
-            self._costs.append(cost)
+    def __init__(self) -> None:
+        self._last = self._last_copy = float("-inf")
+        self._costs: deque[float] = deque(maxlen=3)
+        self._copy_costs: deque[float] = deque(maxlen=3)
+        self._too_dear = 0  # copies in a row, so that one slow moment does not end them
+        self._uploading = False
+
+    def record(self, votes: Collection[Vote], seconds: float, *, verified: bool) -> None:
+        """Of a step that took so long."""
+        self._uploading = any(vote.uploading for vote in votes)
+        saver = max(votes, key=lambda vote: vote.snapshot_cost)
+        if cost := saver.snapshot_cost:
+            (self._costs if verified else self._copy_costs).append(cost)
+        if cost and not verified:
+            cheap = saver.stall <= COPY_STALL * seconds and cost <= seconds
+            self._too_dear = 0 if cheap else self._too_dear + 1
+
+    def copies(self, settings: JobSettings, now: float) -> bool:
+        """Whether a state that is not to be kept otherwise gets an unverified snapshot."""
+        cost = statistics.median_low(self._copy_costs or [0.0])
+        spaced = (now - self._last_copy) * SNAPSHOT_SHARE >= cost
+        if due := settings.snapshot_every is None and (self._too_dear < COPY_TRIES or spaced):
+            self._last_copy = now
+        return due
+
+    @property
+    def _copies_each_step(self) -> bool:
+        return bool(self._copy_costs) and self._too_dear < COPY_TRIES
 
     def keep(self, settings: JobSettings, step: int, now: float) -> Keep:
         """Where the state after ``step`` goes."""
@@ -29,7 +54,9 @@ class Cadence:
         elif settings.snapshot_every is None:
             # One slow snapshot must not put the next a hundred times as far off.
             cost = statistics.median_low(self._costs or [0.0])
-            keep = "memory" if (now - self._last) * SNAPSHOT_SHARE >= cost else ""
+            spaced = (now - self._last) * SNAPSHOT_SHARE >= cost
+            # It would take the buffer that copies need while another is being uploaded.
+            keep = "memory" if spaced and not (self._uploading and self._copies_each_step) else ""
         elif is_due(step, settings.snapshot_every):
             keep = "memory"
         if keep:

@@ -1,4 +1,4 @@
-"""A job's snapshots and checkpoints. A state counts only once the replicas' digests agree on it."""
+"""A job's snapshots and checkpoints. A state is stored once the replicas agree on it."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -164,7 +164,7 @@ class Checkpointing:
         if self._keeps_gradients:
             self._gradients = [(p, p.grad) for p in self._state.parameters]
 
-    def stage(self, state: State, keep: Keep, *, stopped: bool = False) -> None:
+    def stage(self, state: State, keep: Keep, *, stopped: bool = False, **manner: bool) -> None:
         if (state.id, keep) in (self._staged, self._confirmed):
             return
         self.settle(agreed=False)
@@ -188,7 +188,9 @@ class Checkpointing:
         if job.counts_buildings:
             meta["buildings"] = {"count": self._parts, "apart": bool(job.outer_every), "held": held}
         needed = holds.holds_at(state.step, job, None if stopped else self._settings.keep, held)
-        if self._checkpointer.stage(state.step, entries, durable=durable, meta=meta, holds=needed):
+        if self._checkpointer.stage(
+            state.step, entries, durable=durable, meta=meta, holds=needed, **manner
+        ):
             self._staged = state.id, keep
             self._uploading = state.step if durable else self._uploading
         for parameter in cleared:
@@ -200,6 +202,9 @@ class Checkpointing:
 
     def wait_copied(self) -> None:
         self._checkpointer.wait_copied()
+
+    def retract(self) -> None:
+        self._checkpointer.retract()
 
     def settle(self, *, agreed: bool) -> None:
         if not self._staged:
