@@ -131,9 +131,8 @@ class SnapshotStore:
         return self._take(count, branch, holds, newest=1)
 
     def _take(self, count: int, branch: Branch, holds: Holds, newest: int) -> SnapshotBuffer | None:
-        for index in range(count + len(holds.steps)):
-            if index in self._spared(branch, holds, newest):
-                continue
+        spared = self._spared(branch, holds, newest)
+        for index in (index for index in range(count + len(holds.steps)) if index not in spared):
             buffer = self.buffer(index)
             if self.folder and not buffer.in_use:
                 buffer.mend(self.folder)

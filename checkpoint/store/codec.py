@@ -18,6 +18,7 @@ from .format import CHUNK_BYTES, DELTA, PLANES, RAW
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 SMALLEST_CODED = 256
+WORTH_DECODING = 0.9  # A plane that shrinks less is stored as it is: restores are bound by zstd.
 
 # These turn off the search for matches, which finds none in numbers, and leave Huffman coding.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
@@ -48,7 +49,7 @@ class Codec(threading.local):
             np.copyto(plane[:-1], shifted, casting="unsafe")
             plane[-1] = source[size - width + index]
             packed = self._compressor.compress(plane.data)
-            planes.append(packed if len(packed) < count * 0.99 else plane.data)
+            planes.append(packed if len(packed) < count * WORTH_DECODING else plane.data)
         coded = b"".join([struct.pack(f"<{width}I", *map(len, planes)), *planes])
         if len(coded) >= size:
             return RAW, raw.data

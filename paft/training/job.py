@@ -38,6 +38,7 @@ from paft.training.errors import JobError
 from paft.training.evaluation import Evaluation
 from paft.training.inner_loop import InnerLoop
 from paft.training.leaving import Bodies, Watched, close_after_break
+from paft.training.recovery import healing
 from paft.training.recovery.checkpointing import Checkpointing, StorageSettings
 from paft.training.state import settings
 from paft.training.state.train_state import TrainState
@@ -292,6 +293,8 @@ class Job:
         env, state, source, work = self._env, self._state, self._source, self._work
         steps = min(steps, MAX_STEP)  # more is as good as endless
         state.start()
+        if env.spec and env.replicas > 1:
+            healing.make_room(state)
         resources.enter_context(data_access.listening(state.before_access))
         resources.callback(register_optimizer_step_pre_hook(state.before_any_update).remove)
         launcher = resources.enter_context(closing(LauncherClient(env.spec, state.parameters)))

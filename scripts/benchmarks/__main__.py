@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -22,6 +23,7 @@ from scripts.benchmarks import (
     contenders,
     disturbed,
     failover,
+    figures,
     shared_writing,
     storage_requests,
     undisturbed,
@@ -30,6 +32,7 @@ from scripts.benchmarks import (
 MEASURES: dict[str, Callable[[int], None]] = {
     "step-5m": undisturbed.small,
     "step-50m": undisturbed.large,
+    "step-short": undisturbed.short,
     "sharded": undisturbed.sharded,
     "trainer": undisturbed.trainer,
     "kill": disturbed.kill,
@@ -100,13 +103,18 @@ def main() -> int:
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
     print(f"torch {version('torch')}; {cores} cores; load {load:.1f}", flush=True)
     failed = False
-    for name in names:
-        start = time.monotonic()
-        if name in PROGRAMS:
-            failed |= program(name) != 0
-        else:
-            MEASURES[name](options.rounds)
-        print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
+    with tempfile.NamedTemporaryFile("a+", buffering=1) as table:
+        os.environ[figures.TABLE] = table.name
+        for name in names:
+            start = time.monotonic()
+            print(name, file=table)
+            if name in PROGRAMS:
+                failed |= program(name) != 0
+            else:
+                MEASURES[name](options.rounds)
+            print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
+        table.seek(0)
+        print(f"The targets\n{table.read()}", end="")
     return int(failed)
 
 

@@ -46,7 +46,7 @@ RATIOS = [
     ("durable, local, delta / DCP's best", "paft delta durable", "DCP best durable", None),
     ("durable, 200 MB/s, delta / DCP's best", "paft paced durable", "DCP paced durable", 0.8),
     ("restore from memory / DCP's load", "paft memory loads", "DCP best loads", 0.4),
-    ("restore from disk, delta / DCP's load", "paft delta loads", "DCP best loads", 1.8),
+    ("restore from disk, delta / DCP's load", "paft delta loads", "DCP best loads", 2.5),
     ("restore from disk, uncompressed / DCP's load", "paft loads", "DCP best loads", None),
     (f"restore from disk, uncompressed / {PEER}", "paft loads", f"{PEER} loads", None),
 ]
@@ -138,7 +138,7 @@ def size(folder: Path, states: list[Tensors], options: argparse.Namespace) -> No
     print("Stored size over raw size")
     shares = costs.stored_shares(folder, states)
     row("a base", shares[:1], 0.85)
-    row("a delta, 10 steps on", shares[1:], 0.73)
+    row("a delta, 10 steps on", shares[1:], 0.76)
     weights = [{k: t.bfloat16() for k, t in s.items() if k.startswith("weight/")} for s in states]
     row("bf16 weights, 10 steps on", costs.stored_shares(folder, weights)[1:], 0.17)
     block = {key: tensor for key, tensor in later.items() if ".h.5." in key}

@@ -68,6 +68,8 @@ COMMANDS: dict[str, Callable[[Work], list[str]]] = {
         "-",
     ],
     "paft's Trainer": lambda work: [*paft_command(work)[:-1], _TRAINER, "paft"],
+    "DDP, DataLoader": lambda work: _torchrun(work, "with_table.py"),
+    "paft, Batches": lambda work: [*paft_command(work)[:-1], str(HERE / "with_table.py"), "paft"],
     "bare send": lambda work: _torchrun(work, "bare_send.py"),
 }
 

@@ -97,18 +97,22 @@ def heal(rounds: int) -> None:
         stalls = [heal_stall(run) for _ in range(rounds)]
     row("bare send: seconds", sends)
     row("paft: stall, seconds", stalls)
-    row("stall: paft / bare send", over_median(stalls, sends), 0.25)
+    row("stall: paft / bare send", ratios := over_median(stalls, sends))
+    row("heal: the longest stall / bare send", [max(ratios)], 0.25)
 
 
-def kill_all(run: Run, chance: random.Random) -> float:
+def kill_all(run: Run, chance: random.Random) -> tuple[float, int]:
+    """Seconds until the lost step is regained, and the steps that were applied twice."""
     # Kills must fall anywhere between two saves, and not soon after a start.
     run.train(chance.randint(15, 45))
     replicas = range(run.work.replicas)
     dead = {pid for replica in replicas for pid in run.pids(replica)}
     killed = run.kill(*replicas)
-    contribution(run, 0, dead, killed)
+    first = contribution(run, 0, dead, killed)
     lost = max(stamp.step for stamp in run.stamps if stamp.pid in dead) + 1
-    return run.wait(lambda: [stamp for stamp in run.stamps if stamp.step >= lost]).time - killed
+    regained = run.wait(lambda: [stamp for stamp in run.stamps if stamp.step >= lost])
+    first = min(first, *(s for s in run.stamps if s.time > killed and s.pid not in dead))
+    return regained.time - killed, max(0, lost - first.step)
 
 
 def all_killed(rounds: int) -> None:
@@ -117,9 +121,15 @@ def all_killed(rounds: int) -> None:
     for name, kills in ("paft", 2 * rounds), ("torchrun + DCP", rounds):
         chance = random.Random(0)
         with running(name, KILLED._replace(checkpoints=True)) as run:
-            seconds[name] = [kill_all(run, chance) for _ in range(kills)]
+            seconds[name], again = zip(*(kill_all(run, chance) for _ in range(kills)), strict=True)
+        most = 1 if name == "paft" else None
+        row(f"all killed, {name}: most steps done again", [max(again)], most)
         row(f"{name}: seconds until the lost step is regained", seconds[name])
-    row("paft / torchrun + DCP", over_median(seconds["paft"], seconds["torchrun + DCP"]), 0.2)
+    row(
+        "all killed: paft / torchrun + DCP",
+        over_median(seconds["paft"], seconds["torchrun + DCP"]),
+        0.15,
+    )
 
 
 def progress(run: Run, moment: float) -> float:

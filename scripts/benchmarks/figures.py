@@ -1,8 +1,12 @@
 """Prints measured values with their spread, beside their targets."""
 
 import math
+import os
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
+
+TABLE = "BENCH_TABLE"  # names a file that collects the rows with targets, from every process
 
 
 def spread(values: Sequence[float]) -> str:
@@ -16,7 +20,10 @@ def row(name: str, values: Sequence[float], most: float | None = None, least: fl
         met = (least or -math.inf) <= statistics.median(values) <= (most or math.inf)
         bound = f"at most {most:.3g}" if most else f"at least {least:.3g}"
         target = f"{bound}: {'met' if met else 'MISSED'}"
-    print(f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
+    print(line := f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
+    if target and TABLE in os.environ:
+        with Path(os.environ[TABLE]).open("a") as table:
+            print(line, file=table)
 
 
 def paired(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:

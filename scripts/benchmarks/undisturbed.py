@@ -50,8 +50,9 @@ def _beside_ddp(work: Work, steps: int, rounds: int) -> None:
     seconds, private, staging = take_turns(names, work, steps, rounds)
     row("step: paft / DDP", paired(seconds["paft"], seconds["DDP"]), 1.05)
     row("step: paft exact / DDP", paired(seconds["paft exact"], seconds["DDP"]), 1.15)
-    for name in ("paft", "paft exact"):
-        row(f"step: {name} / DDP tuned", paired(seconds[name], seconds["DDP tuned"]))
+    size = f"{work.parameters / 1e6:.0f}M parameters"
+    row(f"step: paft / DDP tuned, {size}", paired(seconds["paft"], seconds["DDP tuned"]), 1.05)
+    row("step: paft exact / DDP tuned", paired(seconds["paft exact"], seconds["DDP tuned"]))
     for name in names:
         row(f"{name}: MB a worker", private[name])
     row("paft: MB of staging, on the leader", staging["paft"])
@@ -65,6 +66,17 @@ def small(rounds: int) -> None:
 
 def large(rounds: int) -> None:
     _beside_ddp(LARGE, 4, rounds)
+
+
+def short(rounds: int) -> None:
+    print("Short steps, 2 replicas")
+    work = Work(width=32, layers=2, samples=512, microbatches=2, replicas=2)
+    seconds = take_turns(["DDP, DataLoader", "paft, Batches"], work, 500, rounds).seconds
+    ratios = paired(seconds["paft, Batches"], seconds["DDP, DataLoader"])
+    row("step: paft / DDP, 1,024 small samples", ratios, 1.2)
+    work = Work(width=64, layers=120, samples=16, microbatches=2, replicas=2)
+    seconds = take_turns(["DDP", "paft"], work, 100, rounds).seconds
+    row("step: paft / DDP, 240 small tensors", paired(seconds["paft"], seconds["DDP"]), 1.05)
 
 
 def sharded(rounds: int) -> None:

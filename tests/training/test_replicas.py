@@ -198,3 +198,12 @@ def test_bad_input_gets_one_message_before_any_training(tmp_path, options, messa
     assert sum(message in line for line in run.output.splitlines()[1:]) == 1, run.output
     assert "Traceback" not in run.output
     assert not run.records("step")
+
+
+def test_killing_all_in_any_phase_repeats_at_most_one_step(tmp_path, undisturbed):
+    kills = [f"kill:replica=all,step={2 * n + 3},phase={phase}" for n, phase in enumerate(PHASES)]
+    hooks = {"body": "time.sleep(0.2)"}  # a copy must be cheap beside a step
+    run = jobs.run(tmp_path, replicas=2, inject=kills, steps=15, hooks=hooks)
+    assert run.hash == undisturbed(steps=15).hash
+    assert len(run.rollbacks) == len(PHASES)
+    assert max(began.lost_steps for began in run.rollbacks) <= 1

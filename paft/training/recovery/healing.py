@@ -3,11 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from paft.checkpoint.state import image
 from paft.collectives import transfer
+from paft.compat import heap
+from paft.compat.tensors import local
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.state.train_state import TrainState
+
+
+def make_room(state: TrainState) -> None:
+    """Before a replica joins. Its peers would wait for its page faults in the step of its heal."""
+    trained = [p for p in state.parameters if p.requires_grad and p.is_cpu and not is_lazy(p)]
+    moments = 2 * all("betas" in each.defaults for each in state.inventory.optimizers)
+    heap.warm((local(p).nbytes for p in trained), copies=2 + moments)  # gradients, and their sum
 
 
 class Healing:
