@@ -67,10 +67,10 @@ class Job:
         on_failure: Whether survivors take over a lost replica's microbatches, or the step shrinks
             and leaves them to the next.
         seed: For the random numbers of training. By default that of ``Batches``, or else 0.
-        snapshot_every: Steps between snapshots in host memory; 0 for none. By default as often as
-            1% of the time allows.
+        snapshot_every: Steps between snapshots in host memory; 0 for none. By default every
+            step, if a copy is cheap beside it.
         verify_every: Steps between comparisons of the replicas' states, beyond those before each
-            snapshot and checkpoint; 0 for none.
+            checkpoint and verified snapshot; 0 for none.
         resume_from: Another run's checkpoints, to start from while this run has none.
         keep: How many of the newest checkpoints to keep; None for all.
         keep_every: Also keep those whose step is a multiple of this.
