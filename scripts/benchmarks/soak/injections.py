@@ -20,7 +20,7 @@ MIX = {  # and each fault's share. A flipped bit is left out: a lone survivor wo
 }
 WITH_BUILDINGS = {"fail:building={building},for=1s": 2}
 # Gross errors only: a small one slips through if its replica is killed before an audit.
-WITH_AUDITS = {"miscompute:size=1e6": 1, "miscompute:size=nan": 1}
+WITH_AUDITS = {"miscompute:size=1e6": 5, "miscompute:size=nan": 5}
 
 
 def flags(setup: Setup, rate: float, seed: int) -> Iterator[str]:
