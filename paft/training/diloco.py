@@ -33,7 +33,7 @@ class DiLoCo:
     """
 
     every: int = 30
-    lr: float = 1.0
+    lr: float = 0.7
     momentum: float = 0.5
     compression: codecs.Compression | None = None
 
