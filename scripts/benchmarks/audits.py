@@ -72,8 +72,8 @@ def cost(work: Work, rounds: int) -> None:
     row("both: percent of the step", list(map(sum, zip(screens, audits, strict=True))), MOST)
     ratios = paired(audited, plain)
     error = statistics.stdev(ratios) / math.sqrt(len(ratios))
-    ratio = sum(audited) / sum(plain)
-    print(f"  step, with audits / without: {ratio:.3f}, with a standard error of {error:.3f}")
+    row("by turns: percent that audits add", [100 * (sum(audited) / sum(plain) - 1)], MOST)
+    row("by turns: its standard error", [100 * error])
 
 
 def audits(rounds: int) -> None:
