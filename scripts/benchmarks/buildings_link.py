@@ -71,7 +71,12 @@ def main() -> None:
         taps.append(enter_building(address, int(rate)))
         variables = os.environ | {"BENCH_ADDRESS": address}
         running.append(subprocess.Popen(["sh", "-c", command], env=variables))
-    signal.signal(signal.SIGINT, lambda *_: [each.send_signal(signal.SIGINT) for each in running])
+
+    def interrupt(*_: object) -> None:
+        for each in running:
+            each.send_signal(signal.SIGINT)
+
+    signal.signal(signal.SIGINT, interrupt)
     carry(taps, float(delay), running)
 
 
