@@ -287,7 +287,7 @@ class Coordinator:
         waited = now - min(state.peers[life].arrived for life in ready)
         patience = GATHER_AT_ROLLBACK if state.began else GATHER_AT_LAUNCH
         if missing := state.buildings.missing(ready):
-            self._await_buildings(missing, len(ready), waited)
+            self._await_buildings(missing, waited)
             return
         # The first launch fixes the number of buildings, so it must see them all.
         counting = settings.counts_buildings and not (settings.buildings or state.buildings.parts)
@@ -299,13 +299,13 @@ class Coordinator:
                 Round(0, "restore", None, now, dict.fromkeys(ready, ()), rollback=state.began)
             )
 
-    def _await_buildings(self, missing: int, ready: int, waited: float) -> None:
+    def _await_buildings(self, missing: int, waited: float) -> None:
         text = f"{missing} of the job's buildings, without which exact DiLoCo cannot go on"
         if waited >= SHORT_HANDED:
             self._state.fail(f"waited {SHORT_HANDED:.0f} s for {text}")
         elif waited >= GATHER_AT_ROLLBACK and not self._told_missing:
             self._told_missing = True
-            self._state.emit(events.Note(f"{ready} replicas wait for {text}"))
+            self._state.emit(events.Note(f"waiting for {text}"))
 
     def _is_short(self, round_: Round, members: int = 0) -> bool:
         """Below --min-replicas a step is computed, but not committed."""
