@@ -3,6 +3,7 @@
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -18,7 +19,10 @@ def main() -> None:
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    storage = {"checkpoint_dir": paced(folder), "storage_options": {"bytes_a_second": rate}}
+    storage: dict[str, Any] = {
+        "checkpoint_dir": paced(folder),
+        "storage_options": {"bytes_a_second": rate},
+    }
     with paft.Job(model, optimizer, 4, checkpoint_every=EVERY, keep=None, **storage) as job:
         for step in job.steps(steps):
             # A state is written once the step after it has been committed.

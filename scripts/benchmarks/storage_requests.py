@@ -77,7 +77,8 @@ def count(ranks: int, latency: float = 0.0) -> Counter[str]:
     fsspec.register_implementation("counting", CountingStore)
     storage, rule = Storage("counting://run", {"latency": latency}), Retention(1)
     split, whole = (TensorInfo(n, "float32", (k * NUMBERS,)) for n, k in (("a", ranks), ("b", 1)))
-    savers = [Saver(storage, WriterSettings(r, ranks, True, rule), bool) for r in range(ranks)]
+    settings = (WriterSettings(rank, ranks, True, rule) for rank in range(ranks))
+    savers = [Saver(storage, each, lambda: None) for each in settings]
 
     def save(rank: int, step: int) -> None:
         shards = [Shard(split, (rank * NUMBERS,), (NUMBERS,)), Shard(whole, (0,), (NUMBERS,))]

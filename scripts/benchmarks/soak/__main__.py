@@ -98,7 +98,7 @@ def main() -> int:
     if options.faults < 1 or not options.rate > 0 or min(options.seed) < 0:
         parser.error("--faults and --rate must be above zero, and no seed below it")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its launchers end too
-    sys.stdout.reconfigure(line_buffering=True)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     survived, failed = Counter[str](), False
     for seed in options.seed:
         top = Path(tempfile.mkdtemp(prefix="paft-soak-"))

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ class Shard:
         if self._taken == len(self._starts):
             raise StopIteration
         start, self._taken = self._starts[self._taken], self._taken + 1
-        return self._dataset[start : start + MICROBATCH]
+        return tuple(self._dataset[start : start + MICROBATCH])
 
     def state_dict(self) -> dict[str, int]:
         return {"taken": self._taken}
@@ -40,7 +41,7 @@ class Shard:
         self._taken = state["taken"]
 
 
-def make_data(kind: str, ranks: int) -> dict[str, object]:
+def make_data(kind: str, ranks: int) -> dict[str, Any]:
     inputs = torch.randn(250, 16)
     dataset = TensorDataset(inputs, (inputs @ torch.randn(16, 4)).sin())
     if kind == "loader":
@@ -52,7 +53,7 @@ def make_data(kind: str, ranks: int) -> dict[str, object]:
     return {"data": paft.Batches(dataset, batch_size=batch, microbatch_size=MICROBATCH)}
 
 
-def main(folder: Path, steps: int, pause: float, setup: dict) -> None:
+def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
     torch.manual_seed(0)
     data, rank = make_data(setup["data"], setup["ranks"]), 0
     model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Dropout(0.1), nn.Linear(64, 4))

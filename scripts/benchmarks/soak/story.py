@@ -18,8 +18,9 @@ class Story:
     def __init__(self, folder: Path) -> None:
         self._tail = open_store(folder).tail()
         self._awaited: dict[object, str] = {}  # by the sign that it was delivered
-        self._slowed: set[int] = set()
-        self.delivered, self._losses, self._rollbacks, self._kinds = (Counter() for _ in range(4))
+        self._slowed: set[object] = set()
+        self.delivered, self._kinds = Counter[str](), Counter[str]()
+        self._losses, self._rollbacks = Counter[str](), Counter[str]()
         self.step, self.moved = 0, time.monotonic()
         self._last_commit = self._longest_stall = 0.0
 

@@ -38,7 +38,7 @@ class Striker:
     def __init__(self, run: Run, setup: Setup, story: Story, seed: int) -> None:
         self._run, self._setup, self._story = run, setup, story
         self._dice, self._strikes = Random(seed), list(self._mix())
-        self._due, self._timers = 0.0, list[tuple[float, Callable[[], None]]]()
+        self._due, self._timers = 0.0, list[tuple[float, Callable[[], object]]]()
         self._files = LauncherFaults(run.folder, self._later)
         self._commits = self._earned = self._last_costly = 0
         self.delivered = Counter[str]()
