@@ -103,17 +103,16 @@ def main() -> int:
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
     print(f"torch {version('torch')}; {cores} cores; load {load:.1f}", flush=True)
     failed = False
-    with tempfile.NamedTemporaryFile("a+", buffering=1) as table:
+    with tempfile.NamedTemporaryFile("r") as table:
         os.environ[figures.TABLE] = table.name
         for name in names:
             start = time.monotonic()
-            print(name, file=table)
+            figures.collect(name)
             if name in PROGRAMS:
                 failed |= program(name) != 0
             else:
                 MEASURES[name](options.rounds)
             print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
-        table.seek(0)
         print(f"The targets\n{table.read()}", end="")
     return int(failed)
 

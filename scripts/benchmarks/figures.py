@@ -21,7 +21,12 @@ def row(name: str, values: Sequence[float], most: float | None = None, least: fl
         bound = f"at most {most:.3g}" if most else f"at least {least:.3g}"
         target = f"{bound}: {'met' if met else 'MISSED'}"
     print(line := f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
-    if target and TABLE in os.environ:
+    if target:
+        collect(line)
+
+
+def collect(line: str) -> None:
+    if TABLE in os.environ:
         with Path(os.environ[TABLE]).open("a") as table:
             print(line, file=table)
 

@@ -19,7 +19,7 @@ class Story:
         self._tail = open_store(folder).tail()
         self._awaited: dict[object, str] = {}  # by the sign that it was delivered
         self._slowed: set[object] = set()
-        self.delivered, self._kinds = Counter[str](), Counter[str]()
+        self.delivered, self._kinds = Counter[str](), Counter[type]()
         self._losses, self._rollbacks = Counter[str](), Counter[str]()
         self.step, self.moved = 0, time.monotonic()
         self._last_commit = self._longest_stall = 0.0
