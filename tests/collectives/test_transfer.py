@@ -109,6 +109,7 @@ def test_an_aborted_receive_never_writes_again(monkeypatch):
     monkeypatch.setitem(transfer.PIECE_BYTES, "cpu", 8 << 20)
 
     def body(member):
+        threads = threading.active_count()
         group, tensor = member.group(), torch.full((64 << 20,), 1 - member.index, dtype=torch.uint8)
         if member.index == 0:
             with pytest.raises(GroupError):
@@ -124,7 +125,7 @@ def test_an_aborted_receive_never_writes_again(monkeypatch):
         with pytest.raises(GroupError):
             receive(group, lambda _: [tensor], donors=[0], midway=aborter.start)
         tensor.zero_()
-        until(lambda: threading.active_count() == 1)
+        until(lambda: threading.active_count() == threads)
         return int(tensor.max())
 
     assert run(2, body)[1] == 0

@@ -134,13 +134,13 @@ def test_survivors_regroup_and_keep_their_work(backend, fault):
 
 def regroups(member):
     model, held = mlp("cuda"), []
-    reducer = reducer_of(model, exact=False)
+    reducer, threads = reducer_of(model, exact=False), threading.active_count()
     for generation in range(6):
         group = member.group(generation, device="cuda")
         step(reducer, group, model, share_out(2, 2))
         member.barrier(generation)
         group.abort()
-        until(lambda: threading.active_count() == 1)
+        until(lambda: threading.active_count() == threads)
         held.append((psutil.Process().num_threads(), torch.cuda.memory_allocated()))
     assert_gradients(model, expected(mlp("cuda"), 2))
     assert held[-1] == held[2], held
