@@ -19,6 +19,7 @@ import psutil
 from paft import events
 from paft.checkpoint.store import catalog, chunks
 from paft.checkpoint.store.storage import Storage
+from scripts.benchmarks.contenders import ROOT
 from scripts.benchmarks.figures import over_median, row
 
 JOB = Path(__file__).with_name("shared_writing_job.py")
@@ -31,6 +32,7 @@ def durable_seconds(folder: Path, replicas: int, rounds: int, rate: float) -> li
     run_dir, stored, last = folder / "run", folder / "checkpoints", EVERY * (rounds + 2)
     processes: list[subprocess.Popen[bytes]] = []
     environment = {**os.environ, "PAFT_SECRET": secrets.token_hex(), "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = str(ROOT)
 
     def start(*words: object) -> None:
         command = [sys.executable, "-m", "paft", *map(str, words)]
