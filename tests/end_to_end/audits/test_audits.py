@@ -58,12 +58,14 @@ def test_without_storage_old_snapshots_are_kept_for_the_rollback(tmp_path, undis
     assert [(began.step, began.source) for began in run.rollbacks] == [(32, "memory")]
 
 
-def test_a_rank_that_errs_before_fsdp_reduces_is_the_one_blamed(tmp_path):
+def test_sharded_ranks_are_named_whether_they_err_before_fsdp_reduces_or_after(tmp_path):
     calm = one_replica(tmp_path / "calm", 2, steps=8)
-    flags = ["--replica-size", "2", "--spares", "1", "--min-replicas", "3"]
+    flags = ["--replica-size", "2", "--spares", "3", "--min-replicas", "3"]
+    faults = ["miscompute:slot=0/0,step=6,size=1e6", "miscompute:slot=0/5,step=8,size=nan"]
     script = {"script": SCRIPT, "steps": 8, "flips": 3, "job": audited(2)}
-    run = jobs.run(tmp_path / "stormy", replicas=3, flags=flags, **script)
-    assert [(loss.replica, loss.cause.rank) for loss in accused(run)] == [(1, 1)]
+    run = jobs.run(tmp_path / "stormy", replicas=3, flags=flags, inject=faults, **script)
+    blamed = [(loss.replica, loss.cause.rank) for loss in accused(run)]
+    assert blamed == [(1, 1), (0, 0), (2, 1)]
     ends = [{(end["rank"], end["hash"]) for end in each.records("end")} for each in (calm, run)]
     assert ends[0] == ends[1]
 
