@@ -25,6 +25,10 @@ from .core import Engine, Notice, Notify, Staged
 BUFFERS, SMALL_BUFFERS, SMALL_BYTES = 3, 8, 4 << 20
 
 
+def _buffers_for(request: Save) -> int:
+    return SMALL_BUFFERS if request.layout.addresses()[-1] <= SMALL_BYTES else BUFFERS
+
+
 class Backlog:
     """When to give up on uploads, or remind of them: slow work is waited for, failing work not."""
 
@@ -114,16 +118,13 @@ class NewestState(Engine[Staged]):
             self._pay()
 
         self.stager.drain()  # The last copy has all but ended, and its buffer's fate must be known.
-        small = request.layout.addresses()[-1] <= SMALL_BYTES
-        return self._take(SMALL_BUFFERS if small else BUFFERS, request.branch, make_room, holds)
+        return self._take(_buffers_for(request), request.branch, make_room, holds)
 
     def take_spare(self, request: Save, holds: Holds) -> SnapshotBuffer | None:
         """For a state that is worth no other's place."""
         self.stager.drain()
-        small = request.layout.addresses()[-1] <= SMALL_BYTES
         with self._changed:
-            count = SMALL_BUFFERS if small else BUFFERS
-            return self.snapshots.take_spare(count, request.branch, holds)
+            return self.snapshots.take_spare(_buffers_for(request), request.branch, holds)
 
     def add_unverified(self, staged: Staged) -> None:
         """On the copy thread. If the copy has failed, `add` says so."""

@@ -164,7 +164,10 @@ class SnapshotStore:
             header = self.folder / f"{buffer.index}+{request.name}"
             mark = self.folder / f"{buffer.index}.unverified"
             try:
-                mark.unlink(missing_ok=True) if verified else mark.touch()
+                if verified:
+                    mark.unlink(missing_ok=True)
+                else:
+                    mark.touch()
                 if not header.exists():
                     partial.write_bytes(seal((request, digests)))
                     partial.replace(header)
