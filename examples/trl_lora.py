@@ -14,7 +14,7 @@ from trl import SFTConfig, SFTTrainer
 from paft.integrations.transformers import FaultTolerant
 
 
-class Tuner(FaultTolerant, SFTTrainer, exact=True):
+class Tuner(FaultTolerant, SFTTrainer):
     """Any subclass of transformers' Trainer will do."""
 
 
@@ -43,6 +43,7 @@ trainer = Tuner(
     args,
     train_dataset=Dataset.from_dict({"text": paragraphs}),
     peft_config=LoraConfig(lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM"),
+    exact=True,
 )
 trainer.train()
 trainer.save_model()

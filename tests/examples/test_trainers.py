@@ -16,7 +16,8 @@ PLAIN = {
     "hf_trainer": {"paft.integrations.transformers": "transformers", "    exact=True,\n": ""},
     "trl_lora": {
         "from paft.integrations.transformers import FaultTolerant\n": "",
-        "FaultTolerant, SFTTrainer, exact=True": "SFTTrainer",
+        "FaultTolerant, SFTTrainer": "SFTTrainer",
+        "    exact=True,\n": "",
     },
     "lightning_fit": {
         "from paft.integrations.lightning import Strategy\n": "",

@@ -1,6 +1,5 @@
 """The mixin: it takes the job's options, and leaves files and the hub to the leader."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -20,23 +19,15 @@ else:
 class FaultTolerant(_Base):
     """Put it before any subclass of ``transformers.Trainer``.
 
-    ``paft.Job``'s options go by name to the constructor, or to the class statement.
+    ``paft.Job``'s options go by name to the constructor.
     """
 
     _fit: Fit | None = None
-    _job_options: Mapping[str, Any] = {}
     _jobs_done = 0
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**{k: v for k, v in options.items() if k not in driver.OPTIONS})
-        cls._job_options = {
-            **cls._job_options,
-            **{k: options[k] for k in driver.OPTIONS & options.keys()},
-        }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in driver.OPTIONS & kwargs.keys()}
-        self._job_options = driver.checked({**self._job_options, **options})
+        self._job_options = driver.checked(options)
         given = [*args, *kwargs.values()]
         for each in (each for each in given if isinstance(each, transformers.TrainingArguments)):
             refusals.of_arguments(each)  # before the library looks for what they need
