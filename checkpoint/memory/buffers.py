@@ -100,7 +100,7 @@ class Buffer:
             shared, self._file = self._file, _anonymous()
             shared.close()
             self.shortage = (
-                f"{needs} of shared memory, up to three are held for each rank, and "
+                f"{needs} of shared memory, three or more are held for each rank, and "
                 f"{self._path.parent} is full; enlarge /dev/shm (docker run --shm-size)"
             )
             return self._map(nbytes)
@@ -126,5 +126,5 @@ def views(memory: torch.Tensor, layout: StateLayout) -> list[torch.Tensor]:
         memory[start : start + shard.nbytes]
         .view(getattr(torch, shard.tensor.dtype))
         .view(shard.shape)
-        for shard, start in zip(layout.shards, layout.addresses(), strict=False)
+        for shard, start in zip(layout.shards, layout.addresses, strict=False)
     ]

@@ -1,1 +1,1 @@
-"""Accounting of a run's time, the planner and the simulator."""
+"""Accounting of a run's time, and the views of it."""

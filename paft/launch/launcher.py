@@ -251,7 +251,7 @@ class _Launcher:
         if not self._orders.epoch or self._orders.standby:
             return ExitStatus(PREEMPTED, "preempted before the first step")
         if now > deadline:
-            text = f"preempted; ended by force after {self._options.grace:g} s (--grace)"
+            text = f"preempted; ended by force after {self._interrupts.limit}"
             return ExitStatus(PREEMPTED, text)
         if now - self._link.ordered > ORPHANED_AFTER and not trains:
             return ExitStatus(PREEMPTED, "preempted with no coordinator; the same command resumes")

@@ -67,6 +67,7 @@ class Interrupts:
     def __init__(self, loop: Loop, grace: float, longest: float) -> None:
         self.interrupted = False
         self.deadline: float | None = None  # by the loop's clock, once it has been told to stop
+        self.limit = ""  # that has set the deadline, for messages
         self._loop, self._grace, self._longest = loop, grace, longest
 
     def __enter__(self) -> Self:
@@ -126,8 +127,11 @@ class Interrupts:
 
     def _terminate(self, number: int, _: object) -> None:
         """A scheduler that warns sends SIGTERM later, so the grace counts only from that."""
-        deadline = self._loop.now + (self._grace if number == signal.SIGTERM else self._longest)
-        self.deadline = min(deadline, self.deadline or deadline)
+        seconds, flag = self._longest, "--start-timeout"
+        if number == signal.SIGTERM:
+            seconds, flag = self._grace, "--grace"
+        if self.deadline is None or self._loop.now + seconds < self.deadline:
+            self.deadline, self.limit = self._loop.now + seconds, f"{seconds:g} s ({flag})"
 
     def _empty(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -56,7 +56,7 @@ def _line(event: events.Event) -> str | None:
         case events.Waiting():
             return (
                 f"{_at(event.step)}waiting with {counted(event.replicas, 'replica')}; "
-                f"the job needs {event.needed} (--min-replicas)"
+                f"the job needs {event.needed} (--min-replicas, or the least of --hosts)"
             )
         case events.Slow():
             return (
