@@ -26,7 +26,7 @@ BUFFERS, SMALL_BUFFERS, SMALL_BYTES = 3, 8, 4 << 20
 
 
 def _buffers_for(request: Save) -> int:
-    return SMALL_BUFFERS if request.layout.addresses()[-1] <= SMALL_BYTES else BUFFERS
+    return SMALL_BUFFERS if request.layout.addresses[-1] <= SMALL_BYTES else BUFFERS
 
 
 class Backlog:
@@ -99,7 +99,7 @@ class NewestState(Engine[Staged]):
 
     def reserve(self, captured: Captured) -> None:
         """Fault in two buffers, in the background."""
-        nbytes = captured.layout.addresses()[-1]
+        nbytes = captured.layout.addresses[-1]
         device = next((tensor.device for tensor in captured.tensors if tensor.is_cuda), None)
         with self._changed:
             for buffer in map(self.snapshots.buffer, range(2)):

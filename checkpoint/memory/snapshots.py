@@ -108,9 +108,7 @@ class SnapshotStore:
 
     def lasting(self) -> dict[int, Name]:
         """The snapshots that outlive this process."""
-        if self.folder is None:
-            return {}
-        files = (path.name.partition("+") for path in self.folder.glob("*+*"))
+        files = (file.partition("+") for file in self._files() if "+" in file)
         return {int(index): name for index, _, text in files if (name := Name.parse(text))}
 
     def buffer(self, index: int) -> SnapshotBuffer:
@@ -142,8 +140,7 @@ class SnapshotStore:
                 buffer.release()
                 continue
             self._anonymous.pop(index, None)
-            for path in self.folder.glob(f"{index}+*") if self.folder else ():
-                path.unlink()
+            self._withdraw(index)
             buffer.return_to_path()
             return buffer
         return None
@@ -180,8 +177,7 @@ class SnapshotStore:
     def retract(self) -> None:
         """Replicas differ, so no snapshot counts that they have not compared."""
         for index in self._unverified():
-            for path in self.folder.glob(f"{index}+*") if self.folder else ():
-                path.unlink(missing_ok=True)
+            self._withdraw(index)
 
     def prepare(
         self, name: Name, state: Mapping[str, object], gradients: bool, stack: ExitStack
@@ -230,11 +226,22 @@ class SnapshotStore:
         return {verified[name] for name in wanted} | {index for _, index in history[:newest]}
 
     def _unverified(self) -> set[int]:
-        marks = self.folder.glob("*.unverified") if self.folder else ()
-        return {int(path.stem) for path in marks}
+        files = (file.partition(".") for file in self._files())
+        return {int(index) for index, _, kind in files if kind == "unverified"}
+
+    def _withdraw(self, index: int) -> None:
+        for file in self._files():
+            if self.folder and file.startswith(f"{index}+"):
+                (self.folder / file).unlink(missing_ok=True)
+
+    def _files(self) -> list[str]:
+        """Listed several times a step, for which `glob` is too slow."""
+        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            return os.listdir(self.folder) if self.folder else []  # noqa: PTH208
+        return []
 
 
 def digests(memory: torch.Tensor, layout: StateLayout, each: Any = map) -> list[str]:
-    used = memory.numpy()[: layout.addresses()[-1]]
+    used = memory.numpy()[: layout.addresses[-1]]
     blocks = (used[start : start + _BLOCK_BYTES] for start in range(0, len(used), _BLOCK_BYTES))
     return list(each(digest, blocks))

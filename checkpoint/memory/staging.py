@@ -60,7 +60,7 @@ class Stager:
         if not captured.optimizers or not self._defers:
             deferred = ()  # Nothing could be held back.
         layout, tensors = captured.layout, list(captured.tensors)
-        nbytes = layout.addresses()[-1]
+        nbytes = layout.addresses[-1]
         devices = {tensor.device for tensor in tensors if tensor.is_cuda}
         device = next(iter(devices), None)
         now = [index for index, kind in enumerate(captured.changes) if kind not in deferred]

@@ -111,16 +111,17 @@ class _Walk:
         self._buffers: set[int] = set()
         self.frozen: set[int] = set()
         self._parameter_of: dict[int, int] = {}
-        self._paths: dict[int, str] = {}
+        self._paths: dict[int | None, str] = {}
 
     def labelled_shards(self) -> list[Shard]:
         """The shards, with each moment's parameter named: an optimizer may precede its model."""
-        shards = []
-        for shard, source in zip(self.shards, self.sources, strict=True):
-            if path := self._paths.get(self._parameter_of.get(id(source), 0)):
-                shard = Shard(replace(shard.tensor, parameter=path), shard.offset, shard.shape)
-            shards.append(shard)
-        return shards
+        paths = map(self._paths.get, map(self._parameter_of.get, map(id, self.sources)))
+        return [
+            Shard(replace(shard.tensor, parameter=path), shard.offset, shard.shape)
+            if path
+            else shard
+            for shard, path in zip(self.shards, paths, strict=True)
+        ]
 
     def changes(self, source: torch.Tensor) -> Changes:
         if id(source) in self.written:
@@ -185,12 +186,14 @@ class _Walk:
         return values.encode(state, path, self.other)
 
     def _tensor(self, source: torch.Tensor, path: str) -> str:
-        tensor = _storable(source, path)
-        split = sharding.split(source)
+        plain = _is_plain(source)
+        tensor = source.detach() if plain else _storable(source, path)
+        split = None if plain else sharding.split(source)
+        shape, dtype = tuple(tensor.shape), tensor.dtype
         # A shard may be empty on some ranks, so only its identity ties it alike on all of them.
         identity: object = id(source)
-        if split is None and tensor.numel():
-            identity = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if split is None and 0 not in shape:
+            identity = (tensor.data_ptr(), dtype, shape, tensor.stride())
         if identity in self._names:
             return self._names[identity]
         name = path
@@ -198,18 +201,25 @@ class _Walk:
             name += "'"
         self._taken.add(name)
         self._names[identity] = name
-        info = TensorInfo(
-            name,
-            _DTYPE_NAMES[tensor.dtype],
-            tuple(source.shape),
-            buffer=id(source) in self._buffers,
-            accelerator=not tensor.is_cpu,
-            split=split,
-        )
-        self.shards.append(Shard(info, self._offsets.of(source), tuple(tensor.shape)))
+        whole, offset = shape, (0,) * len(shape)
+        if split is not None:
+            whole, offset = tuple(source.shape), self._offsets.of(source)
+        is_buffer = id(source) in self._buffers
+        info = TensorInfo(name, _DTYPE_NAMES[dtype], whole, is_buffer, not tensor.is_cpu, split)
+        self.shards.append(Shard(info, offset, shape))
         self.tensors.append(tensor)
         self.sources.append(source)
         return name
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `_storable` would take it as it is. Nearly all are, and this is quicker."""
+    return (
+        type(tensor) in values.PLAIN_TENSORS
+        and tensor.layout is torch.strided
+        and tensor.dtype in _DTYPE_NAMES
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
 
 
 def _storable(source: torch.Tensor, path: str) -> torch.Tensor:

@@ -39,7 +39,7 @@ def to_bytes(value: object) -> bytes:
     """A small value with its tensors, in one piece."""
     captured = flatten({"": value})
     layout = captured.layout
-    memory = torch.zeros(layout.addresses()[-1], dtype=torch.uint8, device="cpu")
+    memory = torch.zeros(layout.addresses[-1], dtype=torch.uint8, device="cpu")
     for view, tensor in zip(views(memory, layout), captured.tensors, strict=True):
         view.copy_(tensor)
     header = msgspec.json.encode(layout)

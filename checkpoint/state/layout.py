@@ -1,6 +1,7 @@
 """A description of one rank's state, without the bytes of its tensors."""
 
 import math
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import msgspec
@@ -54,12 +55,13 @@ class Shard(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return self.tensor.bytes_in(self.shape)
 
 
-class StateLayout(msgspec.Struct, frozen=True):
+class StateLayout(msgspec.Struct, frozen=True, dict=True):
     """The entries of a state, and the shards of the tensors that they name."""
 
     entries: dict[str, Node]
     shards: list[Shard]
 
+    @cached_property
     def addresses(self) -> list[int]:
         """Where each shard starts in a staging buffer, and then where the last one ends."""
         addresses = [0]

@@ -34,6 +34,7 @@ class PerRank(Generic[T]):
         self.value = value
 
 
+PLAIN_TENSORS = frozenset([torch.Tensor, torch.nn.Parameter])
 MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": OrderedDict, "counter": Counter}
 _MAPPING_TAGS = {kind: tag for tag, kind in MAPPINGS.items()}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -78,6 +79,8 @@ _LEAF_DECODERS = {tag: back for tag, _, back in _LEAVES.values()}
 def encode(value: Any, path: str, other: Callable[[Any, str], Node]) -> Node:
     """Give the stored form of `value`. `other` gets what is not plain data, with its path."""
     kind = type(value)
+    if kind in PLAIN_TENSORS:  # First, as a job's state is mostly these, and is walked every step.
+        return other(value, path)
     if kind is str and not value.isascii() and _SURROGATE.search(value):
         raise CheckpointError(f"cannot store {path!r}: {value!r} is not valid Unicode; use bytes")
     if value is None or kind is bool or kind is str:

@@ -226,7 +226,7 @@ class Saver:
 def _cut(layout: StateLayout, buffer: Bytes) -> list[list[Source]]:
     """The chunks of each shard, without their digests."""
     chunks = []
-    for shard, address in zip(layout.shards, layout.addresses(), strict=False):
+    for shard, address in zip(layout.shards, layout.addresses, strict=False):
         # Consecutive keys make the ranks that hold a tensor take its chunks in turn.
         first = xxhash.xxh3_64_intdigest(msgspec.json.encode(shard)) >> 1
         whole, width = buffer[address : address + shard.nbytes], DTYPES[shard.tensor.dtype][1]

@@ -39,9 +39,14 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def has_storage_alone(tensor: Tensor) -> bool:
-    """A storage that cannot be resized has borrowed its memory, as from a CUDA graph, whose next
-    replay writes there. The first replays of a compiled model give storages that do not show it."""
+    """Whether it fills a storage that nothing else can reach.
+
+    A storage that cannot be resized has borrowed its memory, as from a CUDA graph, whose next
+    replay writes there. The first replays of a compiled model give storages that do not show it.
+    """
     storage = tensor.untyped_storage()
+    if storage.nbytes() != tensor.nbytes:
+        return False
     if not storage.resizable() or (tensor.is_cuda and _CUDA_GRAPHS in sys.modules):
         return False
     return torch._C._storage_Use_Count(storage._cdata) == 2  # `tensor` and `storage` count

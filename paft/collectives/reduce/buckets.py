@@ -66,7 +66,7 @@ class Gradient:
                 f"{grad.dtype}, which the sum would round; set its grad_dtype to {grad.dtype} "
                 "before the step loop"
             )
-        return self.values(grad)
+        return self.values(grad) if self._distributed or self._complex else grad.detach()
 
     def keep(self, values: Tensor) -> Tensor:
         """Values that are ours to change: these if nothing else can reach them, else a copy."""
@@ -86,8 +86,7 @@ class Gradient:
         return torch.view_as_real(tensor.resolve_conj()) if self._complex else tensor
 
     def _is_unshared(self, values: Tensor) -> bool:
-        whole = values.untyped_storage().nbytes() == self.nbytes
-        return self.final_in_hook and whole and has_storage_alone(values)
+        return self.final_in_hook and has_storage_alone(values)
 
 
 class Bucket:
