@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 import paft
 from paft.compat.tensors import local
+from paft.protocol.rules import writers
 
 MICROBATCH, MICROBATCHES = 4, 4
 
@@ -67,6 +68,7 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     # Training may forget an old mistake, but a sum over every step's loss does not.
     totals = {"steps": 0, "loss": 0.0}
+    ballast = torch.zeros(writers.LEAST_BYTES // 4 if setup["large"] else 1024).view(-1, 1024)
     between = setup["between_buildings"]
     if between == "diloco":
         between = paft.DiLoCo(every=7, compression="bf16")
@@ -74,11 +76,11 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
         model,
         optimizer,
         **data,
-        state={"scheduler": scheduler, "totals": totals},
+        state={"scheduler": scheduler, "totals": totals, "ballast": {"rows": ballast}},
         checkpoint_dir=folder / "checkpoints",
         checkpoint_every=10,
         keep_every=50,
-        snapshot_every=3,
+        snapshot_every=setup["snapshot_every"],
         exact=True,
         between_buildings=between,
         audit_every=setup["audit_every"],
@@ -93,12 +95,13 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
             scheduler.step()
             totals["steps"] += 1
             totals["loss"] += step.metrics["loss"]
+            ballast[step.number * 257 % len(ballast)] += step.metrics["loss"]
             if (folder / "stop").exists():
                 job.stop()
             time.sleep(pause)
     momenta = [state["momentum_buffer"] for state in optimizer.state.values()]
     # Under DiLoCo, each building has its own momenta.
-    tensors = [*model.parameters(), *momenta * (not isinstance(between, paft.DiLoCo))]
+    tensors = [ballast, *model.parameters(), *momenta * (not isinstance(between, paft.DiLoCo))]
     digest = xxh3_64_hexdigest(b"".join(local(each).detach().numpy().tobytes() for each in tensors))
     with (folder / "notes.jsonl").open("a") as notes:
         notes.write(json.dumps({"rank": rank, "hash": digest, **totals}) + "\n")

@@ -14,6 +14,8 @@ class Setup:
     data: str = "batches"  # or "stream", or "loader"
     between_buildings: str | None = None  # a compression, or "diloco"
     audit_every: int | None = None
+    snapshot_every: int | None = None
+    large: bool = False  # so that replicas on different hosts share the writing of checkpoints
 
     def flags(self, host: int, port: int) -> list[str]:
         flags: dict[str, object] = {
@@ -41,13 +43,14 @@ class Setup:
 
 
 SETUPS = (
-    Setup("FSDP2", replicas=3, ranks=2, spares=2),
+    Setup("FSDP2", replicas=3, ranks=2, spares=2, snapshot_every=3),
     Setup("hosts and a stream", replicas=3, hosts=3, data="stream"),
     Setup("int8 and a loader", 4, hosts=4, buildings=2, data="loader", between_buildings="int8"),
     Setup("DiLoCo and a stream", 4, buildings=2, data="stream", between_buildings="diloco"),
     # A slot that computes wrongly does so for good, so each such fault uses up a spare.
     Setup("audits", replicas=4, spares=200, audit_every=5),
     Setup("DiLoCo on hosts", replicas=2, hosts=2, buildings=2, between_buildings="diloco"),
+    Setup("shared writing", replicas=3, hosts=3, large=True),
 )
 
 
