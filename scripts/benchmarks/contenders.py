@@ -33,8 +33,9 @@ TUNED_MALLOC = [
 
 
 def paft_command(work: Work, *arguments: str) -> list[str]:
-    layout = [f"--replicas={work.replicas}", f"--replica-size={work.ranks}"]
-    return [sys.executable, "-m", "paft", "run", *layout, str(HERE / "with_paft.py"), *arguments]
+    flags = [f"--replicas={work.replicas}", f"--replica-size={work.ranks}"]
+    flags += [f"--hang-timeout={PATIENCE}"] * work.gated  # it waits its turn
+    return [sys.executable, "-m", "paft", "run", *flags, str(HERE / "with_paft.py"), *arguments]
 
 
 def _torchrun(work: Work, script: str = "with_torchrun.py") -> list[str]:
@@ -55,6 +56,7 @@ _TRAINER = str(HERE / "with_trainer.py")
 COMMANDS: dict[str, Callable[[Work], list[str]]] = {
     "paft": paft_command,
     "paft exact": lambda work: paft_command(work, "exact"),
+    "paft, no snapshots": lambda work: paft_command(work, "snapshot_every=0"),
     "DDP": _torchrun,
     "DDP tuned": lambda work: ["env", *TUNED_MALLOC, *_torchrun(work), "views"],
     "HSDP": _torchrun,
@@ -127,6 +129,8 @@ def running(name: str, work: Work, command: list[str] | None = None) -> Iterator
     with tempfile.TemporaryDirectory(prefix="paft-bench-") as temporary:
         folder = Path(temporary)
         (folder / "stamps").touch()
+        for replica in range(work.replicas * work.gated):
+            os.mkfifo(folder / f"gate{replica}")
         variables = {
             "BENCH_WORK": json.dumps(work._asdict()),
             "BENCH_FOLDER": temporary,

@@ -14,13 +14,20 @@ def spread(values: Sequence[float]) -> str:
     return f"{middle:g} ({least:g} to {most:g})" if len(values) > 1 else f"{middle:g}"
 
 
-def row(name: str, values: Sequence[float], most: float | None = None, least: float = 0) -> None:
-    target = ""
+def row(
+    name: str,
+    values: Sequence[float],
+    most: float | None = None,
+    least: float = 0,
+    error: float | None = None,
+) -> None:
+    """`error` is the standard error of a single value."""
+    target, shown = "", spread(values) if error is None else f"{values[0]:.3f} ± {error:.3f}"
     if most or least:
         met = (least or -math.inf) <= statistics.median(values) <= (most or math.inf)
         bound = f"at most {most:.3g}" if most else f"at least {least:.3g}"
         target = f"{bound}: {'met' if met else 'MISSED'}"
-    print(line := f"  {name:<56}{spread(values):<30}{target}".rstrip(), flush=True)
+    print(line := f"  {name:<60}{shown:<28}{target}".rstrip(), flush=True)
     if target:
         collect(line)
 

@@ -19,6 +19,8 @@ def options() -> dict[str, Any]:
         match argument.split("="):
             case ["exact"]:
                 chosen["exact"] = True
+            case ["snapshot_every", every]:
+                chosen["snapshot_every"] = int(every)
             case ["bf16" | "int8"]:
                 chosen["between_buildings"] = argument
             case ["diloco", every]:

@@ -1,39 +1,35 @@
 """A contender: distilgpt2 under transformers' Trainer, as it is under torchrun or as paft's."""
 
-import json
 import os
 import sys
-import time
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import transformers
 
 from paft.integrations.transformers import Trainer
-from scripts.benchmarks.stamps import Stamp, Work
+from scripts.benchmarks.workload import WORK, Recorder
 
 MODEL = "distilbert/distilgpt2"
 
 
 class Stamps(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self._recorder = Recorder(int(os.environ.get("PAFT_REPLICA", os.environ["RANK"])))
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        replica = int(os.environ.get("PAFT_REPLICA", os.environ["RANK"]))
-        stamp = Stamp(time.monotonic(), replica, os.getpid(), state.global_step, 0, 0.0)
-        with Path(os.environ["BENCH_FOLDER"], "stamps").open("a") as file:
-            file.write(json.dumps(stamp) + "\n")
+        self._recorder.commit(state.global_step)
 
 
 def main() -> None:
-    work = Work(**json.loads(os.environ["BENCH_WORK"]))
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, local_files_only=True)
     tokenizer.pad_token = tokenizer.eos_token
     paragraphs = [part for text in topics.values() for part in text.split("\n\n") if len(part) > 80]
     args = transformers.TrainingArguments(
         "output-dir",
         max_steps=10_000,
-        per_device_train_batch_size=work.samples,
-        gradient_accumulation_steps=work.microbatches // work.replicas,
+        per_device_train_batch_size=WORK.samples,
+        gradient_accumulation_steps=WORK.microbatches // WORK.replicas,
         ddp_find_unused_parameters=False,
         use_cpu=True,
     )

@@ -1,0 +1,61 @@
+"""Compares two jobs that are both kept running, and take turns of a few steps.
+
+The machine's speed drifts by more between two launches than the jobs differ.
+"""
+
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from scripts.benchmarks.contenders import COMMANDS, Run, running
+from scripts.benchmarks.figures import paired, row
+from scripts.benchmarks.stamps import Work
+
+
+class Gated(NamedTuple):
+    run: Run
+    take: Callable[[int], float]  # lets it take some steps, and gives their seconds
+
+
+@contextmanager
+def gated(
+    name: str, work: Work, warm_up: int, command: Callable[[Work], list[str]] | None = None
+) -> Iterator[Gated]:
+    """A job that has taken `warm_up` steps, and waits."""
+    work = work._replace(gated=True)
+    with running(name, work, (command or COMMANDS[name])(work)) as run, ExitStack() as stack:
+        gates = [os.open(run.folder / f"gate{n}", os.O_RDWR) for n in range(work.replicas)]
+        for gate in gates:
+            stack.callback(os.close, gate)  # which lets the job run, so that it can stop
+        taken = 1  # the gate comes after a step
+
+        def take(steps: int) -> float:
+            nonlocal taken
+            start, taken = time.monotonic(), taken + steps
+            for gate in gates:
+                os.write(gate, bytes(steps * work.ranks))
+            last = taken * work.replicas * work.ranks - 1
+            return run.wait(lambda: run.stamps[last:]).time - start
+
+        take(warm_up - 1)
+        yield Gated(run, take)
+
+
+def take_turns(ours: Gated, theirs: Gated, steps: int, turns: int) -> tuple[list[float], ...]:
+    """The seconds of each job's turns."""
+    both = [(ours, list[float]()), (theirs, list[float]())]
+    for turn in range(turns):
+        for job, seconds in both[:: -1 if turn % 2 else 1]:
+            seconds.append(job.take(steps))
+    return tuple(seconds for _, seconds in both)
+
+
+def ratio_row(name: str, ours: list[float], theirs: list[float], most: float | None) -> None:
+    """Of the totals, so that what happens only in some steps counts."""
+    ratios = paired(ours, theirs)
+    error = statistics.stdev(ratios) / math.sqrt(len(ratios))
+    row(name, [sum(ours) / sum(theirs)], most, error=error)
