@@ -127,7 +127,8 @@ class Restarts:
             text, _, detail = over.text.partition("\n")
             return ExitStatus(1, text, detail) if not lives or waited > EXIT_PATIENCE else None
         if over.outcome == "preempted":
-            return None if lives else ExitStatus(PREEMPTED, "preempted; the same command resumes")
+            text = f"preempted; {over.text or 'the same command resumes'}"
+            return None if lives else ExitStatus(PREEMPTED, text)
         if state.record.leader_done:
             if not lives:
                 return ExitStatus(0)

@@ -254,7 +254,8 @@ class _Launcher:
             text = f"preempted; ended by force after {self._interrupts.limit}"
             return ExitStatus(PREEMPTED, text)
         if now - self._link.ordered > ORPHANED_AFTER and not trains:
-            return ExitStatus(PREEMPTED, "preempted with no coordinator; the same command resumes")
+            text = "preempted with no coordinator; the same command resumes from checkpoint_dir"
+            return ExitStatus(PREEMPTED, text)
         return None
 
     def _report(self) -> bool:

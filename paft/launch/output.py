@@ -90,7 +90,7 @@ class Logs(Spool[tuple[str, str]]):
 class Terminal:
     def __init__(self, loop: Loop) -> None:
         self._spool: Spool[int] = Spool("paft-terminal", _write)
-        self._recent_errors = b""
+        self._recent_errors, self._in_line = b"", False
         self._loop = loop
         # The fork server and the coordinator write here, so no reader can block or break them.
         self._pipes = {stream: os.pipe() for stream in (STDOUT, STDERR)}
@@ -102,10 +102,12 @@ class Terminal:
     def pass_through(self, stream: int, data: bytes) -> None:
         if stream == STDERR:
             self._recent_errors = (self._recent_errors + data)[-65536:]
+        self._in_line = data[-1:] not in (b"", b"\n")
         self._spool.put(stream, data)
 
     def say(self, line: str) -> None:
-        self.pass_through(STDERR, printable_lines(f"paft: {line}\n").encode())
+        start = "\n" * self._in_line  # as after a progress bar
+        self.pass_through(STDERR, printable_lines(f"{start}paft: {line}\n").encode())
 
     def show_once(self, text: str) -> None:
         """Show a worker's last words, unless they came through as the leader's."""

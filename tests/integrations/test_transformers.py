@@ -94,7 +94,7 @@ def test_faults_change_neither_the_weights_nor_the_logs_nor_the_best_model(tmp_p
     )
     assert run.rollbacks
     assert len(list(run.folder.glob("died-*"))) == 2
-    assert not run.events(events.Note)
+    assert not run.events(events.Note) and "torch.distributed.launch" not in run.output
     assert ending(run) == ending(calm)
     assert last_weights(run) == last_weights(calm) != ending(calm)["hash"]
     kept = [

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import threading
+from contextlib import closing
 
 import pytest
 
 from paft import events
 from paft.launch import output
+from paft.launch.loop import Loop
 from tests.launch.launches import PAFT, PATIENCE, scratch_of, until
 
 RUN = [*PAFT, "run", "--run-dir", "run"]
@@ -20,6 +22,16 @@ def test_a_launch_with_every_stream_closed_runs_and_keeps_its_logs(folder):
     words = [*RUN, "--preload", "loud", "train.py"]
     assert subprocess.call(words, cwd=folder.path, preexec_fn=lambda: os.closerange(0, 3)) == 0
     assert (folder.run_dir / "workers/replica0-life1-rank0.log").read_text() == "out \n"
+
+
+def test_the_launchers_lines_begin_on_a_line_of_their_own(capfd):
+    with closing(Loop()) as loop:
+        terminal = output.Terminal(loop)
+        terminal.pass_through(output.STDERR, b"50%|##  |")
+        terminal.say("one")
+        terminal.say("two")
+        terminal.close(lambda: True)
+    assert capfd.readouterr().err == "50%|##  |\npaft: one\npaft: two\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)

@@ -98,6 +98,6 @@ def _began(event: events.Began) -> str | None:
 
 def _saving(event: events.Saving) -> str | None:
     if event.kind == "durable":
-        size = f"{event.nbytes / 1e6:,.1f} MB in " if event.nbytes else ""
+        size = f"{event.nbytes / 1e6:,.1f} MB in " if event.nbytes > 50_000 else ""
         return f"{_at(event.step)}checkpoint durable ({size}{duration(event.seconds)})"
     return f"{_at(event.step)}checkpoint {event.kind}" + (f" ({event.text})" if event.text else "")

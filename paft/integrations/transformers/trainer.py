@@ -1,8 +1,10 @@
 """The mixin: it takes the job's options, and leaves files and the hub to the leader."""
 
+import logging
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 
 from paft.integrations import driver
@@ -14,6 +16,15 @@ if TYPE_CHECKING:
     _Base = transformers.Trainer
 else:
     _Base = object
+
+
+def _applies(record: logging.LogRecord) -> bool:
+    """The library takes the process group of a replica of one rank for a mistaken launch."""
+    about_group = "but parallel_mode != ParallelMode.DISTRIBUTED" in str(record.msg)
+    return not about_group or torch.distributed.get_world_size() > 1
+
+
+logging.getLogger("transformers.training_args").addFilter(_applies)
 
 
 class FaultTolerant(_Base):

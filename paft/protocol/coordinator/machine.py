@@ -219,7 +219,9 @@ class Coordinator:
             self._commit(state.round, now)
         state.count_losses()
         if self._preempted and not state.over:
-            state.end(state.round.step if state.round else 0, "preempted")
+            unstored = state.settings and not state.settings.checkpoint_every
+            text = "nothing was stored, as the job has no checkpoint_dir" if unstored else ""
+            state.end(state.round.step if state.round else 0, "preempted", text)
         if state.round:
             self._mend(state.round, now)
         if state.round is None:
