@@ -42,6 +42,7 @@ class Stager:
         self._streams = CopyStreams()
         self._hooks: WeakKeyDictionary[Optimizer, RemovableHandle] = WeakKeyDictionary()
         self._copy: Future[float] | None = None
+        self._last: Future[Any] | None = None  # of all the thread's tasks
         self._linger = linger
         self._caller_waits = threading.Event()
         self._defers = True
@@ -114,16 +115,18 @@ class Stager:
     def then(self, task: Callable[[], T]) -> "Future[T]":
         """Run `task` on the copy thread, after all that was started before."""
         self._start_thread()
-        return self._thread.submit(task)
+        self._last = self._thread.submit(task)
+        return self._last
 
     def expect_wait(self) -> None:
         """The caller is about to wait, so no write of its own is under way."""
         self._caller_waits.set()
 
     def drain(self) -> None:
-        if self._started:
+        """Wait for all tasks. It adds none: waking the thread can take longer than a small copy."""
+        if self._last is not None:
             self.expect_wait()
-            _wait_for(self.then(lambda: None))
+            _wait_for(self._last)
 
     def close(self) -> None:
         self.expect_wait()

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -101,6 +102,17 @@ def test_every_step_is_copied_until_that_keeps_holding_it_up():
     assert all(step(now, 0.01 if now % 5 else 0.2) for now in range(20))
     assert [now for now in range(20, 60) if step(now, 0.2)] == [*range(20, 28), 47]
     assert [now for now in range(60, 70) if step(now, 0.01)] == [67, 68, 69]
+
+
+@pytest.mark.parametrize(
+    "stall, pace, goes_on", [(0.004, 0.02, True), (0.004, 0.01, False), (0.021, 0.1, False)]
+)
+def test_a_brief_copy_is_cheap_if_a_pass_takes_much_longer(stall, pace, goes_on):
+    timer = cadence.Cadence()
+    for _ in range(cadence.COPY_TRIES):
+        timer.record([Vote(PLAN, pace=pace, stall=stall, snapshot_cost=0.01)], 0.05, verified=False)
+    by_cost = JobSettings(10, 4, snapshot_every=None)
+    assert [timer.copies(by_cost, now) for now in (0.0, 0.05)] == [True, goes_on]
 
 
 def test_one_slow_snapshot_does_not_delay_the_next_and_two_do():

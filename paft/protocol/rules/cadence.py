@@ -8,6 +8,7 @@ from paft.protocol.messages import JobSettings, Keep, Vote
 
 SNAPSHOT_SHARE = 0.01  # of training time
 COPY_STALL = 0.05  # of a step: the most for which a copy in every step may hold training
+BRIEF_STALL = 0.02  # seconds: on a busy host, listing a small state's tensors may take this long
 COPY_TRIES = 8
 CHECKED_STEPS = 32  # Before a clean audit, replayed to show that a fault had not begun by then.
 
@@ -29,7 +30,8 @@ class Cadence:
         if cost := saver.snapshot_cost:
             (self._costs if verified else self._copy_costs).append(cost)
         if cost and not verified:
-            cheap = saver.stall <= COPY_STALL * seconds and cost <= seconds
+            allowed = max(COPY_STALL * seconds, min(BRIEF_STALL, saver.pace / 4))
+            cheap = saver.stall <= allowed and cost <= seconds
             self._too_dear = 0 if cheap else self._too_dear + 1
 
     def copies(self, settings: JobSettings, now: float) -> bool:
