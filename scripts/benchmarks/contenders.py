@@ -34,7 +34,6 @@ TUNED_MALLOC = [
 
 def paft_command(work: Work, *arguments: str) -> list[str]:
     flags = [f"--replicas={work.replicas}", f"--replica-size={work.ranks}"]
-    flags += [f"--hang-timeout={PATIENCE}"] * work.gated  # it waits its turn
     return [sys.executable, "-m", "paft", "run", *flags, str(HERE / "with_paft.py"), *arguments]
 
 
@@ -82,6 +81,7 @@ class Run:
         self.stamps: list[Stamp] = []
         self._name, self._process = name, process
         self._read = 0
+        self._frozen: list[psutil.Process] = []
 
     def of(self, replica: int, since: float = 0.0) -> list[Stamp]:
         """One stamp a step."""
@@ -113,6 +113,18 @@ class Run:
         replicas = range(self.work.replicas)
         self.wait(lambda: min((self.of(n, start) for n in replicas), key=len)[steps - 1 :])
         return self.of(0, start)
+
+    def freeze(self) -> None:
+        """Parents first, so that none sees a child stopped."""
+        self._frozen = [self._process, *self._process.children(recursive=True)]
+        for process in self._frozen:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+
+    def thaw(self) -> None:
+        while self._frozen:
+            with suppress(psutil.NoSuchProcess):
+                self._frozen.pop().resume()
 
     def kill(self, *replicas: int) -> float:
         pids = {pid for replica in replicas for pid in self.pids(replica)}

@@ -1,6 +1,7 @@
 """Compares two jobs that are both kept running, and take turns of a few steps.
 
-The machine's speed drifts by more between two launches than the jobs differ.
+The machine's speed drifts by more between two launches than the jobs differ. A job is stopped
+while it waits, or its heartbeats would slow the other.
 """
 
 import math
@@ -31,15 +32,19 @@ def gated(
         gates = [os.open(run.folder / f"gate{n}", os.O_RDWR) for n in range(work.replicas)]
         for gate in gates:
             stack.callback(os.close, gate)  # which lets the job run, so that it can stop
+        stack.callback(run.thaw)
         taken = 1  # the gate comes after a step
 
         def take(steps: int) -> float:
             nonlocal taken
             start, taken = time.monotonic(), taken + steps
+            run.thaw()
             for gate in gates:
                 os.write(gate, bytes(steps * work.ranks))
             last = taken * work.replicas * work.ranks - 1
-            return run.wait(lambda: run.stamps[last:]).time - start
+            end = run.wait(lambda: run.stamps[last:]).time
+            run.freeze()
+            return end - start
 
         take(warm_up - 1)
         yield Gated(run, take)

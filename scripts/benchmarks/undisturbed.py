@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from paft.text import counted
 from scripts.benchmarks.contenders import Run
 from scripts.benchmarks.figures import row
 from scripts.benchmarks.stamps import Work
@@ -29,7 +30,9 @@ def beside(
     name: str, peers: Mapping[str, float | None], work: Work, what: str, steps: int, turns: int
 ) -> None:
     """One job takes turns with each of its peers. `peers` has the most that a ratio should be."""
-    print(f"Undisturbed, {what}, {work.replicas} replicas; {turns} turns of {steps} steps")
+    print(
+        f"Undisturbed, {what}, {counted(work.replicas, 'replica')}; {turns} turns of {steps} steps"
+    )
     warm_up = steps + WARM_UP_STEPS
     with gated(name, work, warm_up) as ours:
         for peer, most in peers.items():
@@ -46,6 +49,8 @@ def beside(
 def small(rounds: int) -> None:
     peers = {"DDP": 1.05, "DDP tuned": 1.05, "paft, no snapshots": 1.02, "paft exact": None}
     beside("paft", peers, SMALL, "5M parameters", 3, 8 * rounds)
+    alone = SMALL._replace(replicas=1, microbatches=4)
+    beside("paft", {"paft, no snapshots": 1.02}, alone, "with a spare core", 3, 8 * rounds)
 
 
 def large(rounds: int) -> None:
