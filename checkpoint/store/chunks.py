@@ -1,5 +1,6 @@
 """Read, decode and check stored chunks, on several threads. Needs no torch."""
 
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -79,7 +80,8 @@ def read(
         return sum(item.size for item in batch)
 
     # Small reads stay in the processor's cache; large ones spread the cost of a request.
-    threads, batch_bytes = (4, 2 << 20) if storage.local else (8, 16 << 20)
+    cores = min(4, len(os.sched_getaffinity(0)))
+    threads, batch_bytes = (cores, 2 << 20) if storage.local else (8, 16 << 20)
     in_order = sorted(wanted, key=lambda item: (item.chunk.data.file, item.chunk.data.offset))
     done, total = 0, sum(item.size for item in wanted)
     sized = ((item, max(item.size, item.chunk.data.length)) for item in in_order)

@@ -18,6 +18,7 @@ from .format import CHUNK_BYTES, DELTA, PLANES, RAW
 Bytes: TypeAlias = npt.NDArray[np.uint8]
 
 SMALLEST_CODED = 256
+_BLOCK_BYTES = 256 << 10  # The passes over so much stay in the processor's own cache.
 WORTH_DECODING = 0.9  # A plane that shrinks less is stored as it is: restores are bound by zstd.
 
 # These turn off the search for matches, which finds none in numbers, and leave Huffman coding.
@@ -63,16 +64,21 @@ class Codec(threading.local):
                 raise DamagedError("a chunk has the wrong length")
             out[:] = np.frombuffer(data, np.uint8)
             return
-        words = out if codec == PLANES else self._words[:size]
-        count = size // width
-        for index, plane in enumerate(self._planes(data, width, count)):
-            # Widening a plane and merging it at its byte offset is faster than a stride.
-            widened = self._spare[:size] if index else words
-            np.copyto(widened.view(f"<u{width}"), plane)
+        planes, step = self._planes(data, width, size // width), _BLOCK_BYTES // width
+        for start in range(0, size // width, step):
+            block = out[start * width :][:_BLOCK_BYTES]
+            words = block if codec == PLANES else self._words[: len(block)]
+            self._merge([plane[start : start + step] for plane in planes], words)
+            if codec == DELTA:
+                self._add(words, block, width)
+
+    def _merge(self, planes: list[Bytes], words: Bytes) -> None:
+        """Widening a plane and merging it at its byte offset is faster than a stride."""
+        for index, plane in enumerate(planes):
+            widened = self._spare[: len(words)] if index else words
+            np.copyto(widened.view(f"<u{len(planes)}"), plane)
             if index:
                 np.bitwise_or(words[index:], widened[:-index], out=words[index:])
-        if codec == DELTA:
-            self._add(words, out, width)
 
     def _planes(self, data: memoryview, width: int, count: int) -> list[Bytes]:
         planes = []

@@ -35,6 +35,15 @@ def test_any_chunk_comes_back_exactly_and_never_grows(width, count, spread, base
     assert np.array_equal(decoded(codec, data, width, len(raw), base), raw)
 
 
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize("size", [CHUNK_BYTES, CHUNK_BYTES // 2 + 8])
+def test_so_does_a_chunk_that_is_decoded_in_several_blocks(width, size):
+    raw, base = (numbers(seed, size // width, width, 3) for seed in (0, 1))
+    for expected, against in (PLANES, None), (DELTA, base):
+        codec, data = Codec().encode(raw, width, against)
+        assert codec == expected and np.array_equal(decoded(codec, data, width, size, base), raw)
+
+
 def test_weights_shrink_and_a_small_update_shrinks_more():
     rng = np.random.default_rng(0)
     base = rng.normal(size=CHUNK_BYTES // 4).astype(np.float32)
