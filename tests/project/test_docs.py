@@ -31,13 +31,19 @@ def test_the_guides_commands_end_with_the_same_weights(tmp_path):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def test_the_readmes_loop_learns(tmp_path, monkeypatch, capsys):
+def test_the_readmes_loop_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (guide,), (loop,) = blocks("docs/getting-started.md", "python"), blocks("README.md", "python")
-    exec(guide.partition("scheduler =")[0] + "loss_fn = nn.MSELoss()\n" + loop, {})
-    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()]
-    assert len(losses) == 100
-    assert losses[-1] < losses[0] / 5
+    losses = []
+
+    def loss_fn(outputs, targets):
+        loss = torch.nn.functional.mse_loss(outputs, targets)
+        losses.append(loss.item())
+        return loss
+
+    exec(guide.partition("scheduler =")[0] + loop, {"loss_fn": loss_fn})
+    steps = torch.tensor(losses).view(100, -1).mean(1)
+    assert steps[-1] < steps[0] / 5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
