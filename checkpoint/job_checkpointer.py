@@ -112,7 +112,7 @@ class JobCheckpointer:
     def prepare(self, state: Mapping[str, object]) -> None:
         """Start the writer and fault in two buffers, in the background."""
         captured = flatten(state, gradients=self._engine.gradients)
-        self.nbytes = sum(tensor.nbytes for tensor in captured.tensors)
+        self.nbytes = captured.layout.addresses[-1]
         with contextlib.suppress(Exception):  # `stage` reports what fails here.
             if self._storage is not None:
                 self._engine.start(self._storage, self._settings)
@@ -155,7 +155,7 @@ class JobCheckpointer:
         request = replace(request, branch=self._branch, meta=meta, lineage=lineage, holds=holds)
         if durable:
             request = replace(request, writers=engine.writers.lives or (engine.writers.own,))
-            self.nbytes = sum(tensor.nbytes for tensor in captured.tensors)
+            self.nbytes = captured.layout.addresses[-1]
         self.discard(step)
         buffer = None
         try:

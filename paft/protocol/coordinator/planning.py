@@ -10,6 +10,8 @@ from paft.protocol.rules import buildings, cadence, writers
 from paft.protocol.rules.shares import JOINER_COST, Shares, share_in_parts, share_out, shrunk_count
 from paft.protocol.rules.stragglers import StragglerDetector
 
+_Hosts = Mapping[int, tuple[str, ...]]  # of each rank, by life
+
 
 class Planner:
     def __init__(self, state: CoordinatorState, audits: Audits) -> None:
@@ -159,22 +161,28 @@ class Planner:
         state, savers, sharing = self._state, dict[int, Keep](), list[int]()
         for circle in state.buildings.circles(intact):
             able = [life for life in circle if life not in self._unable] or circle
-            hosts, homes = (
-                {life: state.peers[life].hosts for life in able},
-                state.buildings.of(able),
-            )
-            team: tuple[int, ...] = ()
-            if self._settings.checkpoint_every and (self._large or earlier):
-                team = writers.choose(earlier, state.leader, hosts, homes)
+            hosts = {life: state.peers[life].hosts for life in able}
+            homes = state.buildings.of(able)
+            team = self._team(earlier, hosts, homes)
             # Only the leader has staged its state from before the script broke out of its loop.
             if team and closing and any(state.peers[life].status.left for life in circle):
                 team = (state.leader if state.leader in hosts else team[0],)
             sharing += team
-            if len(team) > 1 and keep == "storage":
-                savers |= dict.fromkeys(team, keep)
-                continue
-            hosts = {life: hosts[life] for life in team} if len(team) > 1 else hosts
-            chosen = cadence.savers(keep, team[0] if team else state.leader, hosts, homes)
-            # Without snapshots, as without a launcher, a second has nowhere to keep the state.
-            savers |= list(chosen.items())[: 1 if self._settings.snapshot_every == 0 else None]
+            savers |= self._stagers(keep, team, hosts, homes)
         return savers, tuple(sharing)
+
+    def _team(
+        self, earlier: tuple[int, ...], hosts: _Hosts, homes: Mapping[int, int]
+    ) -> tuple[int, ...]:
+        shares = self._settings.checkpoint_every and (self._large or earlier)
+        return writers.choose(earlier, self._state.leader, hosts, homes) if shares else ()
+
+    def _stagers(
+        self, keep: Keep, team: tuple[int, ...], hosts: _Hosts, homes: Mapping[int, int]
+    ) -> dict[int, Keep]:
+        if len(team) > 1 and keep == "storage":
+            return dict.fromkeys(team, keep)
+        hosts = {life: hosts[life] for life in team} if len(team) > 1 else hosts
+        chosen = cadence.savers(keep, team[0] if team else self._state.leader, hosts, homes)
+        # Without snapshots, as without a launcher, a second has nowhere to keep the state.
+        return dict(list(chosen.items())[: 1 if self._settings.snapshot_every == 0 else None])

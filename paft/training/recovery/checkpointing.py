@@ -164,7 +164,16 @@ class Checkpointing:
         if self._keeps_gradients:
             self._gradients = [(p, p.grad) for p in self._state.parameters]
 
-    def stage(self, state: State, keep: Keep, *, stopped: bool = False, **manner: bool) -> None:
+    def stage(
+        self,
+        state: State,
+        keep: Keep,
+        *,
+        stopped: bool = False,
+        at_once: bool = False,
+        optional: bool = False,
+    ) -> None:
+        """``at_once`` and ``optional`` are as for ``JobCheckpointer.stage``."""
         if (state.id, keep) in (self._staged, self._confirmed):
             return
         self.settle(agreed=False)
@@ -189,7 +198,13 @@ class Checkpointing:
             meta["buildings"] = {"count": self._parts, "apart": bool(job.outer_every), "held": held}
         needed = holds.holds_at(state.step, job, None if stopped else self._settings.keep, held)
         if self._checkpointer.stage(
-            state.step, entries, durable=durable, meta=meta, holds=needed, **manner
+            state.step,
+            entries,
+            durable=durable,
+            meta=meta,
+            holds=needed,
+            at_once=at_once,
+            optional=optional,
         ):
             self._staged = state.id, keep
             self._uploading = state.step if durable else self._uploading
