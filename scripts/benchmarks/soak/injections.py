@@ -19,14 +19,11 @@ MIX = {  # and each fault's share. A flipped bit is left out: a lone survivor wo
     "fail:for=1s": 3,
 }
 WITH_BUILDINGS = {"fail:building={building},for=1s": 2}
-# Gross errors only: a small one slips through if its replica is killed before an audit.
-WITH_AUDITS = {"miscompute:size=1e6": 5, "miscompute:size=nan": 5}
 
 
 def flags(setup: Setup, rate: float, seed: int) -> Iterator[str]:
     """Each fault at its own rate, so that they add up to ``rate``."""
     mix = MIX | (WITH_BUILDINGS if setup.buildings else {})
-    mix |= WITH_AUDITS if setup.audit_every else {}
     for fault, share in mix.items():
         text = fault.format(building="building1" if setup.hosts > 1 else 1)
         own = rate * share / sum(mix.values())

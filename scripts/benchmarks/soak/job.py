@@ -1,6 +1,7 @@
 """What the soak trains: a small model, until a file tells it to stop."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -64,6 +65,11 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
         dist.init_process_group("gloo")
         fully_shard(model)
         rank = dist.get_rank()
+    if setup["audit_every"]:
+        faulty = folder / f"faulty-{os.getpid()}"
+        next(model.parameters()).register_hook(
+            lambda grad: grad * float(faulty.readlink().name) if faulty.is_symlink() else grad
+        )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9999)
     # Training may forget an old mistake, but a sum over every step's loss does not.

@@ -47,8 +47,8 @@ SETUPS = (
     Setup("hosts and a stream", replicas=3, hosts=3, data="stream"),
     Setup("int8 and a loader", 4, hosts=4, buildings=2, data="loader", between_buildings="int8"),
     Setup("DiLoCo and a stream", 4, buildings=2, data="stream", between_buildings="diloco"),
-    # A slot that computes wrongly does so for good, so each such fault uses up a spare.
-    Setup("audits", replicas=4, spares=200, audit_every=5),
+    # A slot that is caught twice is retired, so wrong gradients use up spares.
+    Setup("audits", replicas=4, spares=40, audit_every=5),
     Setup("DiLoCo on hosts", replicas=2, hosts=2, buildings=2, between_buildings="diloco"),
     Setup("shared writing", replicas=3, hosts=3, large=True),
 )

@@ -44,8 +44,6 @@ class Story:
                     self._losses[event.cause.kind] += 1
                     if event.cause.injected:
                         self._confirm(event.replica) or self._confirm("any loss")
-                    if event.cause.kind == "miscomputed":
-                        self._confirm(("miscomputed", event.replica))
                 case events.ReplicaStarted():
                     self._awaited.pop(event.replica, None)
                     self._slowed.discard(event.replica)
@@ -68,8 +66,6 @@ class Story:
         fault, name, replica = parse(match[1]), match[2], match[3] and int(match[3])
         if fault.target == "coordinator":
             self._awaited["coordinator"] = name
-        elif fault.kind == "miscompute":
-            self._awaited["miscomputed", replica] = name
         elif fault.kind == "fail" or KINDS[fault.kind].ends_life != "never":
             self._awaited["any loss" if replica is None else replica] = name
         elif fault.kind != "slow":

@@ -1,4 +1,4 @@
-"""Faults that the soak causes itself, from outside: signals to processes, and damage to files."""
+"""Faults that the soak causes itself, from outside: signals, damage to files, wrong gradients."""
 
 import contextlib
 import shutil
@@ -41,6 +41,7 @@ class Striker:
         self._due, self._timers = 0.0, list[tuple[float, Callable[[], object]]]()
         self._files = LauncherFaults(run.folder, self._later)
         self._commits = self._earned = self._last_costly = 0
+        self._faulty: list[psutil.Process] = []
         self.delivered = Counter[str]()
 
     def strike_if_due(self) -> None:
@@ -98,6 +99,9 @@ class Striker:
         yield Strike("wipe a host's snapshots", 6, self._wipe)
         yield Strike("take storage away", 6, partial(self._break_storage, "away:for=500ms,"))
         yield Strike("damage a checkpoint", 1, partial(self._break_storage, "damage:"))
+        # Gross errors only: a small one slips through if its worker is killed before an audit.
+        for factor in ("1e6", "nan") if self._setup.audit_every else ():
+            yield Strike(f"gradients times {factor}", 4, partial(self._spoil, factor), costly=True)
 
     def _any_host(self) -> list[Host]:
         return [self._dice.choice(self._run.hosts)]
@@ -119,6 +123,15 @@ class Striker:
             if host.launcher in victims:
                 host.may_exit.add(-signal.SIGKILL)
         return _send(victims, signal.SIGKILL)
+
+    def _spoil(self, factor: str) -> bool:
+        """One worker at a time, as two that give NaN would outvote a third."""
+        if any(worker.is_running() for worker in self._faulty):
+            return False
+        self._faulty = self._one("worker")
+        for worker in self._faulty:
+            (self._run.folder / f"faulty-{worker.pid}").symlink_to(factor)  # whole at once
+        return bool(self._faulty)
 
     def _warn_worker(self) -> bool:
         self._allow_preemption()  # which follows if no other replica is intact
