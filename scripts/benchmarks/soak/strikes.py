@@ -128,9 +128,11 @@ class Striker:
         """One worker at a time, as two that give NaN would outvote a third."""
         if any(worker.is_running() for worker in self._faulty):
             return False
+        for mark in self._run.folder.glob("faulty-*"):  # another worker may get that number
+            mark.unlink()
         self._faulty = self._one("worker")
         for worker in self._faulty:
-            (self._run.folder / f"faulty-{worker.pid}").symlink_to(factor)  # whole at once
+            (self._run.folder / f"faulty-{worker.pid}").symlink_to(factor)  # it appears whole
         return bool(self._faulty)
 
     def _warn_worker(self) -> bool:
