@@ -50,13 +50,15 @@ def gated(
         yield Gated(run, take)
 
 
-def take_turns(ours: Gated, theirs: Gated, steps: int, turns: int) -> tuple[list[float], ...]:
+def take_turns(
+    ours: Gated, theirs: Gated, steps: int, turns: int
+) -> tuple[list[float], list[float]]:
     """The seconds of each job's turns."""
     both = [(ours, list[float]()), (theirs, list[float]())]
     for turn in range(turns):
         for job, seconds in both[:: -1 if turn % 2 else 1]:
             seconds.append(job.take(steps))
-    return tuple(seconds for _, seconds in both)
+    return both[0][1], both[1][1]
 
 
 def ratio_row(name: str, ours: list[float], theirs: list[float], most: float | None) -> None:
