@@ -137,8 +137,8 @@ def size(folder: Path, states: list[Tensors], options: argparse.Namespace) -> No
     base, later = states
     print("Stored size over raw size")
     shares = costs.stored_shares(folder, states)
-    row("a base", shares[:1], 0.85)
-    row("a delta, 10 steps on", shares[1:], 0.76)
+    row("size of a base", shares[:1], 0.85)
+    row("size of a delta, 10 steps on", shares[1:], 0.76)
     weights = [{k: t.bfloat16() for k, t in s.items() if k.startswith("weight/")} for s in states]
     row("bf16 weights, 10 steps on", costs.stored_shares(folder, weights)[1:], 0.17)
     block = {key: tensor for key, tensor in later.items() if ".h.5." in key}
@@ -146,8 +146,10 @@ def size(folder: Path, states: list[Tensors], options: argparse.Namespace) -> No
     frozen = costs.stored_shares(folder, [base, base | block])[1:]
     row(f"only the last block changed ({changed:.1%} of the state)", frozen, changed + 0.01)
     print("Coding, in GB/s a core")
-    row("a base", [costs.codec_speed(base, None) for _ in range(options.rounds)], least=1.4)
-    row("a delta", [costs.codec_speed(later, base) for _ in range(options.rounds)], least=0.7)
+    row("coding a base", [costs.codec_speed(base, None) for _ in range(options.rounds)], least=1.4)
+    row(
+        "coding a delta", [costs.codec_speed(later, base) for _ in range(options.rounds)], least=0.7
+    )
 
 
 def growth(folder: Path, states: list[Tensors], options: argparse.Namespace) -> None:
@@ -167,9 +169,9 @@ def growth(folder: Path, states: list[Tensors], options: argparse.Namespace) -> 
 
     print("Extra host memory over the state, with every buffer in use")
     whole = measure(states, nbytes(states[0]))
-    row("Checkpointer", [whole[0]], 3.2)
+    row("memory of a Checkpointer", [whole[0]], 3.2)
     as_job = costs.extra_memory(folder, Live(states[0], options.device), states, as_job=True)
-    row("Job, with its snapshots in host memory", [as_job / nbytes(states[0])], 3.2)
+    row("memory of a Job, with its snapshots", [as_job / nbytes(states[0])], 3.2)
     print("Growth, where 1 is linear")
     parts = (".h.5.", ".wpe.")
     small = [{k: t for k, t in s.items() if any(part in k for part in parts)} for s in states]
