@@ -40,7 +40,7 @@ class Coordinator:
         self._state, self._name_branch = CoordinatorState(epoch, record), name_branch
         self._tasks = Tasks()
         self._learn_afresh()
-        self._born = self._watched = now
+        self._born = self._answered = self._watched = now
         self._greeted: dict[int, float] = {}
         self._short_since: float | None = None
         self._orphaned_since: float | None = None
@@ -91,6 +91,8 @@ class Coordinator:
     def observe(self, signal: signals.ToProtocol, now: float) -> None:
         self._state.observe(signal, now)
         self._preempted |= isinstance(signal, signals.Preempt)
+        if isinstance(signal, signals.Audible) and signal.life in self._state.awaited:
+            self._answered = now
         if isinstance(signal, signals.RollBack):
             rollbacks.from_operator(self._state, signal)
         if isinstance(signal, signals.Severed) and not self._state.awaited:
@@ -184,7 +186,8 @@ class Coordinator:
         statuses = {life: state.peers[life].status for life in state.awaited if life in state.peers}
         absent = [life for life in state.awaited if life not in statuses and life not in state.gone]
         resumed = recovery.resume(statuses, now)
-        if absent and now - self._born < recovery.patience(resumed, absent, state.silent):
+        deadline = recovery.deadline(resumed, absent, state.silent, self._born, self._answered)
+        if absent and now < deadline:
             return
         for life in absent:
             cause = Cause("fenced", "it did not report to the new coordinator")

@@ -97,8 +97,17 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
     return Resumed(round_, quitters & current, newest.size)
 
 
-def patience(resumed: Resumed | None, absent: Collection[int], silent: Collection[int]) -> float:
-    """How long to wait for the members that have not reported."""
+def deadline(
+    resumed: Resumed | None,
+    absent: Collection[int],
+    silent: Collection[int],
+    born: float,
+    answered: float,
+) -> float:
+    """Until when to wait for the members that have not reported.
+
+    ``answered`` is when a member's silence last ended, or else the coordinator's birth.
+    """
     if not resumed or all(life in silent for life in resumed.round.shares):
-        return WAIT_FOR_ANY
-    return 0.0 if all(life in silent for life in absent) else WAIT_FOR_ALL
+        return answered + WAIT_FOR_ANY
+    return born if all(life in silent for life in absent) else born + WAIT_FOR_ALL

@@ -1,5 +1,7 @@
 """A new coordinator learns from the members what became of the step in doubt."""
 
+import pytest
+
 from tests.protocol.scenarios.story import Story
 
 
@@ -63,3 +65,27 @@ def test_a_step_that_was_short_of_replicas_does_not_commit_with_the_new_coordina
         step 2 on 2, retried
         over: done
     """)
+
+
+@pytest.mark.parametrize(("first", "second"), [(20, 20), (28, 10)])
+def test_the_wait_for_the_last_intact_member_begins_again_when_its_host_answers(first, second):
+    def twice(life):
+        story.cut(life, first)
+        story.at(story.now + first + 0.001, story.cut, life, second)
+
+    story = Story(1, steps=3)
+    story.when("forward", 2, 0, story.kill_coordinator)
+    story.when("forward", 2, 0, twice)
+    story.run()
+    assert not [line for line in story.lines if "lost" in line or "rolled back" in line]
+    assert story.lines[-2:] == ["step 3 on 1", "over: done"]
+
+
+def test_the_last_intact_member_is_not_awaited_for_ever():
+    story = Story(1, steps=3)
+    story.when("forward", 3, 0, story.kill_coordinator)
+    story.when("forward", 3, 0, story.cut_off, 40)
+    story.run()
+    assert "replica 0 lost (host): silent" in story.lines
+    assert any(line.startswith("rolled back") for line in story.lines)
+    assert story.lines[-2:] == ["step 3 on 1", "over: done"]
