@@ -48,7 +48,7 @@ class Featured(World):
         self.slipped = self.caught = False  # a wrong gradient, when too few were there to tell
         if self.stops:
             self.config = signals.Configure(self.replicas, self.replicas)
-        self.stored, self.history = defaultdict(dict), {}
+        self.stored, self.history, self.appliers = defaultdict(dict), {}, defaultdict(set)
         self.finishers, self.former = [], []
 
     def run(self):
@@ -213,7 +213,15 @@ class Featured(World):
     def applied(self, worker, state):
         plan = worker.rank.plan
         key = state.id, plan.building * plan.apart, worker.index
-        assert self.history.setdefault(key, worker.value) == worker.value, "two histories"
+        earlier, appliers = self.history.get(key, worker.value), self.appliers[key]
+        # A step in doubt is taken again once all who applied it are lost. Its bits are the same,
+        # unless a wrong gradient counted.
+        lost = not appliers & dict(self.record.members).keys()
+        wrong = any("wrong" in value[-1][0] for value in (earlier, worker.value) if value)
+        retaken = lost and wrong and earlier[:-1] == worker.value[:-1]
+        assert earlier == worker.value or retaken, "two histories"
+        self.history[key] = worker.value
+        appliers.add(worker.life.number)
 
     def check_holder(self, worker, plan):
         assert len(worker.value) == plan.state.step, "a stale replica takes part"
