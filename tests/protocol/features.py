@@ -232,7 +232,8 @@ class Featured(World):
 
     def check_dismissal(self, life, cause):
         restores = self.stops or self.askers or self.settings.outer_every
-        if cause.kind not in ("rollback", "miscomputed") and not restores:
+        decided = any(request.decided for request in self.record.requests)
+        if cause.kind not in ("rollback", "miscomputed") and not (restores or decided):
             super().check_dismissal(life, cause)
 
     @property

@@ -204,6 +204,8 @@ class Coordinator:
         round_ = resumed.round
         state.open(round_, resumed.stopped)
         self._commits.take_over(round_)
+        for status in statuses.values():  # or a member's stop would count without its reason
+            rollbacks.from_script(state, round_, status)
         if state.leader in absent and state.settings and state.settings.checkpoint_every:
             state.store_again()  # it may have been storing a checkpoint
         state.end_with_stopped()

@@ -89,3 +89,18 @@ def test_the_last_intact_member_is_not_awaited_for_ever():
     assert "replica 0 lost (host): silent" in story.lines
     assert any(line.startswith("rolled back") for line in story.lines)
     assert story.lines[-2:] == ["step 3 on 1", "over: done"]
+
+
+def test_a_rollback_that_only_the_new_coordinator_heard_of_outlives_the_member_that_asked():
+    def ask_and_die(life):
+        story.endings = {(1, 0): (0, 0)}
+        story.at(story.now + 0.5, story.endings.clear)
+        story.at(story.now + 1.7, story.kill, life)
+
+    story = Story(2, steps=5)
+    story.paces, story.kept = {0: 1}, lambda _: ()
+    story.when("optimizer", 2, 1, story.kill_coordinator)
+    story.when("optimizer", 2, 1, ask_and_die)
+    story.run()
+    assert [each.step for each in story.record.rollbacks] == [0]
+    assert story.lines[-2:] == ["step 5 on 2", "over: done"]
