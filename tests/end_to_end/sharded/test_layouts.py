@@ -96,7 +96,8 @@ def check_the_crash(run, step):
     assert (cause.kind, cause.rank, cause.text) == ("error", 1, "ValueError: a bad label")
     assert len(run.records("crash")) == 2
     assert [record["alive"] for record in run.records("crashed")] == [[]]
-    assert pids(run, 0, step=step - 1) == pids(run, 0, step=step + 1)
+    # Not the step after: the next kill may find a rank that has yet to note that one.
+    assert pids(run, 0, step=step - 1) == pids(run, 0, step=step)
 
 
 def check_the_ending(case, run, calm):
