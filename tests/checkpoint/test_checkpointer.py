@@ -8,7 +8,7 @@ import subprocess
 import sys
 import termios
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -152,25 +152,37 @@ def test_too_little_shared_memory_is_an_error_that_gives_the_size(url):
     assert steps_in(url) == [2]
 
 
-def test_a_hundred_saves_keep_memory_descriptors_and_storage_flat(tmp_path):
+def save_a_hundred_times(folder):
     state, worker = {"w": torch.randn(1 << 17)}, psutil.Process()
 
-    def footprint(steps):
+    def save(steps):
         for step in steps:
             state["w"] *= 1.001
             saver.save(step, state)
+
+    def footprint(steps):
+        save(steps)
         saver.wait()
         buffers = [area for area in worker.memory_maps(grouped=False) if "paft-" in area.path]
         memory = worker.memory_info().rss + writer.memory_info().rss
         return memory, (len(buffers), worker.num_fds(), writer.num_fds())
 
     descriptors = worker.num_fds()
-    with Checkpointer(tmp_path, keep=2) as saver:
+    with Checkpointer(folder, keep=2) as saver:
         writer = started_by(lambda: saver.save(0, state).result())
-        early, late = footprint(range(1, 20)), footprint(range(20, 120))
+        writer.suspend()  # The second buffer is made only when storage falls behind.
+        save([1, 2])
+        writer.resume()
+        early, late = footprint(range(3, 20)), footprint(range(20, 120))
     assert late[1] == early[1] and late[0] - early[0] < 30 * state["w"].nbytes
+    assert worker.num_fds() == descriptors and not writer.is_running()
+
+
+def test_a_hundred_saves_keep_memory_descriptors_and_storage_flat(tmp_path):
+    """In a process of its own: here, any collection may close what earlier tests dropped."""
+    with ProcessPoolExecutor(1, context) as process:
+        process.submit(save_a_hundred_times, tmp_path).result()
     assert len(list((tmp_path / "data").iterdir())) <= 4
-    assert worker.num_fds() <= descriptors and not writer.is_running()
 
 
 def test_a_script_needs_no_main_guard_and_no_close(tmp_path):

@@ -1,5 +1,6 @@
 """Runs a function as the members of a group, each in a real process, that meet through files."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -113,6 +114,7 @@ def _collect(pipes, size, victims):
 
 
 def _serve(body, member, pipe):
+    gc.freeze()  # a collection would close what earlier tests dropped, and spoil a count
     torch.set_num_threads(1)
     try:
         pipe.send((None, body(member)))
