@@ -8,7 +8,7 @@ import subprocess
 import sys
 import termios
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -20,7 +20,7 @@ from paft.checkpoint import Checkpointer, CheckpointError
 from paft.checkpoint.memory import staging
 from paft.checkpoint.store import chunks
 from tests.checkpoint.disks import steps_in
-from tests.checkpoint.ranks import context
+from tests.checkpoint.ranks import context, on_ranks
 from tests.checkpoint.states import assert_same, frozen, train, training
 
 
@@ -152,7 +152,7 @@ def test_too_little_shared_memory_is_an_error_that_gives_the_size(url):
     assert steps_in(url) == [2]
 
 
-def save_a_hundred_times(folder):
+def save_a_hundred_times(rank, folder):
     state, worker = {"w": torch.randn(1 << 17)}, psutil.Process()
 
     def save(steps):
@@ -180,8 +180,7 @@ def save_a_hundred_times(folder):
 
 def test_a_hundred_saves_keep_memory_descriptors_and_storage_flat(tmp_path):
     """In a process of its own: here, any collection may close what earlier tests dropped."""
-    with ProcessPoolExecutor(1, context) as process:
-        process.submit(save_a_hundred_times, tmp_path).result()
+    on_ranks(1, save_a_hundred_times, tmp_path)
     assert len(list((tmp_path / "data").iterdir())) <= 4
 
 

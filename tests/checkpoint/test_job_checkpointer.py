@@ -19,10 +19,10 @@ from tests.checkpoint.states import assert_same, frozen, train, training
 
 
 def test_nothing_is_made_until_it_is_needed(new, tmp_path):
-    children = set(psutil.Process().children())
+    children = psutil.Process().children()
     store = new(tmp_path / "run", tmp_path / "memory")
     assert store.restore(training()) is None and store.latest_serial() == 0
-    assert set(psutil.Process().children()) <= children and not list(tmp_path.iterdir())
+    assert psutil.Process().children() == children and not list(tmp_path.iterdir())
 
 
 def test_a_rollback_takes_the_newest_state_that_is_complete_anywhere(new, url, tmp_path):
