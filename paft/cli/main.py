@@ -15,6 +15,7 @@ _EXAMPLES = """Examples:
 
 \b
   paft run --replicas 3 train.py --lr 3e-4
+  paft run --replicas 3 -m package.train
   paft run --replicas 3 --inject kill:replica=1,step=20 train.py
   paft run --platform clemente --racks 2 train.py
   torchrun --nproc-per-node 3 -m paft run train.py

@@ -1,6 +1,7 @@
 """The commands that start a job's processes: ``paft run``, ``coordinator`` and ``chaos``."""
 
 import math
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,9 +28,19 @@ def _seconds(text: str) -> Any:
     return typer.Option(help=text, metavar="SECONDS", callback=positive)
 
 
+Module = Annotated[
+    bool, typer.Option("-m", "--module", help="SCRIPT is a module's name, as with `python -m`.")
+]
+
+
+def _command(script: str, args: list[str] | None, module: bool) -> tuple[str, ...]:
+    return *(("-m", script) if module else (os.path.expanduser(script),)), *(args or ())  # noqa: PTH111
+
+
 def run(
     script: Annotated[str, typer.Argument(help="The training script.", metavar="SCRIPT")],
     args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    module: Module = False,
     replicas: Annotated[int | None, at_least(1, "Replicas: 1, or all that fit.")] = None,
     replica_size: Annotated[int | None, at_least(1, "Ranks in each: 1, or a slice.")] = None,
     spares: Annotated[int | None, at_least(0, "Spare slots a rack: 0, or 8.")] = None,
@@ -120,7 +131,7 @@ def run(
     )
     options = Options(
         settings,
-        command=(script, *(args or ())),
+        command=_command(script, args, module),
         host=on.host or 0,
         address=on.address,
         standalone=bool(coordinator),
@@ -163,6 +174,7 @@ def coordinator(
 def chaos(
     script: Annotated[str, typer.Argument(help="A script that uses paft.Job.", metavar="SCRIPT")],
     args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
+    module: Module = False,
     seed: Annotated[int, at_least(0, "Decides the faults.")] = 0,
     faults: Annotated[int, at_least(1, "At most one a step.")] = 10,
     replicas: Annotated[int, at_least(2, "Of the disturbed run.")] = 3,
@@ -174,12 +186,12 @@ def chaos(
     writes in both. The exit code is 0 if they agree, 1 if they differ and 2 if a run fails.
     """
     from paft.faults.chaos import compare
+    from paft.launch.options import check_command
 
-    if not Path(script).is_file():
-        refuse(f"there is no script {script!r}; give the path of a Python file.")
+    check_command(command := _command(script, args, module))
 
     def say(line: str) -> None:
         print(f"chaos: {printable(line)}", flush=True)
 
-    agree = compare([script, *(args or ())], seed, faults, replicas, replica_size, say)
+    agree = compare(list(command), seed, faults, replicas, replica_size, say)
     raise typer.Exit(0 if agree else 1)

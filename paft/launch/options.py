@@ -2,16 +2,20 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from paft.control.store import EtcdJob
 from paft.errors import UserError
 from paft.faults.kinds import Fault
 from paft.fleet.injection import slots_hit
-from paft.fleet.messages import LaunchSettings
+from paft.fleet.messages import SCRIPT, LaunchSettings
 from paft.fleet.topology.buildings import Buildings
 from paft.system.shortage import is_shortage
+from paft.system.sources import Sources
 
 
 class LaunchError(UserError):
@@ -33,10 +37,31 @@ def refusal(action: str, error: OSError, remedy: str) -> LaunchError:
     return LaunchError(f"cannot {action}: {error.strerror}; {remedy}.")
 
 
+def check_command(command: Sequence[str]) -> None:
+    """Refuse what no worker could run. Nothing is imported, so only a module's top is sought."""
+    name = command[command[0] == "-m"]
+    if command[0] != "-m":
+        if not Path(name).is_file() or not os.access(name, os.R_OK):
+            raise LaunchError(
+                f"cannot read the script {name!r}; give the path of a Python file, or -m and a "
+                "module, after paft's own flags."
+            )
+    elif not _is_module(name) or (name.endswith(".py") and Path(name).is_file()):
+        raise LaunchError(f"-m takes a module's name, such as package.train, not {name!r}.")
+    elif not (PathFinder.find_spec(top := name.partition(".")[0], [""]) or find_spec(top)):
+        raise LaunchError(
+            f"there is no module {top!r}; start in the folder that holds it, or install it."
+        )
+
+
+def _is_module(name: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]+(\.[\w-]+)*", name))
+
+
 @dataclass(frozen=True)
 class Options:
     settings: LaunchSettings
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # as after `python`: a script, or -m and a module; then arguments
     host: int = 0
     address: str = "127.0.0.1:0"  # the coordinator's, if that is given
     standalone: bool = False  # `paft coordinator` runs it, and no launcher does
@@ -53,13 +78,14 @@ class Options:
         """Whether its flags give this launcher the coordinator, which ends the job if it leaves."""
         return bool(self.address) and not (self.host or self.standalone or self.settings.min_hosts)
 
+    def sources(self) -> Sources:
+        if self.command[0] == "-m":
+            return Sources.of_module(self.command[1])
+        return Sources.of(Path(self.command[0]), SCRIPT)
+
     def check(self) -> None:
-        settings, layout, script = self.settings, self.settings.layout, Path(self.command[0])
-        if not script.is_file() or not os.access(script, os.R_OK):
-            raise LaunchError(
-                f"cannot read the script {str(script)!r}; give the path of a Python file, "
-                "after paft's own flags."
-            )
+        settings, layout = self.settings, self.settings.layout
+        check_command(self.command)
         if settings.min_replicas > layout.replicas:
             raise LaunchError(
                 f"--min-replicas {settings.min_replicas} is more than the job's "
@@ -73,7 +99,7 @@ class Options:
         if self.host >= settings.hosts:
             raise LaunchError(f"--host must be below --hosts {settings.hosts}, not {self.host}.")
         for module in self.preload:
-            if not all(map(str.isidentifier, module.split("."))):
+            if not _is_module(module):
                 raise LaunchError(f"--preload takes a module's name, not {module!r}.")
         buildings = self._buildings()
         for fault in settings.faults:

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import machinery
-from importlib.util import decode_source, spec_from_file_location
+from importlib.util import decode_source, find_spec, spec_from_file_location
 from multiprocessing import spawn
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -69,6 +69,16 @@ class Imports:
         code = compile(text, path, "exec", dont_inherit=True)
         _show(path, text)
         return code
+
+    def main_module(self) -> machinery.ModuleSpec:
+        """Find what ``python -m`` would run. That imports the packages above it."""
+        name = self.sources.place("module")
+        if (spec := find_spec(name)) and spec.submodule_search_locations is not None:
+            spec = find_spec(name := f"{name}.__main__")
+        if not spec or not hasattr(spec.loader, "get_code"):
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        self.sources.put("script", "path", os.fsencode(spec.origin or ""))
+        return spec
 
     def settle(self) -> None:
         """The script is in its step loop. Keep what it may import later, before that is edited."""

@@ -17,7 +17,7 @@ import xxhash
 from paft.text import encodable
 
 Kind = Literal[
-    "script",  # its "path" and its "folder"
+    "script",  # its "path", its "folder", and under -m its "module"
     "text",  # by path
     "code",  # the same, compiled
     "used",  # the digest of each text that has run, by a name that holds on every host
@@ -44,16 +44,28 @@ class Sources:
     def of(cls, script: Path, name: str) -> "Sources":
         """Begin the sources with the script, which is listed as used under ``name``."""
         text = script.read_bytes()
-        sources = cls(os.memfd_create("paft-sources"))
-        fcntl.fcntl(sources.descriptor, fcntl.F_SETFL, os.O_APPEND)
+        sources = cls._begin(script.resolve().parent)
         sources.put("script", "path", os.fsencode(script.absolute()))
-        sources.put("script", "folder", os.fsencode(script.resolve().parent))
         sources.put("text", str(script.absolute()), text)
         sources.use(name, text)
         return sources
 
-    def place(self, key: Literal["path", "folder"]) -> str:
-        """Return the script's path or folder, as it was at the launch."""
+    @classmethod
+    def of_module(cls, module: str) -> "Sources":
+        """Begin with a module's name. Only a worker can find its file, by importing its package."""
+        sources = cls._begin(Path.cwd())
+        sources.put("script", "module", module.encode())
+        return sources
+
+    @classmethod
+    def _begin(cls, folder: Path) -> "Sources":
+        sources = cls(os.memfd_create("paft-sources"))
+        fcntl.fcntl(sources.descriptor, fcntl.F_SETFL, os.O_APPEND)
+        sources.put("script", "folder", os.fsencode(folder))
+        return sources
+
+    def place(self, key: Literal["path", "folder", "module"]) -> str:
+        """Return where the script was at the launch."""
         return os.fsdecode(self.get("script", key) or b"")
 
     def get(self, kind: Kind, key: str) -> bytes | None:

@@ -1,4 +1,4 @@
-"""How a forked process becomes ``python script.py``."""
+"""How a forked process becomes ``python script.py``, or ``python -m module``."""
 
 import atexit
 import builtins
@@ -15,6 +15,7 @@ import threading
 import traceback
 import types
 from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec
 from typing import NoReturn
 
 import msgspec
@@ -38,15 +39,11 @@ def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> 
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL, stacks, chain=True)
 
-    path = imports.sources.place("path")
-    main = types.ModuleType("__main__")
-    main.__dict__.update(
-        __file__=path, __loader__=SourceFileLoader("__main__", path), __builtins__=builtins
-    )
-    sys.modules["__main__"] = main
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__dict__["__builtins__"] = builtins
     sys.argv, code = argv, 0
     try:
-        exec(imports.script(), main.__dict__)
+        exec(_load(main, imports), main.__dict__)
     except SystemExit as leaving:
         if leaving.code == PREEMPTED:
             code = PREEMPTED
@@ -65,6 +62,20 @@ def run_script(argv: list[str], imports: Imports, channel: int, stacks: int) -> 
     _shut_down(main, code)  # here, as the exception would keep the script's frames and files open
 
 
+def _load(main: types.ModuleType, imports: Imports) -> types.CodeType:
+    """Give ``main`` the attributes that Python would, and return its code."""
+    if not imports.sources.place("module"):
+        path = imports.sources.place("path")
+        main.__dict__.update(__file__=path, __loader__=SourceFileLoader("__main__", path))
+        return imports.script()
+    del sys.argv[1]  # the module's name, after -m
+    spec = imports.main_module()
+    main.__dict__.update(vars(module_from_spec(spec)), __name__="__main__")
+    sys.argv[0] = spec.origin or spec.name
+    code: types.CodeType = spec.loader.get_code(spec.name)  # type: ignore[union-attr]
+    return code
+
+
 def leave(code: int) -> NoReturn:
     """Exit now: a peer that waits for this process must not wait for its threads too."""
     for stream in (sys.stdout, sys.stderr):
@@ -75,7 +86,8 @@ def leave(code: int) -> NoReturn:
 
 def _describe(error: BaseException) -> Raised:
     frames, whole = error.__traceback__, ""
-    while frames and frames.tb_frame.f_code in (run_script.__code__, Imports.script.__code__):
+    ours = run_script, _load, Imports.script, Imports.main_module
+    while frames and any(frames.tb_frame.f_code is function.__code__ for function in ours):
         frames = frames.tb_next
     with contextlib.suppress(MemoryError):
         whole = "".join(traceback.format_exception(type(error), error, frames))
