@@ -116,7 +116,8 @@ def signed(options: Options) -> Options:
     if not options.etcd:
         return options
     script, settings = Path(options.command[0]), msgspec.structs.replace(options.settings, job="")
-    parts = sockets.secret(), settings, options.command[1:], script.read_bytes()
+    text = b"" if options.command[0] == "-m" else script.read_bytes()
+    parts = sockets.secret(), settings, options.command[1:], text
     signature = hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
     return replace(options, etcd=msgspec.structs.replace(options.etcd, signature=signature))
 

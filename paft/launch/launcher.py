@@ -26,7 +26,6 @@ from paft.launch.output import Logs, Terminal
 from paft.launch.workers import process_tree
 from paft.launch.workers.group import WorkerGroup
 from paft.launch.workers.processes import Processes
-from paft.system.sources import Sources
 from paft.timing import COORDINATOR_MISSED, HOST_BEAT, LAST_REPORT_PATIENCE, ORPHANED_AFTER, TICK
 
 Describe = Callable[[Event], str | None]
@@ -63,7 +62,7 @@ class _Launcher:
         self._terminal = Terminal(self._loop)
         stack.callback(self._close_output)
         self._await = partial(self._interrupts.await_room, self._terminal.say)
-        self._sources = hold(closing(Sources.of(Path(options.command[0]), messages.SCRIPT)))
+        self._sources = hold(closing(options.sources()))
         self._link, ip = self._connect(stack)
         self._machine: Machine = hold(closing(self._await(partial(Machine, options, ip))))
         self._capping = hold(closing(Capping(options, self._machine.memory, self._terminal.say)))
