@@ -1,7 +1,7 @@
 """The job, as the training script sees it."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Literal, Self, TypeVar
 
@@ -23,6 +23,7 @@ from paft.training.step import Step
 from paft.training.tasks import Tasks
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class Job:
@@ -124,6 +125,14 @@ class Job:
     ) -> Evaluation:
         """One pass over ``dataset``, shared among the replicas that call this at the same point."""
         return Evaluation(self._tasks, self._setup.source, dataset, microbatch_size, collate_fn)
+
+    def map(self, function: Callable[[Item], T], items: Iterable[Item], /) -> list[T]:
+        """Share out ``function(item)`` among the replicas. All get the results, in order.
+
+        Call this on every replica, outside the inner loop. Each item runs under a seed of its own,
+        on all the ranks of one replica, and must leave the job's state unchanged.
+        """
+        return self._tasks.map(function, list(items), int(self._setup.source.seed))
 
     def once(self, function: Callable[[], T], /) -> T | None:
         """Have the lead replica call ``function``, or another if that dies before it is done.

@@ -41,6 +41,7 @@ class Tasks:
         self.stood_in = False  # an earlier result stood in for that of a step which does not count
         self._seen: Counter[str] = Counter()
         self._place = BEFORE_LOOP
+        self._maps = BEFORE_LOOP, -1  # the place of the last map, and its number there
         self._latest: dict[str, Data] = {}  # the last result of each call of ``once`` in the loop
         self._closed = self._lingers = False
 
@@ -51,6 +52,20 @@ class Tasks:
             return Task(None, self.ranks, Claim("", count, 0, 0))
         self._lingers |= runtime.finished
         return Task(runtime, self.ranks, self._claim(f"{label} {_call_site()}", count))
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any], seed: int) -> list[Any]:
+        task = self.begin("map", len(items))
+        place = self._runtime.rank.report.place if self._runtime else BEFORE_LOOP
+        self._maps = place, (call := self._maps[1] + 1 if self._maps[0] == place else 0)
+        if not items:
+            return []
+        for item in task:
+            task.progress()
+            with seeding.preserved():
+                seeding.seed_all(seeding.derive(seed, "map", place + 1, call, item))
+                task.done[item] = self._encode(function(items[item]))
+        with self._unhurried():
+            return [_decode(parts[0]) for parts in task.results]
 
     def once(self, function: Callable[[], Any], *, leads: bool) -> Any:
         runtime, site = self._runtime, _call_site()
