@@ -1,7 +1,7 @@
 """A job under a trainer, which takes its steps by explicit calls."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -117,6 +117,11 @@ class Driver:
         """As ``Job.once``, for a job that has been joined."""
         assert self.runtime
         return self.runtime.tasks.once(function, leads=self.leads)
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
+        """As ``Job.map``, for a job that has been joined."""
+        assert self.runtime
+        return self.runtime.tasks.map(function, list(items), int(self.runtime.setup.source.seed))
 
     def compute(self, run: Callable[[int, Any], Any]) -> list[Any]:
         """Commit the step. Gives every replica what ``run(position, batch)`` gave, in order."""
