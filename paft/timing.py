@@ -87,6 +87,7 @@ PUT_BACK_PATIENCE = 20.0  # For NVML to put limits back; then the next launch do
 PARTING = 20.0  # For the script of a replica that leaves in order to run its exit handlers.
 STORAGE_PATIENCE = 300.0  # A rollback or the last save waits for storage.
 UPLOAD_PATIENCE = 60.0  # A failing script without a launcher gives its last upload.
+RECORD_PATIENCE = 5.0  # An ending job gives the record of its last update, which is small.
 UPLOAD_WAIT = 60.0  # A retirement waits for that replica's upload.
 DRAIN_PATIENCE = 15.0  # Enough for a coordinator to restart.
 EXIT_PATIENCE = 60.0  # For scripts to exit once the job has failed.

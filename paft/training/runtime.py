@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Literal, Self, TypeVar
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from paft import events
 from paft.checkpoint.internal import MAX_STEP
@@ -267,12 +267,14 @@ class Runtime:
         """That of the step whose body is running."""
         return None if self.left else self.loop
 
-    def _before_update(self, *_: object) -> None:
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
         if self.loop and not self.loop.committed:
             raise JobError(
                 f"optimizer.step() was called before step {self.loop.number} was committed: call "
                 "it after the inner loop, and let that loop run to its end"
             )
+        for feature in self.features if self.open_loop else ():
+            feature.before_update(optimizer)
 
     def _finish(self) -> None:
         self.finished = True

@@ -4,6 +4,8 @@ from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import Optimizer
+
 from paft.collectives.transport.group import Group
 from paft.faults.kinds import Phase
 from paft.protocol.plans import GroupPlan, RestorePlan
@@ -48,6 +50,9 @@ class Feature:
 
     def after_commit(self, loop: "InnerLoop") -> None:
         """``.grad`` is the job's mean, and the inner loop is about to end."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """One of the job's optimizers is about to step."""
 
     def after_step(self, loop: "InnerLoop") -> None:
         """The script has made all of this step's changes to the state."""

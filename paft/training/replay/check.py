@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+from torch.optim import Optimizer
 
 from paft.collectives.transport.group import GroupError
 from paft.protocol.plans import GroupPlan, RestorePlan, TrainPlan
@@ -20,8 +21,9 @@ from paft.training.errors import RefusedError, RolledBackError, UnrepeatableErro
 from paft.training.features.points import Feature
 from paft.training.inner_loop import Batch, InnerLoop
 from paft.training.replay import settings, summary
-from paft.training.replay.settings import LastUpdate, Settings, Update
+from paft.training.replay.settings import Settings
 from paft.training.replay.summary import Summary, Unread
+from paft.training.replay.updates import Updates, sample
 from paft.training.setup import Setup
 from paft.training.state.attributes import spell
 
@@ -29,6 +31,14 @@ NOISE_MARGIN = 30  # over the measured noise, for a difference to count
 _CAUSES = (
     "The usual causes are an edited configuration or data file; a counter, schedule, generator or "
     "second model that changes during training and is not in `state`; and a faulty device"
+)
+_UPDATE_CAUSES = (
+    "The usual cause is a counter, a list of past norms or a copy of the weights that the update "
+    "depends on, and that is not in `state`"
+)
+_RESUMED = (
+    "after the resume, {}. If you have changed the script or the hardware, that is to be "
+    "expected. {}"
 )
 
 
@@ -61,13 +71,13 @@ class ReplayCheck(Feature):
     def __init__(self, setup: Setup) -> None:
         self._state, self._source, self._job = setup.state, setup.source, setup.settings
         self._ranks = setup.ranks
-        self._last_update = LastUpdate(setup.env.snapshot_dir, setup.env.rank)
+        self._updates, self._has_memory = Updates(setup), setup.env.snapshot_dir is not None
         self._noise = 0.0  # the relative difference between two computations in one process
         self._heard_noise = 0.0
         self._trained = False
         self._stored: Reference | None = None  # that the first step here is to be compared with
         self._strict = False  # a difference from that stops the job
-        self._update: Update | None = None  # likewise
+        self._rounding = self._scale = 0.0  # of that comparison, for the update that follows it
         self._kept: dict[int, Mapping[str, Any]] = {}  # the newest reference, by its state's step
         self._gradients: dict[int, Unread | Summary] = {}  # by microbatch, from the step's state
         self._settings: Settings = {}
@@ -81,26 +91,22 @@ class ReplayCheck(Feature):
         self._noise = state["noise"]
 
     def after_restore(self, plan: RestorePlan, found: Found, meta: Mapping[str, Any]) -> Found:
-        self._stored = self._update = None
+        self._stored = self._updates.expected = None
         self._kept = {found.step: meta["replay"]} if meta.get("replay") else {}
         # A process that has trained goes back only when its script asks, and keeps its variables
         # on purpose.
         if not self._trained:
-            self._expect(plan, found.branch.name if found.branch else "", found.step)
+            self._expect(plan, found)
         return found
 
     def after_heal(self) -> None:
-        self._stored = self._update = None
+        self._stored = self._updates.expected = None
 
     def kept_with(self, plan: GroupPlan) -> Mapping[str, Any]:
         return {"replay": kept} if (kept := self._kept.get(plan.state.step)) else {}
 
-    def _expect(self, plan: RestorePlan, branch: str, step: int) -> None:
-        update = self._last_update.read()
-        went_back = any(each.step == step for each in plan.rollbacks)  # perhaps to other data
-        if update and (update.branch, update.step) == (branch, step + 1) and not went_back:
-            self._update = update
-        stored = msgspec.convert(self._kept.get(step), Reference | None, str_keys=True)
+    def _expect(self, plan: RestorePlan, found: Found) -> None:
+        stored = msgspec.convert(self._kept.get(found.step), Reference | None, str_keys=True)
         where = stored and (stored.position, stored.microbatch)
         # One host's snapshots of two ranks may come from two replicas, with other microbatches.
         agreed = len(set(self._ranks.gather(where, tuple[int, int] | None))) == 1
@@ -110,6 +116,11 @@ class ReplayCheck(Feature):
         last = plan.rollbacks[-1] if plan.rollbacks else None
         if not (self._job.exact and last and last.skip is None and stored.serial < last.serial):
             self._stored, self._strict = stored, plan.rollback and stored.serial >= plan.launched
+        # An asked rollback may lead to other data.
+        asked = (each.serial for each in (*plan.rollbacks, *found.rollbacks))
+        if found.branch and max(asked, default=0) <= stored.serial:
+            place = plan.sites.folder, found.branch.name, found.step + 1
+            self._updates.expect(*place, stored=found.source == "storage")
 
     # One step.
 
@@ -166,24 +177,26 @@ class ReplayCheck(Feature):
         counts = loop.work.has_weight
         gradients = [p.grad if counts else None for p in self._state.parameters]
         self._gradients[microbatch] = Unread(gradients, exact=self._job.exact)
-        self._settings = self._settings or self._optimizers()
+        self._settings = self._settings or settings.of_optimizers(self._state.inventory.optimizers)
+        if self._updates.expected:
+            self._scale = float(sample(each for each in gradients if each is not None).norm())
 
     def _compare_with_stored(self, loop: InnerLoop, stored: Reference) -> Iterator[Batch]:
         """Before any batch that counts, which could use up the effect of what was not restored."""
         yield from self._replay(loop, stored.position, stored.microbatch)
         if self._on_any_rank(self._differs_from(stored)):
             yield from self._repeat(loop, stored.position, stored.microbatch)
-        self._repeated = True
+        self._repeated, own = True, self._summary(stored.microbatch)
+        if not self._job.exact:
+            before = stored.ranks.get(self._ranks.rank)
+            self._rounding = summary.rounding(before.gradient if before else own, own)
         if not (what := self._on_any_rank(self._differs_from(stored))):
             return
         text = f"microbatch {stored.microbatch} does not give what it gave before: {what}"
         if self._strict:
             raise RolledBackError(f"{AFTER_ROLLBACK}, {text}. {_CAUSES}")
-        self._update = None
-        self._state.warn(
-            f"after the resume, {text}. If you have changed the script or the hardware, that is "
-            f"to be expected. {_CAUSES}"
-        )
+        self._updates.expected = None
+        self._state.warn(_RESUMED.format(text, _CAUSES))
 
     def _must_repeat(self, plan: TrainPlan) -> bool:
         """Whether this member shows, in a launch's first step, how well it repeats itself."""
@@ -192,7 +205,7 @@ class ReplayCheck(Feature):
         if self._job.exact:
             return not self._job.audit_every  # an audit repeats it, and can blame a slot
         # The noise is of use only to a job that will compare gradients.
-        return bool(plan.size > 1 or self._job.checkpoint_every or self._last_update.is_kept)
+        return bool(plan.size > 1 or self._job.checkpoint_every or self._has_memory)
 
     def _repeat(self, loop: InnerLoop, position: int, microbatch: int) -> Iterator[Batch]:
         first, self._repeated = self._summary(microbatch), True
@@ -244,6 +257,7 @@ class ReplayCheck(Feature):
 
     def after_commit(self, loop: InnerLoop) -> None:
         self._trained = True
+        self._updates.begin(loop.plan, kept=self._has_reference)
         if self._heard_noise > self._noise:
             self._noise = self._heard_noise
             if self._noise * NOISE_MARGIN >= 1:
@@ -253,18 +267,18 @@ class ReplayCheck(Feature):
                     "state. The script may draw from a generator that is not in `state`"
                 )
 
+    def before_update(self, optimizer: Optimizer) -> None:
+        self._updates.note(optimizer)
+
     def after_step(self, loop: InnerLoop) -> None:
-        branch, step = loop.plan.state.branch.name, loop.number
-        before, self._update = self._update, None
-        if before and (
-            what := settings.difference(before.settings, self._optimizers(), self._slack)
-        ):
-            raise UnrepeatableError(
-                f"{AFTER_ROLLBACK}, step {step} does not end as it did before: {what}. A "
-                "schedule may depend on a counter that is not in `state`; use step.number"
-            )
-        if self._has_reference:  # this replica has a snapshot of the state before the step
-            self._last_update.write(Update(branch, step, self._optimizers()))
+        if what := self._updates.end(self._slack, self._rounding, self._scale):
+            text = f"step {loop.number} does not end as it did before: {what}"
+            if self._strict:
+                raise UnrepeatableError(f"{AFTER_ROLLBACK}, {text}. {_UPDATE_CAUSES}")
+            self._state.warn(_RESUMED.format(text, _UPDATE_CAUSES))
+
+    def close(self) -> None:
+        self._updates.close()
 
     @property
     def _layout(self) -> str:
@@ -280,9 +294,6 @@ class ReplayCheck(Feature):
     @property
     def _noisy(self) -> float:
         return NOISE_MARGIN * max(self._noise, self._heard_noise)
-
-    def _optimizers(self) -> Settings:
-        return settings.of_optimizers(self._state.inventory.optimizers)
 
     def _summary(self, microbatch: int) -> Summary:
         if isinstance(found := self._gradients[microbatch], Unread):

@@ -2,12 +2,8 @@
 gradient."""
 
 import math
-import os
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-import msgspec
 from torch.optim import Optimizer
 
 Settings = dict[str, list[float]]
@@ -35,37 +31,3 @@ def difference(before: Settings, now: Settings, tolerance: float) -> str:
             if abs(was - value) > tolerance * abs(was):
                 return f"{name} is {value}, not {was}"
     return ""
-
-
-class Update(msgspec.Struct, frozen=True):
-    """The settings at the end of a step's body."""
-
-    branch: str
-    step: int
-    settings: Settings
-
-
-class LastUpdate:
-    """Lies beside a rank's snapshots, as the step that follows one ends after it is taken."""
-
-    def __init__(self, folder: Path | None, rank: int) -> None:
-        self._path = folder and folder / "updates" / str(rank)
-
-    @property
-    def is_kept(self) -> bool:
-        """Only a launcher keeps anything in memory."""
-        return self._path is not None
-
-    def write(self, update: Update) -> None:
-        with suppress(OSError):  # then the snapshots have nowhere to go either
-            if self._path:
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                partial = self._path.with_suffix(f".{os.getpid()}")
-                partial.write_bytes(msgspec.json.encode(update))
-                partial.replace(self._path)
-
-    def read(self) -> Update | None:
-        with suppress(OSError):
-            if self._path:
-                return msgspec.json.decode(self._path.read_bytes(), type=Update)
-        return None

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -96,6 +97,32 @@ def rate_after_the_update(model, optimizer, folder):
     return lambda x: loss_of(model, x), schedule
 
 
+def clipping_by_past_norms(model, optimizer, folder):
+    norms = []
+
+    def clip():
+        norms.append(float(nn.utils.get_total_norm([p.grad for p in model.parameters()])))
+        nn.utils.clip_grad_norm_(model.parameters(), min(norms) / len(norms))
+
+    return lambda x: loss_of(model, x), lambda: None, clip
+
+
+def slow_weights(model, optimizer, folder):
+    slow = [each.detach().clone() for each in model.parameters()]
+
+    def look_ahead():
+        with torch.no_grad():
+            for behind, fast in zip(slow, model.parameters(), strict=True):
+                fast.copy_(behind.lerp_(fast, 0.5))
+
+    return lambda x: loss_of(model, x), look_ahead
+
+
+IN_THE_UPDATE = {
+    "rate_after_the_update": "lr of the optimizer is",
+    "clipping_by_past_norms": "the optimizer is given another gradient",
+    "slow_weights": "the same gradient gives other weights",
+}
 KINDS = {
     each.__name__: each
     for each in (
@@ -109,6 +136,8 @@ KINDS = {
         hook_on_one_gradient,
         replay_buffer,
         rate_after_the_update,
+        clipping_by_past_norms,
+        slow_weights,
     )
 }
 
@@ -118,13 +147,15 @@ def main(folder, kind, steps, job, wipes=False):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    loss, after = KINDS[kind](model, optimizer, folder)
+    loss, after, *before = KINDS[kind](model, optimizer, folder)
     with paft.Job(model, optimizer, 4, checkpoint_dir=folder / "checkpoints", **job) as running:
         for step in running.steps(steps):
             if step.number > 3 and (has_wiped if wipes else is_to_die)(folder):
                 os.kill(os.getpid(), signal.SIGKILL)
             for _ in step:
                 loss(torch.randn(4, 8)).backward()
+            for each in before:
+                each()
             optimizer.step()
             after()
 
@@ -136,6 +167,7 @@ def has_wiped(folder):
         return False
     for header in Path(launch_spec(os.environ).memory_dir).glob("rank-*/*+*"):
         header.unlink()
+    shutil.rmtree(Path(launch_spec(os.environ).memory_dir) / "updates")
     return True
 
 

@@ -21,22 +21,23 @@ HIDDEN = Path(hidden.__file__)
     [
         *((kind, True) for kind in hidden.KINDS),
         ("lost_teacher", False),
-        ("rate_after_the_update", False),
+        ("clipping_by_past_norms", False),
     ],
 )
 @pytest.mark.slow
 def test_hidden_state_is_caught_at_the_first_heal_and_the_first_rollback(tmp_path, kind, exact):
     job = {"exact": exact, "snapshot_every": 1, "checkpoint_every": 10**6}
     run = jobs.run(tmp_path, replicas=2, script=HIDDEN, code=1, kind=kind, steps=10**6, job=job)
-    killed, refused = run.losses[:2]
+    (killed, refused), late = run.losses[:2], hidden.IN_THE_UPDATE.get(kind, "")
     assert (killed.replica, refused.replica, refused.cause.kind) == (1, 1, "differs")
-    what = "lr of the optimizer|optimizer/" if kind.startswith("rate") else "gradient of model/"
+    what = "lr of the optimizer|optimizer/|first update" if late else "gradient of model/"
     assert any(each in refused.cause.text for each in what.split("|"))
     assert "`state`" in refused.cause.text
     assert len(run.rollbacks) == 1
     assert "after the rollback" in run.output.strip().splitlines()[-1]
+    assert late in run.output.strip().splitlines()[-1]
     assert not list(tmp_path.glob("checkpoints/manifests/*"))
-    if not kind.startswith("rate"):  # whose gradients are right
+    if not late:  # whose gradients are right
         assert {each.replicas for each in run.events(events.Committed)[3:]} <= {1}
 
 
@@ -50,6 +51,41 @@ def test_a_rollback_from_storage_that_differs_leaves_the_checkpoints_as_they_are
     assert "the gradient of model/0.bias differs" in run.output
     assert not list(tmp_path.glob(f"checkpoints/manifests/*{rollback.branch}"))
     assert paft.checkpoint.load(str(tmp_path / "checkpoints"), rollback.step)
+
+
+@pytest.mark.slow
+def test_an_update_is_checked_when_only_storage_is_left(tmp_path):
+    job = {"snapshot_every": 0, "checkpoint_every": 200}
+    options = {"kind": "slow_weights", "steps": 10**6, "job": job, "wipes": True}
+    run = jobs.run(tmp_path, script=HIDDEN, code=1, **options)
+    assert run.rollbacks[0].source == "storage"
+    assert hidden.IN_THE_UPDATE["slow_weights"] in run.output
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(("width", "dtype"), [(8, torch.float32), (1500, torch.bfloat16)])
+@pytest.mark.parametrize("kind", [*hidden.IN_THE_UPDATE, None])
+def test_a_resume_warns_of_an_update_that_differs(tmp_path, caplog, exact, width, dtype, kind):
+    def launch():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, 1)).to(dtype)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        _, after, *before = hidden.KINDS[kind or "own_generator"](model, optimizer, tmp_path)
+        options = {"checkpoint_dir": tmp_path, "checkpoint_every": 2, "exact": exact}
+        with paft.Job(model, optimizer, 2, **options) as job:
+            for step in job.steps(9):
+                if step.number == 4:
+                    raise ZeroDivisionError
+                for _ in step:
+                    hidden.loss_of(model, torch.randn(4, width, dtype=dtype)).backward()
+                for each in (*before, optimizer.step, after):
+                    each()
+
+    for _ in range(2):
+        with caplog.at_level(logging.WARNING, "paft"), pytest.raises(ZeroDivisionError):
+            launch()
+    assert ("after the resume" in caplog.text) == bool(kind)
+    assert hidden.IN_THE_UPDATE.get(kind, "") in caplog.text
 
 
 def train(steps=3, scale=lambda: 1.0, crash=None, **options):
