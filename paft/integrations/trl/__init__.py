@@ -1,0 +1,1 @@
+"""What ``FaultTolerant`` adds for TRL's ``GRPOTrainer`` and ``RLOOTrainer``. See docs/rl.md."""

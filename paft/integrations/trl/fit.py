@@ -1,0 +1,219 @@
+"""One call of ``train()`` on a trainer that generates its own batches.
+
+Before a step's inner loop, the replicas share the generations that it needs and that no earlier
+step has made. A microbatch then trains on a slice of one, so any replica can compute it.
+"""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from paft.checkpoint.internal import image
+from paft.integrations.driver import replaced
+from paft.integrations.transformers.fit import Fit
+from paft.integrations.transformers.progress import TrainerProgress
+from paft.integrations.trl import settings
+from paft.integrations.trl.pictures import packed, unpacked
+from paft.integrations.trl.prompts import Prompts, loader_of
+from paft.integrations.trl.rollouts import Rollouts
+from paft.training.data import seeding
+from paft.training.data.samplers import layers
+from paft.training.data.source import Data
+
+Generations = dict[int, list[list[dict[str, Any]]]]  # by number, rank and slice
+
+
+class _Progress(TrainerProgress):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self.waiting: Generations = {}  # those that later steps train on
+
+    def state_dict(self) -> dict[str, Any]:
+        table = _table_of(self._trainer)
+        return super().state_dict() | {"generations": self.waiting, "table": packed(table)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.waiting = state.get("generations", {})
+        _extend_table(self._trainer, unpacked(state.get("table", {})))
+        self._trainer._last_loaded_step = -1  # vLLM has other weights
+
+
+class GeneratingFit(Fit):
+    _local = settings.LOCAL
+
+    def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
+        args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
+        super().__init__(trainer, resources, options)
+        self._progress: _Progress = _Progress(trainer)
+        self._slices, size = settings.sizes(trainer, accumulation, self._count)
+        settings.refuse(trainer, self._processes, self._driver.weights_differ)
+        self._period = self._slices * trainer.num_iterations  # microbatches that use a generation
+        self._generations: Generations = {}
+        rows = self._slices * args.per_device_train_batch_size * args.world_size
+        resources.enter_context(
+            replaced(args, steps_per_generation=self._slices, generation_batch_size=rows)
+        )
+        trainer._logs = {
+            name: defaultdict(partial(deque, maxlen=rows))
+            if isinstance(column, dict)
+            else deque(maxlen=rows)
+            for name, column in trainer._logs.items()
+        }
+        self._rollouts = Rollouts(trainer, self._share, size)
+        self._own.training_step = partial(self._train_on_slice, self._own.training_step)
+        methods: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": lambda own: loader_of(trainer, own),
+            "evaluation_loop": self._evaluate_together,
+            "log": self._log,
+        }
+        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
+        resources.enter_context(replaced(trainer, **wrapped))
+        resources.enter_context(settings.steady_checkpointing(trainer.model))
+        self._prepare_inputs = settings.library_class(trainer)._prepare_inputs
+        resources.enter_context(self._beneath_overrides("_prepare_inputs", self._slice))
+        resources.enter_context(
+            self._beneath_overrides("_generate_and_score_completions", self._rollouts.score)
+        )
+
+    @contextmanager
+    def _beneath_overrides(self, name: str, method: Callable[[Any, Any], Any]) -> Iterator[None]:
+        """Replace TRL's own method in training, so that a subclass's sees whole batches."""
+
+        def either(trainer: Any, inputs: Any) -> Any:
+            if trainer is self._trainer and trainer.model.training:
+                return method(partial(own, trainer), inputs)
+            return own(trainer, inputs)
+
+        own = getattr(kind := settings.library_class(self._trainer), name)
+        setattr(kind, name, either)
+        try:
+            yield
+        finally:
+            setattr(kind, name, own)
+
+    def _data_of(self, loader: Any) -> Data:
+        self._prompts = Prompts(super()._data_of(loader))
+        return self._prompts
+
+    def _share(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[list[Any]]:
+        def run(item: Any) -> list[Any]:
+            rank = self._trainer.accelerator.process_index  # ranks must not sample alike
+            seeding.seed_all(seeding.derive(torch.initial_seed(), "rank", rank))
+            return self._of_ranks(function(item))
+
+        return list(map(unpacked, self._driver.map(run, items)))
+
+    def _of_ranks(self, value: Any) -> list[Any]:
+        """What each rank of this replica has, as plain values and tensors of their own."""
+        assert self._driver.runtime
+        parts = self._driver.runtime.setup.ranks.gather(image.to_bytes(packed(value)), bytes)
+        return list(map(image.from_bytes, parts))
+
+    # Training.
+
+    def _train(self, model: Any, _: Any, items: torch.Tensor | None = None) -> torch.Tensor:
+        if self._waiting > 1:
+            return super()._train(model, _, items)
+        trainer, progress, start = self._trainer, self._progress, time.perf_counter()
+        assert self._driver.loop
+        microbatches = self._driver.loop.microbatches
+        # Until the commit the job may yet store the state before this step, so that must stay.
+        with progress.additions() as added:
+            self._generations = dict(progress.waiting)
+            for number in sorted({each // self._period for each in microbatches}):
+                if number not in self._generations:
+                    self._generations[number] = self._generate(number)
+        loss = super()._train(model, _, items)
+        progress.add(added | {"flos": 0.0})
+        current = (microbatches[-1] + 1) // self._period
+        progress.waiting = {n: each for n, each in self._generations.items() if n >= current}
+        self._generations, logs = {}, trainer._metrics["train"]
+        if added["metrics"]:
+            logs["num_tokens"] = [trainer.state.num_input_tokens_seen]
+        logs["step_time"].append(time.perf_counter() - start)
+        if sums := logs.pop("entropy sums", None):
+            settings.adapt_entropy(trainer, sums)
+        return loss
+
+    def _generate(self, number: int) -> list[list[dict[str, Any]]]:
+        trainer, first = self._trainer, number * self._period
+        with seeding.preserved(), replaced(trainer, _step=first, _buffered_inputs=[]):
+            rows = self._prompts.rows(range(first, first + self._slices))
+            seeding.seed_all(seeding.derive(self._prompts.seed, "generation", number))
+            self._prepare_inputs(trainer, rows)  # which shuffles the rows, and slices them
+            return self._of_ranks(trainer._buffered_inputs)
+
+    def _slice(self, _: object, batch: Mapping[str, int]) -> Any:
+        trainer, (number, at) = self._trainer, divmod(batch["microbatch"], self._period)
+        found = self._generations[number][trainer.accelerator.process_index][at % self._slices]
+        return trainer._prepare_input(unpacked(found))
+
+    def _train_on_slice(self, own: Any, model: Any, batch: Mapping[str, int], items: Any) -> Any:
+        trainer = self._trainer
+        with (
+            replaced(trainer, _step=batch["microbatch"], _current_train_step_time=0.0),
+            settings.fixed_entropy_bonus(trainer),
+        ):
+            loss = own(model, batch, items)
+        trainer._metrics["train"].pop("step_time", None)
+        return loss
+
+    # Logs and evaluations.
+
+    def _log(self, own: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The table of completions is the leader's to print and write."""
+        trainer = self._trainer
+        with replaced(trainer, log_completions=trainer.log_completions and self.leads):
+            own(*args, **kwargs)
+
+    def _evaluate_together(self, own: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Each batch is an item, so all replicas get the same figures from any reward function."""
+
+        def evaluate(model: Any, args: Any, kwargs: Any, batch: Any) -> Any:
+            metrics: dict[str, list[float]] = defaultdict(list)
+            table = {n: defaultdict(list) if isinstance(c, dict) else [] for n, c in columns}
+            with replaced(trainer, _metrics={"eval": metrics}, _logs=table):
+                return [own_step(model, batch, *args, **kwargs), metrics, _table_of(trainer)]
+
+        def step(model: Any, _: Any, *args: Any, **kwargs: Any) -> Any:
+            if not results:
+                results.extend(self._share(partial(evaluate, model, args, kwargs), batches))
+            output, metrics, table = results.popleft()[trainer.accelerator.process_index]
+            for name, values in metrics.items():
+                trainer._metrics["eval"][name] += values
+            _extend_table(trainer, table)
+            return output
+
+        trainer, results = self._trainer, deque[list[Any]]()
+        if not self._driver.loop:
+            return own(loader, *args, **kwargs)
+        for each in layers(loader):  # a loader that is kept has been through earlier evaluations
+            if isinstance(getattr(each, "generator", None), torch.Generator):
+                each.generator.manual_seed(trainer.args.seed)
+        batches, own_step, columns = list(loader), trainer.prediction_step, trainer._logs.items()
+        with replaced(trainer, prediction_step=step):
+            return own(loader, *args, **kwargs)
+
+
+def _table_of(trainer: Any) -> dict[str, Any]:
+    """The latest completions, if they are logged."""
+    return {
+        name: {k: list(v) for k, v in column.items()} if isinstance(column, dict) else list(column)
+        for name, column in trainer._logs.items()
+        if trainer.log_completions
+    }
+
+
+def _extend_table(trainer: Any, table: Mapping[str, Any]) -> None:
+    for name, column in table.items():
+        if isinstance(column, dict):
+            for key, values in column.items():
+                trainer._logs[name][key].extend(values)
+        else:
+            trainer._logs[name].extend(column)
