@@ -1,8 +1,9 @@
-"""Changes to Accelerate and transformers that must be there before a script makes its job.
+"""Changes to Accelerate, transformers and TRL that must be there before a script makes its job.
 
 Each counts the processes of one replica, and knows nothing of the others.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -64,8 +65,31 @@ def _of_accelerator(module: Any) -> None:
     module.Accelerator.num_processes = property(num_processes)
 
 
+def _of_generation(kind: Any) -> None:
+    """TRL sizes a generation batch by one replica's ranks, and the job will size it again."""
+    own = kind.__post_init__
+
+    @wraps(own)
+    def check(self: Any) -> None:
+        self.sized_for_job = self.generation_batch_size is not None
+        if self.sized_for_job or "PAFT_REPLICA" not in os.environ:
+            own(self)
+            return
+        groups = max(1, self.num_generations or 1)  # one may take several replicas' rows
+        self.steps_per_generation = groups * (
+            self.steps_per_generation or self.gradient_accumulation_steps
+        )
+        own(self)
+        self.steps_per_generation //= groups
+        self.generation_batch_size //= groups
+
+    kind.__post_init__ = check
+
+
 _PATCHES: dict[str, Callable[[Any], None]] = {
     "accelerate.state": _of_state,
     "accelerate.accelerator": _of_accelerator,
     "transformers.training_args": _of_arguments,
+    "trl.trainer.grpo_config": lambda module: _of_generation(module.GRPOConfig),
+    "trl.trainer.rloo_config": lambda module: _of_generation(module.RLOOConfig),
 }

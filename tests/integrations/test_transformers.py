@@ -12,7 +12,7 @@ import trl
 import paft
 from paft import events
 from paft.control.addresses import reserve_port
-from paft.integrations.transformers import FaultTolerant, Trainer
+from paft.integrations.transformers import Trainer
 from tests import jobs
 from tests.integrations import hf
 from tests.notes import fingerprint
@@ -370,12 +370,9 @@ def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, name, value):
         Trainer(torch.nn.Linear(1, 1), args)
 
 
-def test_so_are_buffered_generations_and_a_shrinking_step(tmp_path):
-    class Ours(FaultTolerant, trl.GRPOTrainer):
-        pass
-
-    with pytest.raises(paft.JobError, match="GRPOConfig's steps_per_generation"):
-        Ours("a model", args=trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False))
+def test_so_are_other_trainers_that_generate_and_a_shrinking_step(tmp_path):
+    with pytest.raises(paft.JobError, match="GRPOConfig's num_generations"):
+        Trainer(torch.nn.Linear(1, 1), trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False))
     with pytest.raises(ValueError, match="on_failure='shrink' cannot go with a trainer"):
         Trainer(torch.nn.Linear(1, 1), on_failure="shrink")
 
