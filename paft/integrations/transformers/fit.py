@@ -26,6 +26,7 @@ from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, Traine
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release
 from paft.training import accelerated
 from paft.training.data.generators import Generators
+from paft.training.data.source import Data
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
 
@@ -51,6 +52,8 @@ _OF_LEADER = ("is_world_process_zero", "is_local_process_zero", "stateful_callba
 
 
 class Fit:
+    _local: tuple[str, ...] = ()  # further attributes of the trainer that are not the job's state
+
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         self._trainer, args = trainer, trainer.args
         data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
@@ -136,18 +139,20 @@ class Fit:
         with replaced(state, **alone):  # a DDP of one process would only cost time and memory
             return self._own._prepare_for_training(*args, **kwargs)
 
+    def _data_of(self, loader: Any) -> Data:
+        return sources.data_of(loader, self._count, self._trainer.args.world_size)
+
     def _join(self, model: Any, loader: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
-        self._data = Counted(
-            sources.data_of(loader, self._count, args.world_size), self._count_items
-        )
+        self._data = Counted(self._data_of(loader), self._count_items)
         data = trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
         watched = {
             f"callback {number} ({type(each).__name__})": attributes_of(each, data=data)
             for number, each in enumerate(trainer.callback_handler.callbacks)
             if not isinstance(each, Reporter)
         }
-        watched["trainer"] = attributes_of(trainer, *_NOT_THE_SCRIPTS, *vars(self._own), data=data)
+        local = *_NOT_THE_SCRIPTS, *vars(self._own), *self._local
+        watched["trainer"] = attributes_of(trainer, *local, data=data)
         watched["trainer.args"] = attributes_of(args)
         watched["trainer.state"] = attributes_of(trainer.state, *OF_STATE, *_OF_LEADER)
         self._set_training(model)

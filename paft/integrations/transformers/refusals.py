@@ -3,15 +3,14 @@
 from typing import Any
 
 from paft.integrations.driver import refuse
+from paft.integrations.trl.settings import library_class
 
 _IN_BACKWARD = ("lomo", "layerwise")
-_GENERATES = ("steps_per_generation", "num_generations")
 
 
 def of_arguments(args: Any) -> None:
     parallel = args.parallelism_config
     split = [n for n in ("tp_size", "cp_size", "sp_size") if getattr(parallel, n, 1) > 1]
-    generates = [name for name in _GENERATES if hasattr(args, name)]
     refuse(
         {
             "deepspeed": (
@@ -20,10 +19,6 @@ def of_arguments(args: Any) -> None:
             ),
             "fsdp": (args.fsdp, "shard with fully_shard() in a loop of your own, under paft.Job"),
             f"parallelism_config's {', '.join(split)}": (split, "use a loop of your own for that"),
-            f"{type(args).__name__}'s {', '.join(generates)}": (
-                generates,
-                "generations are buffered across microbatches, which another replica would lack",
-            ),
             f"optim={getattr(args.optim, 'value', args.optim)!r}": (
                 any(word in args.optim for word in _IN_BACKWARD),
                 "it updates during the backward pass, before the replicas' gradients are summed",
@@ -53,6 +48,10 @@ def of_trainer(trainer: Any) -> None:
             "DeepSpeed": (
                 trainer.is_deepspeed_enabled,
                 "remove it from Accelerate's configuration",
+            ),
+            f"{type(trainer.args).__name__}'s num_generations": (
+                hasattr(trainer.args, "num_generations") and not library_class(trainer),
+                "of the trainers that generate, only GRPOTrainer and RLOOTrainer share that work",
             ),
             "FSDP": (trainer.is_fsdp_enabled, "remove it from Accelerate's configuration"),
         }

@@ -10,6 +10,8 @@ import transformers
 from paft.integrations import driver
 from paft.integrations.transformers import folders, refusals
 from paft.integrations.transformers.fit import Fit
+from paft.integrations.trl.fit import GeneratingFit
+from paft.integrations.trl.settings import library_class
 from paft.training.connection.environment import Environment
 
 if TYPE_CHECKING:
@@ -87,7 +89,8 @@ class FaultTolerant(_Base):
         refusals.of_arguments(self.args)
         with ExitStack() as resources:
             resources.callback(setattr, self, "_fit", None)
-            self._fit = Fit(self, resources, driver.of_call(self._job_options, self._jobs_done))
+            kind = GeneratingFit if library_class(self) else Fit
+            self._fit = kind(self, resources, driver.of_call(self._job_options, self._jobs_done))
             output = super()._inner_training_loop(*args, **kwargs)
         self._jobs_done += 1
         return output
