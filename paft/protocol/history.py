@@ -82,3 +82,4 @@ class Request(Struct, frozen=True):
     step: int
     skip: int = 0  # steps' worth
     decided: bool = False  # ``step`` is final, and the new branch is yet to be stored
+    microbatches: int = 0  # that ``skip`` comes to, if steps differ in size

@@ -135,9 +135,10 @@ class Rank:
     def stop(self) -> None:
         self._wants_to_stop = True
 
-    def roll_back(self, step: int, skip: int) -> None:
+    def roll_back(self, step: int, skip: int, microbatches: int = 0) -> None:
         """The job comes to rest as for ``stop``, and then the coordinator decides."""
-        self._say(request=Request("script", self.group_plan.state.branch.name, step, skip))
+        branch = self.group_plan.state.branch.name
+        self._say(request=Request("script", branch, step, skip, microbatches=microbatches))
         self.stop()
 
     def begin_batches(self) -> None:

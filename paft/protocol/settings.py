@@ -1,5 +1,7 @@
 """A job's settings, which every replica states and the coordinator stores."""
 
+import sys
+
 from msgspec import Struct
 
 from paft.protocol.history import Keep
@@ -22,6 +24,12 @@ class JobSettings(Struct, frozen=True):
     outer_every: int = 0  # 0: no DiLoCo
     may_skip: bool = True
     forked: bool = False  # its start is another run's checkpoint
+    ramps: bool = False  # members say how large each step is, and ``microbatches`` is 1
+
+    @property
+    def most(self) -> int:
+        """The microbatches that a step can have, and so the members that can be of use."""
+        return sys.maxsize if self.ramps else self.microbatches
 
     @property
     def counts_sites(self) -> bool:

@@ -287,7 +287,7 @@ class Coordinator:
                 return
         if not settings or not ready or (state.over and state.intact()):
             return
-        if config.replicas > settings.microbatches:
+        if config.replicas > settings.most:
             state.fail(
                 f"{config.replicas} replicas cannot share {settings.microbatches} microbatches a "
                 "step: use fewer replicas, a larger batch_size, a smaller microbatch_size or "
@@ -302,7 +302,7 @@ class Coordinator:
         expected = config.replicas if state.groups.is_counting else config.expected
         if state.over or len(ready) >= expected or waited >= patience:
             self._told_missing = False
-            ready = ready[: settings.microbatches]
+            ready = ready[: settings.most]
             state.open(
                 Round(0, "restore", None, now, dict.fromkeys(ready, ()), rollback=state.began)
             )
@@ -322,7 +322,7 @@ class Coordinator:
     def _reinforce(self, round_: Round, now: float) -> None:
         state = self._state
         if self._is_short(round_) and round_.intact and state.settings:
-            places = state.settings.microbatches if not state.settings.shrink else round_.count
+            places = state.settings.most if not state.settings.shrink else round_.count
             places = max(places, state.config.min_replicas) - len(round_.shares)
             waiting = state.newcomers()
             out = state.groups.stranded(round_.kind, round_.state, round_.intact, waiting)

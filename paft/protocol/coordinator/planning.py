@@ -60,12 +60,12 @@ class Planner:
             out = state.groups.stranded(kind, start, intact, newcomers)
             newcomers = [life for life in newcomers if life not in out]
         waiting = [*(stopped if moved_on else ()), *newcomers]
-        places = settings.microbatches - len(last.shares) if kind == "train" else len(waiting)
+        places = settings.most - len(last.shares) if kind == "train" else len(waiting)
         admitted = dict.fromkeys([*joiners, *waiting[:places]], now)
         members: Shares = dict.fromkeys(
             [*last.shares, *(() if moved_on else stopped), *admitted], ()
         )
-        count = min(settings.microbatches, room or settings.microbatches) if kind == "train" else 0
+        count = min(settings.most, room or settings.microbatches) if kind == "train" else 0
         if settings.shrink:
             count = shrunk_count(count, max(len(members), config.min_replicas), config.replicas)
         keep: Keep = ""

@@ -53,8 +53,8 @@ def owed(
         if request.by == "audit":
             found.append(Rollback(serial, request.step, None))
         elif request.by == "script" and (settings.may_skip or not request.skip):
-            skip = request.skip * settings.microbatches
-            found.append(Rollback(serial, _on_the_grid(settings, request.step), skip))
+            skip = request.microbatches or request.skip * settings.microbatches
+            found.append(Rollback(serial, on_the_grid(settings, request.step), skip))
     return tuple(found)
 
 
@@ -73,9 +73,10 @@ def decide(state: CoordinatorState, check: Round, now: float) -> bool:
             state.end(reached.step, "failed", error)
             return False
     else:
-        step = _on_the_grid(settings, min(step, reached.step) if request.by == "operator" else step)
-        skip = request.skip * settings.microbatches
-        if error := _refusal(state, request, step, kept, can_restart):
+        step = on_the_grid(settings, min(step, reached.step) if request.by == "operator" else step)
+        size = votes[min(votes)].room if settings.ramps else settings.microbatches
+        skip = request.microbatches or request.skip * (size or 0)
+        if error := _refusal(state, request, step, skip, kept, can_restart):
             state.answer(error)
             if request.by == "script":
                 state.end(reached.step, "failed", f"job.roll_back(): {error}")
@@ -114,14 +115,19 @@ def _kept(settings: JobSettings, lists: list[tuple[int, ...]]) -> set[int]:
     return {step for each in lists for step in each if step >= oldest}
 
 
-def _on_the_grid(settings: JobSettings, step: int) -> int:
+def on_the_grid(settings: JobSettings, step: int) -> int:
     """The last state that was due to be kept. Which ones really are depends on faults and time."""
     periods = filter(None, (settings.checkpoint_every, settings.snapshot_every))
     return max((step - step % every for every in periods), default=step)
 
 
 def _refusal(
-    state: CoordinatorState, request: Request, step: int, kept: list[int], can_restart: bool
+    state: CoordinatorState,
+    request: Request,
+    step: int,
+    skip: int,
+    kept: list[int],
+    can_restart: bool,
 ) -> str:
     assert state.settings
     if request.skip and not state.settings.may_skip:
@@ -130,8 +136,7 @@ def _refusal(
         steps = ", ".join(map(str, kept[:_LISTED])) + (", ..." if len(kept) > _LISTED else "")
         known = f"the kept steps are {steps}" if kept else "nothing is kept yet"
         return f"no state at or before step {request.step} is kept; {known}"
-    same = step, request.skip * state.settings.microbatches
-    if sum((each.step, each.skip) == same for each in state.rollbacks) >= MOST_REPEATS:
+    if sum((each.step, each.skip) == (step, skip) for each in state.rollbacks) >= MOST_REPEATS:
         return (
             f"the job has gone back to step {step} with skip={request.skip} {MOST_REPEATS} times, "
             "and would only repeat the same steps; skip more, or go further back"

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from paft.protocol.history import Cursor
+from paft.protocol.plans import TrainPlan
 from paft.training import fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, order, seeding
 from paft.training.data.generators import Generators
 from paft.training.data.prefetch import Prefetch
+from paft.training.data.ramp import Ramp, microbatches_in
 from paft.training.data.samples import Samples
 from paft.training.data.seed import Seed
-from paft.training.data.source import Data, DataSource
+from paft.training.data.source import Allow, Data, DataSource
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -30,7 +32,8 @@ class Batches(Data):
 
     Args:
         dataset: Anything with ``__len__`` and ``__getitem__``.
-        batch_size: Samples a step, over the whole job.
+        batch_size: Samples a step, over the whole job; or a function that gives them for each
+            step's number, from 1.
         microbatch_size: Samples a forward pass, on each rank.
         shuffle: Whether each epoch has an order of its own.
         seed: Fixes the order, and the random numbers of loading and of training. By default the
@@ -45,7 +48,7 @@ class Batches(Data):
         self,
         dataset: Indexable,
         *,
-        batch_size: int,
+        batch_size: int | Callable[[int], int],
         microbatch_size: int,
         shuffle: bool = True,
         seed: int | None = None,
@@ -67,7 +70,7 @@ class Batches(Data):
         self._options = _Options(
             dataset,
             len(dataset),
-            whole("batch_size", batch_size),
+            batch_size if callable(batch_size) else whole("batch_size", batch_size),
             whole("microbatch_size", microbatch_size),
             bool(shuffle),
             None if seed is None else whole("seed", seed, None),
@@ -86,7 +89,7 @@ class Batches(Data):
 class _Options(NamedTuple):
     dataset: Indexable
     length: int
-    batch_size: int
+    batch_size: int | Callable[[int], int]
     microbatch_size: int
     shuffle: bool
     seed: int | None
@@ -95,16 +98,9 @@ class _Options(NamedTuple):
 
     def microbatches(self, ranks: int) -> int:
         """How many a step has, when ``ranks`` of a replica each take their own samples."""
-        unit = self.microbatch_size * ranks
-        count, rest = divmod(self.batch_size, unit)
-        if rest:
-            times = f" x {ranks} ranks" if ranks > 1 else ""
-            nearest = " or ".join(str(n * unit) for n in (count, count + 1) if n)
-            raise ValueError(
-                f"batch_size={self.batch_size} is not a multiple of "
-                f"microbatch_size={self.microbatch_size}{times}; try {nearest}."
-            )
-        return count
+        if callable(self.batch_size):
+            return 1
+        return microbatches_in("batch_size", self.batch_size, self.microbatch_size, ranks)
 
 
 class _Samples(DataSource, Dataset[Any]):
@@ -118,6 +114,8 @@ class _Samples(DataSource, Dataset[Any]):
         super().__init__(batches.microbatches(where.data_ranks), own, where)
         self._batches = batches
         self.unit = batches.microbatch_size * where.data_ranks
+        if callable(batches.batch_size):
+            self.ramp = Ramp(batches.batch_size, batches.microbatch_size, where.data_ranks)
         self.order = {
             "length": batches.length,
             "shuffle": batches.shuffle,
@@ -150,6 +148,20 @@ class _Samples(DataSource, Dataset[Any]):
             return self[microbatch]
         self._prefetch = self._prefetch or Prefetch(self, num_workers=workers)
         return self._prefetch.load(microbatch, ahead)
+
+    def begin(self, steps: range, allow: Allow) -> None:
+        if self.ramp:
+            self.ramp.begin(steps.stop)
+
+    def note(self, plan: TrainPlan) -> bytes:
+        if self.ramp:
+            self.ramp.check(plan.step)
+        return b""
+
+    def start_at(self, step: int) -> Cursor:
+        if self.ramp:
+            return Cursor(sum(map(self.ramp.of, range(1, step + 1))))
+        return super().start_at(step)
 
     def restore(self, position: dict[str, Any]) -> Cursor:
         if self.seed.reordered and self._batches.seed is None:  # it is still the same data

@@ -1,7 +1,8 @@
 """The seam for where microbatches come from. A new source implements the two classes here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
@@ -9,10 +10,13 @@ from torch import Tensor
 from paft.protocol.history import Cursor
 from paft.protocol.plans import TrainPlan
 from paft.training.data import coordinates
+from paft.training.data.ramp import Ramp
 from paft.training.data.seed import Seed
 from paft.training.errors import JobError
 
 NO_EPOCHS = "only a job whose data is a DataLoader has epochs"
+
+Allow = Callable[[float], AbstractContextManager[None]]  # as `Job.allow`
 
 
 class Data(ABC):
@@ -40,6 +44,7 @@ class DataSource(ABC):
         self.unit = 1  # samples in a microbatch, over the replica's ranks
         self.order: dict[str, Any] = {}  # all that decides which sample stands at an offset
         self.contents: dict[str, str] = {}  # fingerprints of the samples
+        self.ramp: Ramp | None = None  # if the script says how large each step is
 
     @abstractmethod
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
@@ -51,6 +56,14 @@ class DataSource(ABC):
 
     def size(self, microbatches: Iterable[int]) -> int:
         return sum(self.unit for _ in microbatches)
+
+    def begin(self, steps: range, allow: Allow) -> None:
+        """The script has reached its loop."""
+        return
+
+    def most(self, step: int, cursor: Cursor) -> int | None:
+        """The microbatches that the step after ``step`` may take, for the coordinator."""
+        return self.ramp.promise(step + 1) if self.ramp else self.room(cursor)
 
     def close(self) -> None:
         """End its loader workers."""
