@@ -175,7 +175,7 @@ class Boundary:
         with source.seed.noted({}):
             digest = digests.whole(self._state) ^ source.seed.digest if plan.size > 1 else 0
         start = start_after(found.step, found.cursor, plan.rollbacks or found.rollbacks)
-        room = None if found.source == "nothing" else source.room(start)
+        room = None if found.source == "nothing" else source.most(found.step, start)
         return Voted(RestoreVote(plan.id, digest, room, found=found))
 
     def _recall(self, plan: FinishPlan) -> None:
@@ -233,7 +233,7 @@ class Boundary:
     def _merge(self, plan: GroupPlan) -> Voted:
         self._rank.wait()
         crossed = sum(feature.merge(plan, self._coordinator.group) for feature in self._features)
-        room = self._source.room(plan.state.start)
+        room = self._source.most(plan.state.step, plan.state.start)
         return Voted(MergeVote(**self._compare(plan), room=room, crossed=crossed))
 
     def _close(self, plan: CheckPlan | SavePlan) -> Result:
@@ -247,7 +247,8 @@ class Boundary:
                 CheckVote(**self._compare(plan), room=room, kept=kept, can_restart=restarts)
             )
 
-        saves, state, room = self._saves, plan.state, self._source.room(plan.state.start)
+        saves, state = self._saves, plan.state
+        room = self._source.most(state.step, state.start)
         if plan.verify and plan.size > 1 and self._left_at != state.id:
             self._digests = self._digests_now()
         at_break = self._digests if self._left_at == state.id else None

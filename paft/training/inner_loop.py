@@ -187,7 +187,8 @@ class InnerLoop:
 
     def _vote(self, peers: ReduceGroup) -> Voted:
         plan, work = self.plan, self.work
-        self.notes["data"], room = self._source.note(plan), self._source.room(self._next.start)
+        self.notes["data"] = self._source.note(plan)
+        room = self._source.most(self.number, self._next.start)
         reading = self._runtime.boundary.reading_weights(plan)
         self.rank.wait()
         self._reduced, sums = work.reduce(peers, plan, self.notes, reading)

@@ -24,6 +24,7 @@ from paft.collectives.transport.group import GroupError
 from paft.compat import data_access
 from paft.faults.kinds import Phase
 from paft.fleet.messages import PREEMPTED
+from paft.protocol.coordinator.rollbacks import on_the_grid
 from paft.protocol.rank import Action, Ended, Rank, Result, Script, Trouble
 from paft.training import determinism, interrupts
 from paft.training.boundary import Boundary
@@ -65,6 +66,7 @@ class Runtime:
             for feature in self.features:
                 resources.callback(feature.close)
             state.start()
+            setup.source.begin(steps, self.allow)
             setup.source.seed.start(env.replica)
             resources.callback(setup.source.seed.end)
             # Peers wait for a replica that has connected, so all that is slow comes before.
@@ -154,7 +156,10 @@ class Runtime:
 
     def roll_back(self, step: int, skip: int) -> None:
         """Return once the request would survive the loss of the whole job."""
-        self.rank.roll_back(step, skip)
+        ramp, first = self.setup.source.ramp, on_the_grid(self.setup.settings, step) + 1
+        self.rank.roll_back(
+            step, skip, sum(map(ramp.of, range(first, first + skip))) if ramp else 0
+        )
         self.run(self.rank.await_record())
         self.boundary.pledge_request()
 

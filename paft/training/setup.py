@@ -53,7 +53,8 @@ class Setup:
         state.carried["data"] = self._processes.around(source) if self._processes else source
         state.carried |= {**accelerated.scalers(optimizer), "seed": source.seed}
         accelerated.make_loss_scales(state.device)
-        self.settings = options.settings(source.microbatches, env.spec)
+        ramps = source.ramp is not None
+        self.settings = replace(options.settings(source.microbatches, env.spec), ramps=ramps)
         env.number_job(stores=options.checkpoint_dir is not None)
         self.tasks = Tasks(env, state.device, None)
         self.work = Accumulation(
