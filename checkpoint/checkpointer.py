@@ -23,9 +23,9 @@ from .memory.snapshots import SnapshotStore
 from .memory.staging import Stager
 from .read import reader
 from .read.fallback import newest_whole
-from .state import objects
+from .state import adapters, objects
 from .state.capture import Changes
-from .store.format import MAX_STEP, Name
+from .store.format import IMPORTED, MAX_STEP, Name
 from .store.retention import Retention
 from .store.storage import Storage, Url
 from .write.saver import WriterSettings
@@ -47,6 +47,8 @@ class Checkpointer:
         gradients: Save and restore each parameter's `.grad` too.
         storage_options: Passed to the fsspec filesystem.
     """
+
+    _meta: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -94,6 +96,9 @@ class Checkpointer:
             if isinstance(failure := policy.last_failure, AbsentError) and failure is not earlier:
                 raise failure  # Absent ranks have just held up this call, and would every other.
             captured, request = engine.capture(step, state)
+            if self._meta is None:
+                self._meta = adapters.meta_of(state)
+            request = replace(request, meta=self._meta)
             staged = engine.copy(captured, request, buffer, [Changes.AT_STEP] if overlap else [])
         except BaseException:
             policy.pass_over(step, buffer)
@@ -120,6 +125,8 @@ class Checkpointer:
             ranks = ReplicaRanks(group.rank(), group.size(), group)
         restore = Restore(state, ranks, self._storage, _warn, _log, self._gradients, step=step)
         found = restore.run()
+        if found and found.kept:
+            warnings.warn(f"{found.lack}, so that stays as it is", stacklevel=2)
         name = None if found is None else Name.of(found.branch, found.step)
         self._policy.restored(name, restore.lineage)
         roll_call = self._policy.roll_call
@@ -181,6 +188,12 @@ class Checkpointer:
             raise CheckpointError("this rank is not in the Checkpointer's group; do not call it")
         group = dist.group.WORLD if self._process_group is None else self._process_group
         return group if dist.get_world_size(group) > 1 else None
+
+
+class Importer(Checkpointer):
+    """Stores another tool's state, which a restore then fits to the live one."""
+
+    _meta = {IMPORTED: True}  # noqa: RUF012
 
 
 def load(

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from . import image
+    from .checkpointer import Importer
     from .errors import CheckpointError, DamagedError, StorageError, listing
     from .group import ReplicaRanks
     from .job_checkpointer import Branch, Holds, JobCheckpointer, Notice, Restored, Writers
     from .memory.snapshots import SnapshotStore
     from .read import moments
-    from .state import generators, objects, values
+    from .state import adapters, generators, objects, values
     from .state.capture import Changes, flatten
     from .state.generators import is_generator
     from .state.layout import DTYPES, OWN, Node
@@ -26,12 +27,13 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "": ["image"],
+    "checkpointer": ["Importer"],
     "errors": ["CheckpointError", "DamagedError", "StorageError", "listing"],
     "group": ["ReplicaRanks"],
     "job_checkpointer": ["Branch", "Holds", "JobCheckpointer", "Notice", "Restored", "Writers"],
     "memory.snapshots": ["SnapshotStore"],
     "read": ["moments"],
-    "state": ["generators", "objects", "values"],
+    "state": ["adapters", "generators", "objects", "values"],
     "state.capture": ["Changes", "flatten"],
     "state.generators": ["is_generator"],
     "state.layout": ["DTYPES", "Node", "OWN"],

@@ -58,7 +58,7 @@ def _rekeyed(node: Node, live: object) -> Node:
     if nodes is None or values.untag(node)[0] not in ("dict", "ordered_dict"):
         return node
     if isinstance(live, nn.Module):
-        changed = _for_module(nodes, live)
+        changed = for_module(nodes, live)
     elif isinstance(live, Mapping):
         changed = {key: _rekeyed(child, live.get(key)) for key, child in nodes.items()}
     else:
@@ -66,10 +66,13 @@ def _rekeyed(node: Node, live: object) -> Node:
     return node if changed == nodes else values.mapping_node(changed)
 
 
-def _for_module(stored: dict[str, Node], module: nn.Module) -> dict[str, Node]:
+def plain_state(module: nn.Module) -> dict[str, Any]:
     state = objects.module_state(module)
-    live = {key: state[original] for original, key in objects.plain_keys(module, state).items()}
-    nodes = dict(stored)
+    return {key: state[original] for original, key in objects.plain_keys(module, state).items()}
+
+
+def for_module(stored: dict[str, Node], module: nn.Module) -> dict[str, Node]:
+    live, nodes = plain_state(module), dict(stored)
     extra: dict[str, list[str]] = {}
     for key in stored.keys() - live.keys():
         extra.setdefault(_bare(key), []).append(key)

@@ -1,12 +1,14 @@
 """Read a checkpoint or a snapshot into live state, or into new tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from .. import cores
 from ..errors import CheckpointError, DamagedError
@@ -14,13 +16,24 @@ from ..group import ReplicaRanks
 from ..memory import buffers, cuda, pages, snapshots
 from ..state import values
 from ..state.capture import GRADIENTS
-from ..state.layout import DTYPES, Node
+from ..state.layout import DTYPES, KEPT, Node
 from ..store import catalog, chunks, finite
 from ..store.chunks import Progress, Wanted
-from ..store.format import CHUNK_BYTES, Branch, Manifest, Name, Piece, Stored, digest
+from ..store.format import (
+    CHUNK_BYTES,
+    IMPORTED,
+    Branch,
+    Entry,
+    Manifest,
+    Name,
+    Piece,
+    Stored,
+    digest,
+)
 from ..store.lineage import Lineage
 from ..store.storage import Storage
-from . import modules, selection
+from . import imported_entries, modules, selection
+from .imported_keys import Fitting
 from .restoration import Restoration, Target
 
 
@@ -33,17 +46,24 @@ class Verified(NamedTuple):
     borrowed: list[str]
     non_finite: list[str]
     inherited: Lineage | None = None  # That of the run which took it, if it is a snapshot.
+    kept: Sequence[str] = ()  # What an import lacks.
 
 
 def prepare(
     storage: Storage, name: Name, state: Mapping[str, object], ranks: ReplicaRanks, gradients: bool
 ) -> Verified:
     manifest = catalog.read_manifest(storage, name)
-    wanted = [*state, GRADIENTS] if gradients else state
+    wanted = [*state, GRADIENTS] if gradients else list(state)
+    if imported := IMPORTED in manifest.meta:
+        wanted = [entry.name for entry in manifest.entries]
     chosen = selection.select(manifest, wanted, ranks.rank, ranks.size)
     infos = {key: stored.tensor for key, stored in chosen.tensors.items()}
+    entries, made, kept = chosen.entries, {}, []
+    if imported:
+        fitting = Fitting(entries, infos, state, partial(_read_some, storage, manifest))
+        entries, infos, made, kept = fitting.entries, fitting.infos, fitting.made, fitting.kept
     try:
-        restoration = Restoration(chosen.entries, infos, state, gradients=gradients)
+        restoration = Restoration(entries, infos, state, gradients=gradients)
     except CheckpointError:
         from_live = manifest.meta or any(info.parameter or info.buffer for info in infos.values())
         if from_live or (entries := modules.rekeyed(chosen.entries, state)) == chosen.entries:
@@ -51,11 +71,30 @@ def prepare(
         restoration = Restoration(entries, infos, state, gradients=gradients)
     plan = _Plan()
     for key, target in restoration.targets.items():
-        plan.add(chosen.tensors[key], target)
+        if key in made:
+            restoration.copies.append((target.tensor, made[key]))
+        else:
+            plan.add(chosen.tensors[key], target)
     chunks.read(storage, manifest, plan.wanted)
     restoration.copies += plan.copies
     spoiled = chunks.non_finite(storage, manifest) if ranks.rank == 0 else []
-    return Verified(manifest.branch, manifest.meta, restoration.apply, chosen.borrowed, spoiled)
+    found = Verified(manifest.branch, manifest.meta, restoration.apply, chosen.borrowed, spoiled)
+    return found._replace(kept=kept)
+
+
+def keys_of_entries(manifest: Manifest, state: Mapping[str, object]) -> dict[str, dict[Any, Node]]:
+    """Those of an import go by the names that they have in `state`."""
+    entries = {entry.name: entry.value for entry in manifest.entries}
+    if IMPORTED in manifest.meta:
+        infos = {stored.tensor.name: stored.tensor for stored in manifest.tensors}
+        entries = imported_entries.arranged(entries, infos, state)
+    return {name: values.children(node) or {} for name, node in entries.items() if node is not KEPT}
+
+
+def _read_some(storage: Storage, manifest: Manifest, names: Collection[str]) -> dict[str, Any]:
+    node = values.mapping_node({name: {"tensor": name} for name in names})
+    some: dict[str, Any] = read_whole(storage, replace(manifest, entries=[Entry("", node)]))[0][""]
+    return some
 
 
 def prepare_snapshot(

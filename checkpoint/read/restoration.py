@@ -13,7 +13,7 @@ from ..errors import CheckpointError, DamagedError, listing
 from ..memory import pages
 from ..state import objects, sharding, values
 from ..state.capture import GRADIENTS
-from ..state.layout import OWN, Node, StateLayout, TensorInfo
+from ..state.layout import KEPT, OWN, Node, StateLayout, TensorInfo
 from . import modules, moments
 from .modules import writable
 
@@ -110,6 +110,8 @@ class Restoration:
 
     def _bind(self, node: Node, live: Any, path: str, in_place: bool = True) -> Finish:
         """Without `in_place`, `live` only shows which devices and sharding the result needs."""
+        if node is KEPT:
+            return lambda: live
         tag, body = values.untag(node)
         if isinstance(live, values.PerRank):
             value = self._bind(body if tag == "per_rank" else node, live.value, path, in_place)
@@ -188,7 +190,8 @@ class Restoration:
                 if not (described and objects.is_left_to_owner(live)):
                     self._problems.append(f"{at}: not stored, {_shape(live)} here")
                 continue
-            child = nodes.pop(keys[key])
+            if (child := nodes.pop(keys[key])) is KEPT:
+                continue
             if nn.parameter.is_lazy(live):
                 live = None  # A lazy module takes its shapes from what it loads.
             elif isinstance(live, torch.Tensor) and not key.endswith(private.EXTRA_STATE):

@@ -13,6 +13,9 @@ Node: TypeAlias = Any
 OWN = "__paft__"
 """The entry in which a job keeps what the objects of its state leave out."""
 
+KEPT: Node = {"kept": None}
+"""Never stored. It stands for what an import lacks, which stays as the script made it."""
+
 # Bytes in an element, and in each of the numbers that make it up.
 DTYPES: dict[str, tuple[int, int]] = {
     **dict.fromkeys(["bool", "uint8", "int8", "float4_e2m1fn_x2", "float8_e8m0fnu"], (1, 1)),

@@ -105,6 +105,14 @@ def plain_keys(module: nn.Module, keys: Iterable[str]) -> dict[str, str]:
     return {key: plain(key) for key in keys}
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside DDP's and `torch.compile`'s wrappers."""
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrapped(module.module)
+    inner = private.children(module).get(private.COMPILED)
+    return module if inner is None else unwrapped(inner)
+
+
 def module_state(module: nn.Module) -> dict[str, Any]:
     """A module's `state_dict`, holding the parameters themselves where it can."""
     if type(module).state_dict is nn.Module.state_dict:

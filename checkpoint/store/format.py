@@ -19,6 +19,8 @@ MAX_MANIFEST_BYTES = 1 << 30
 MAX_RANKS = 1 << 20
 MAX_STEP = 10**18 - 1
 
+IMPORTED = "imported"  # In `meta`: another tool wrote the state, and chose its names.
+
 RAW, PLANES, DELTA = range(3)
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEP)]

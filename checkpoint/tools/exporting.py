@@ -1,6 +1,7 @@
 """Write a checkpoint as safetensors or as a `torch.distributed.checkpoint` folder."""
 
 import contextlib
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +15,16 @@ import torch
 from ..errors import CheckpointError, listing
 from ..read import reader
 from ..read.fallback import newest_whole
+from ..state import adapters
 from ..store import finite
 from ..store.chunks import Progress
 from ..store.format import Manifest
 from ..store.storage import Storage
 
 Format = Literal["safetensors", "dcp"]
+
+_SUFFIX = ".safetensors"
+_OF_PEFT = re.compile(r"\b(base_layer|modules_to_save|prompt_encoder\.\w+\.embedding)\.")
 
 
 def export(
@@ -37,12 +42,12 @@ def export(
     `entry` is a path into the state, such as "model/policy". Without it safetensors takes
     "model" if there is one, and otherwise all is exported.
     """
-    if format == "safetensors" and destination.suffix != ".safetensors":
+    folder = destination if format == "safetensors" and destination.suffix != _SUFFIX else None
+    if folder:
         destination /= "model.safetensors"  # The name that `from_pretrained` looks for.
-    if destination.is_file() or next(destination.glob("*"), None):
-        raise CheckpointError(f"{destination} exists already; remove it or give another name")
+    _require_free(destination)
 
-    def read(manifest: Manifest) -> tuple[Any, list[str]]:
+    def read(manifest: Manifest) -> tuple[tuple[Any, Any], list[str]]:
         if manifest.non_finite:
             tell(finite.describe(manifest.step, manifest.non_finite))
         names = list(dict.fromkeys(stored.name for stored in manifest.entries))
@@ -55,15 +60,50 @@ def export(
         value, borrowed = reader.read_whole(storage, manifest, progress)
         for key in keys:
             value = _child(value, key)
-        return value if isinstance(value, Mapping) else {keys[-1]: value}, borrowed
+        value = value if isinstance(value, Mapping) else {keys[-1]: value}
+        return (value, manifest.meta.get("adapters", {}).get(path)), borrowed
 
-    step, state = newest_whole(storage, step, read, tell)
+    step, (state, described) = newest_whole(storage, step, read, tell)
+    if folder and described and described["files"] and described["size"] == len(state):
+        _write_adapters(state, described["files"], folder, tell)
+        return step, folder
+    adapted = described or any(_OF_PEFT.search(key) for key, _ in _leaves(state))
+    if adapted and format == "safetensors":
+        tell(
+            "these are the keys of a model with PEFT adapters, which from_pretrained does not "
+            "know. Build it as the script does, and load it with safetensors.torch.load_model"
+        )
     with _publishing(destination) as scratch:
         if format == "dcp":
             _write_dcp(state, scratch)
         else:
             _write_safetensors(state, scratch, tell)
     return step, destination
+
+
+def _require_free(path: Path) -> None:
+    if path.is_file() or next(path.glob("*"), None):
+        raise CheckpointError(f"{path} exists already; remove it or give another name")
+
+
+def _write_adapters(
+    state: Mapping[str, object], files: Mapping[str, Any], folder: Path, tell: Callable[[str], None]
+) -> None:
+    """As PEFT's `save_pretrained` lays them out. A folder is an adapter once it has its config."""
+    homes = {name: folder if name == adapters.DEFAULT else folder / name for name in files}
+    if odd := [name for name in files if Path(name).name != name or name == ".."]:
+        raise CheckpointError(f"the adapter {odd[0]!r} cannot be a folder; export to a file")
+    for home in homes.values():
+        _require_free(home / "adapter_model.safetensors")
+        _require_free(home / "adapter_config.json")
+    for name, file in files.items():
+        # Copies, as PEFT wants tied weights under each of their keys.
+        tensors = {saved: _child(state, key).clone() for saved, key in file["keys"].items()}
+        with _publishing(homes[name] / "adapter_model.safetensors") as scratch:
+            _write_safetensors(tensors, scratch, tell)
+        with _publishing(homes[name] / "adapter_config.json") as scratch:
+            scratch.write_text(file["config"])
+        tell(f"{homes[name]} is a PEFT adapter; load it with PeftModel.from_pretrained(base, ...)")
 
 
 def _child(value: object, key: str) -> Any:

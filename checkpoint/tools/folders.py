@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from . import dcp
 
 TRAINER_STATE = "trainer_state.json"
 
+_STEPS = "checkpoint-"  # A Trainer's folders, which may lie beside its final model.
 _MODELS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 # accelerate numbers all but the first of a kind, and its FSDP folders from 0.
 _PART = re.compile(
@@ -29,6 +31,8 @@ def parts(folder: Path) -> dict[str, Path]:
             found.setdefault(entry, path)
     others = {entry: path for entry, path in sorted(found.items()) if entry != "model"}
     model = _model(folder, set(others.values())) or found.get("model")
+    if model is None and further_weights(folder):
+        return others
     if model is None:
         names = listing(sorted(path.name for path in folder.iterdir()), most=8)
         raise CheckpointError(
@@ -36,6 +40,20 @@ def parts(folder: Path) -> dict[str, Path]:
             f"name a file or folder in it ({names or 'it is empty'})"
         )
     return {"model": model, **others}
+
+
+def further_weights(folder: Path) -> dict[str, Path]:
+    """The files in subfolders that belong to the model, by what goes before their keys.
+
+    PEFT puts named adapters there, and sentence-transformers the modules after the first.
+    """
+    found = {}
+    for inner in sorted(folder.iterdir()):
+        adapter = (inner / "adapter_config.json").is_file() and not inner.name.startswith(_STEPS)
+        module = (folder / "modules.json").is_file() and re.fullmatch(r"(\d+)_\w+", inner.name)
+        if inner.is_dir() and (adapter or module) and (path := _model(inner, set())):
+            found[f"{module[1]}." if module else f"{inner.name}/"] = path
+    return found
 
 
 def entry_of(path: Path) -> str | None:
@@ -63,13 +81,29 @@ def step_of(folder: Path) -> int | None:
     return step
 
 
+def loop_of(folder: Path, tell: Callable[[str], None]) -> str | None:
+    """A Trainer's state, as JSON. The best model stays in its own folder."""
+    if not (state := _json(folder / TRAINER_STATE)):
+        return None
+    if best := state.get("best_model_checkpoint"):
+        places = folder.absolute().with_name(Path(best).name), Path(best).absolute()
+        there = next((str(place) for place in places if place.is_dir()), None)
+        state["best_model_checkpoint"] = there
+        tell(
+            f"keep {there}, which has the best model so far"
+            if there
+            else f"the best model so far was in {best}, which is gone"
+        )
+    return json.dumps(state)
+
+
 def adapter_note(model: Path) -> str | None:
     if not model.name.startswith("adapter_model."):
         return None
     base = _json(model.parent / "adapter_config.json").get("base_model_name_or_path")
     return (
         f"{model.name} holds a PEFT adapter, without its base model{f' {base}' if base else ''}. "
-        "Load it with peft.set_peft_model_state_dict(model, paft.checkpoint.load(URL)['model'])"
+        "The script that goes on from it must load that same base"
     )
 
 

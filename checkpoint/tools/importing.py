@@ -2,8 +2,9 @@
 
 import re
 import warnings
+from argparse import Namespace
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ import torch
 
 from .. import private
 from ..errors import CheckpointError, listing
+from ..state.layout import OWN
 from ..store.chunks import Progress
-from . import dcp, folders, lightning
+from . import dcp, folders, lightning, renaming
 
 Tell = Callable[[str], None]
 
 _WRAPPERS = frozenset({private.COMPILED, private.CHECKPOINTED, private.FSDP1})
+_COUNTER = re.compile(r"step|iter|epoch")
 _SHARD = re.compile(r".*-\d+-of-0*(?!0|1\.)\d+\.\w+")
 
 
@@ -32,6 +35,7 @@ def read_source(
     entry: str | None = None,
     skip: Collection[str] = (),
     ties: Mapping[str, str] | None = None,
+    renames: Sequence[tuple[str, str]] = (),
     progress: Progress = lambda done, total: None,
     tell: Tell = lambda text: None,
     found_step: Callable[[int], None] = lambda step: None,
@@ -44,14 +48,18 @@ def read_source(
     """
     if source.name == dcp.METADATA:
         source = source.parent
+    loops: dict[str, Any] = {}  # What a trainer kept of its own loop, by the library's name.
     try:
         if source.is_dir() and not (source / dcp.METADATA).is_file():
             value = _read_folder(source, entry or "model", skip, progress, tell)
+            if loop := folders.loop_of(source, tell):
+                loops["transformers"] = {"state": loop, "scaler": value.get("scaler")}
         else:
             value = _read(source, skip, progress, tell)
             if lightning.is_lightnings(value):
                 found_step(int(value.get("global_step", 0)))
-                value, entry = lightning.state_of(value, entry or "model", tell), None
+                loops["lightning"] = lightning.loop_of(_without(value, skip, source), tell)
+                value, entry = lightning.state_of(value, entry or "model"), None
             value = _without(value, skip, source)
             if entry or _is_weights(value):
                 value = {entry or "model": value}
@@ -61,6 +69,8 @@ def read_source(
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
         raise CheckpointError(f"{source} does not hold a dict by name; give --entry NAME for it")
     state = {name: _restorable(child, name, tell) for name, child in value.items()}
+    for old, new in renames:
+        renaming.rename(state, old, new, _is_weights)
     for alias, key in (ties or {}).items():
         models = [child for child in state.values() if _is_weights(child) and key in child]
         if not models:
@@ -69,7 +79,14 @@ def read_source(
             if alias in model and model[alias] is not model[key]:
                 tell(f"left out the stored {alias}, which --tie replaces with {key}")
             model[alias] = model[key]
-    return state
+    return state | {OWN: {"carried": loops}} if loops else state
+
+
+def tell_of_counters(state: Mapping[str, Any], tell: Tell) -> None:
+    """For an import with no step. A script's counter may count from 0 or from 1, or epochs."""
+    counters = [f"{k}={v}" for k, v in state.items() if type(v) is int and v and _COUNTER.search(k)]
+    if counters:
+        tell(f"it has {listing(counters)}, but a job will begin at step 1 unless you give --step")
 
 
 def _read_folder(
@@ -78,7 +95,8 @@ def _read_folder(
     parts = folders.parts(folder)
     if model != "model" and model in parts:
         raise CheckpointError(f"{parts[model]} already takes the name {model!r}; give another")
-    state, used = {}, {folder / folders.TRAINER_STATE}
+    state: dict[str, Any] = {}
+    used = {folder / folders.TRAINER_STATE}
     for name, path in parts.items():
         if name in skip:
             continue
@@ -96,12 +114,14 @@ def _read_folder(
                 tell(note)
         state[name] = value
         used.update([path, *(_indexed(path) if folders.is_index(path) else ())])
+    for prefix, path in folders.further_weights(folder).items():
+        more = _read(path, (), progress, tell)
+        state.setdefault(model, {}).update({prefix + key: each for key, each in more.items()})
+        used.add(path.parent)
     if not state:
         raise CheckpointError(f"{folder} holds nothing to import")
     unused = sorted(set(folder.iterdir()) - used)
     left = [f"{path.name}/" if path.is_dir() else path.name for path in unused]
-    if (folder / folders.TRAINER_STATE).exists():
-        left.append(f"all but the step in {folders.TRAINER_STATE}")
     if left:
         tell(f"left out: {listing(left, most=100)}")
     return state
@@ -225,6 +245,8 @@ def _is_weights(value: object) -> bool:
 def _restorable(value: Any, path: str, tell: Tell) -> Any:
     if type(value) is dict and "param_groups" in value:
         return _numbered(value)
+    if type(value) is Namespace:
+        value = vars(value)
     if type(value) in (list, tuple):
         return type(value)(_restorable(item, f"{path}/{at}", tell) for at, item in enumerate(value))
     if not isinstance(value, dict) or not value:

@@ -196,6 +196,10 @@ def import_(
         list[str] | None,
         typer.Option(metavar="MISSING=KEY", help="Add a key that shares another's tensor."),
     ] = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Rename an entry, or a part of a model's keys."),
+    ] = None,
 ) -> None:
     """Make a first checkpoint from another format. Pickled code is never run."""
     from paft.checkpoint.internal import catalog
@@ -203,13 +207,14 @@ def import_(
     path = _local(source)
     if wrong := [text for text in tie or () if "=" not in text]:
         refuse(f"--tie {wrong[0]}: write MISSING=KEY, such as lm_head.weight=embed.weight.")
+    if wrong := [text for text in rename or () if "=" not in text]:
+        refuse(f"--rename {wrong[0]}: write OLD=NEW, such as net=model or app/optim=optimizer.")
     ties = dict(text.split("=", 1) for text in tie or ())
     with _opened(url, may_be_new=True) as storage:
         taken = f"{storage} has checkpoints, which an import would supersede; give a new URL."
         if catalog.names(storage):
             refuse(taken)
-        from paft.checkpoint import Checkpointer
-        from paft.checkpoint.internal import folders, importing
+        from paft.checkpoint.internal import OWN, Importer, folders, importing
 
         found: list[int] = []
         with byte_bar("Reading") as bar:
@@ -218,17 +223,20 @@ def import_(
                 entry=entry,
                 skip=skip or (),
                 ties=ties,
+                renames=[text.partition("=")[::2] for text in rename or ()],
                 progress=bar,
                 tell=tell,
                 found_step=found.append,
             )
-        step = (folders.step_of(path) or sum(found)) if step is None else step
-        with byte_bar("Storing"), Checkpointer(url) as saver:
+        if step is None and not (step := folders.step_of(path) or sum(found)):
+            importing.tell_of_counters(state, tell)
+        with byte_bar("Storing"), Importer(url) as saver:
             # A restore proves that there is none, and then the save supersedes none that appears.
             if saver.restore({}) is not None:
                 refuse(taken)
             saver.save(step, state).result()
-    typer.echo(printable(f"Imported {', '.join(state)} as step {step} of {storage}."))
+    names = listing([name for name in state if name != OWN], most=20)
+    typer.echo(printable(f"Imported {names} as step {step} of {storage}."))
 
 
 @contextlib.contextmanager

@@ -177,7 +177,7 @@ def test_it_goes_on_from_a_checkpoint_of_lightnings_that_was_imported(tmp_path):
     torch.save(torch.load(saved) | odd, saved)
     said = CliRunner().invoke(app, ["import", str(saved), str(tmp_path / "imported")]).output
     assert "Imported model, optimizer, scheduler as step 7" in said
-    assert "left out: callbacks, epoch" in said
+    assert "left out: hyper_parameters" in said
     module, ours = here(tmp_path / "ours", job={"resume_from": tmp_path / "imported"}, **options)
     assert ours["counts"][:2] == [21, 3]
     torch.testing.assert_close(module.state_dict(), whole.state_dict(), rtol=0, atol=1e-5)

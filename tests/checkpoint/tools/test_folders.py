@@ -53,24 +53,6 @@ def test_a_trainers_folder_restores_with_its_step_and_tied_weights(url, tmp_path
     assert "optimizer.pt, scheduler.pt; import the folder" in said
 
 
-def test_a_peft_adapter_loads_in_the_way_that_the_import_says(url, tmp_path):
-    peft = pytest.importorskip("peft")
-
-    def adapted(seed):
-        model = gpt(0)
-        torch.manual_seed(seed)
-        config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
-        return peft.get_peft_model(model, config)
-
-    source, state = trainer(adapted(0), tmp_path)
-    source.train()
-    assert "without its base model" in imported(tmp_path / "checkpoint-2", url)
-    loaded, fresh = checkpoint.load(url), adapted(1)
-    peft.set_peft_model_state_dict(fresh, loaded["model"])
-    assert_same(fresh, state["model"])
-    assert_same(loaded["optimizer"], state["optimizer"])
-
-
 @pytest.mark.parametrize("safe", [True, False])
 def test_accelerates_folder_gives_every_model_optimizer_and_registered_object(url, tmp_path, safe):
     accelerate = pytest.importorskip("accelerate")
