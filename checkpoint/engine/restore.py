@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -15,7 +15,6 @@ from ..memory.snapshots import SnapshotStore
 from ..read import reader
 from ..read.fallback import Candidate, borrowed_text, first_whole
 from ..read.reader import Verified
-from ..state import values
 from ..state.capture import flatten, roles_of
 from ..state.layout import Role
 from ..store import catalog, finite, lineage
@@ -32,6 +31,11 @@ class Restored(NamedTuple):
     branch: Branch
     source: Literal["memory", "storage", "resume_from"]
     meta: dict[str, Any]
+    kept: Sequence[str] = ()  # What an import lacks, and is as the script made it.
+
+    @property
+    def lack(self) -> str:
+        return f"the import has no {listing(list(self.kept), most=4)}"
 
 
 @dataclasses.dataclass
@@ -83,7 +87,7 @@ class Restore:
                 self.ranks.together(partial(self._inherit, name, found.branch, found.inherited))
             self.ranks.together(found.apply)
         source: Any = "memory" if found.inherited else "resume_from" if self._forked else "storage"
-        return Restored(name.step, found.branch, source, found.meta)
+        return Restored(name.step, found.branch, source, found.meta, found.kept)
 
     def steps(self) -> list[int]:
         """Those of the states that `run` could choose from. It loads nothing."""
@@ -102,9 +106,8 @@ class Restore:
                     return reader.prepare_snapshot(snapshot, state, gradients)
                 wanted = state
                 if self.for_new_run and storage is not self.storage:
-                    entries = catalog.read_manifest(storage, name).entries
-                    keys = {entry.name: values.children(entry.value) or {} for entry in entries}
-                    wanted = self.for_new_run(keys)
+                    manifest = catalog.read_manifest(storage, name)
+                    wanted = self.for_new_run(reader.keys_of_entries(manifest, state))
                 return reader.prepare(storage, name, wanted, ranks, gradients)
 
             def read_sound(name: Name) -> Verified:

@@ -52,6 +52,8 @@ class Driver:
         self._first_leader = Environment().first_leader
         self.settings: Settings | None = None  # from before the trainer loads its checkpoint
         self.unread = ""  # why it could not load the one that it was given
+        # By a library's name: takes what `paft checkpoint import` kept of that library's loop.
+        self.importers: dict[str, Callable[[Any], None]] = {}
 
     @property
     def leads(self) -> bool:
@@ -85,6 +87,8 @@ class Driver:
         setup = Setup(model, optimizer, data, options, under_trainer=True)
         carried, inventory = setup.state.carried, setup.state.inventory
         carried["trainer"] = SimpleNamespace(state_dict=progress.state_dict, load_state_dict=load)
+        for name, importer in self.importers.items():
+            carried[name] = SimpleNamespace(state_dict=dict, load_state_dict=importer)
         for name, holder in watched.items():
             inventory.others[f"{name}."] = holder
             for path, each in stateful_in(holder, inventory.optimizers):

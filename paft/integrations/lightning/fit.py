@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from paft.integrations import driver, resuming, sources
 from paft.integrations.driver import Driver, Over, refuse, replaced
 from paft.integrations.holders import attributes_of, set_by_library
-from paft.integrations.lightning import refusals
+from paft.integrations.lightning import imported, refusals
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.lightning.progress import FitProgress
@@ -49,6 +49,7 @@ class Fit:
         self._unlimited = resources.enter_context(ExitStack())
         seed = int(text) if (text := os.environ.get("PL_GLOBAL_SEED")) else None
         self._driver = Driver(self._job_resources, {"seed": seed, **options})
+        self._driver.importers["lightning"] = partial(imported.load, trainer)
         self._logged, self._files = Logged(trainer), Files(trainer)
         self._progress = FitProgress(trainer, self._logged, self._files)
         self._steps = Steps(trainer, self._driver, self._logged)

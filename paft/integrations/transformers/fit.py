@@ -7,6 +7,7 @@ job's inner loop runs the real ``training_step`` on this replica's share.
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +22,7 @@ from paft.integrations import driver, sources
 from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.holders import attributes_of
 from paft.integrations.resuming import Settings
+from paft.integrations.transformers import imported
 from paft.integrations.transformers.counted import Counted
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release
@@ -63,6 +65,7 @@ class Fit:
         seed = {"seed": args.seed} if options.get("seed") is None else {}
         self._driver = Driver(resources, {**options, **seed})
         self._driver.unread = trainer._unread
+        self._driver.importers["transformers"] = partial(imported.load, trainer)
         methods: dict[str, Callable[..., Any]] = {
             "_init_training_state": self._init_state,
             "create_scheduler": self._create_scheduler,

@@ -93,7 +93,7 @@ class Checkpointing:
             restoring.found_nothing()
         self._uploading = self._stored = -1
         self._confirmed, self._gradients = None, []
-        if restored is None and self._branch:  # this process has left its first state behind
+        if self._branch and restoring.needs_fresh_process(restored):
             return Found("nothing", latest_serial=serial)
         if own:
             self._stored = own.step if own.source == "storage" else -1

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from paft.checkpoint.internal import Restored, listing
+from paft.checkpoint.internal import Restored, adapters, listing
 from paft.compat.modules import buffers_of, non_persistent
 from paft.protocol.history import Cursor
 from paft.training.errors import JobError
@@ -27,9 +27,11 @@ class Restoring:
         self._ranks, self._origin = setup.ranks, Origin(state, env)
         self._retuning = Retuning(state.inventory)
         self._presence, self._receipt = Presence(folder), Receipt(env.run_dir, folder)
+        self._restartable = bool(env.spec)
         self._new: list[str] = []  # entries that the run in resume_from did not have
         self._anew = False  # that run had other data, or a scheduler that this one lacks
         self.meta = {"origin": self._origin.record, "start": steps.start}
+        self.meta |= adapters.meta_of(state.inventory.entries)
 
     def begin(self) -> None:
         """Before a launch touches storage. All ranks call it together."""
@@ -59,6 +61,17 @@ class Restoring:
     def found_nothing(self) -> None:
         """At a launch, no run has ever written to the folder, as far as it shows."""
         self._receipt.require_none()
+
+    def needs_fresh_process(self, restored: Restored | None) -> bool:
+        """Whether part of that state is the script's own, which this process has trained away."""
+        if restored is None:
+            return True
+        if restored.kept and not self._restartable:
+            raise JobError(
+                f"{restored.lack}, so only a new process can go back to it; use `paft run`"
+            )
+        lacks_loop = "data" not in restored.meta and "trainer" in self._state.carried
+        return self._restartable and bool(restored.kept or lacks_loop)
 
     def close(self) -> None:
         self._presence.close()
@@ -179,6 +192,8 @@ class Restoring:
 
     def _tell_of_resume(self, restored: Restored) -> None:
         state = self._state
+        if restored.kept:
+            state.warn(f"{restored.lack}, so that begins as the script made it")
         if state.replaced:
             state.warn(
                 f"the checkpoint has other values of {listing(state.replaced, most=3)} than the "
