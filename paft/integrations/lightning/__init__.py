@@ -1,4 +1,4 @@
-"""Lightning's ``Trainer.fit`` as a paft job. See docs/trainers.md."""
+"""Lightning's ``Trainer.fit`` as a paft job. See docs/lightning.md."""
 
 from paft.integrations.lightning.strategy import Strategy
 

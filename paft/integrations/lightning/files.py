@@ -5,9 +5,8 @@ import os
 from typing import Any
 
 from fsspec.core import url_to_fs
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.loggers.csv_logs import ExperimentWriter
+
+from paft.integrations.lightning import library
 
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
@@ -16,8 +15,10 @@ class Files:
     """Make it before the callbacks are set up."""
 
     def __init__(self, trainer: Any) -> None:
-        self._loggers = trainer.loggers
-        self.savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
+        package = library.of(trainer)
+        self._loggers, self._kinds = trainer.loggers, package.loggers
+        saver = package.callbacks.ModelCheckpoint
+        self.savers = [each for each in trainer.callbacks if isinstance(each, saver)]
         self._follow_logger = [each.dirpath is None for each in self.savers]
         self.rows = [0] * len(self._loggers)  # that each logger has been given
         # A step that is done again must overwrite its checkpoint, and not take another name.
@@ -26,7 +27,7 @@ class Files:
     def look(self) -> None:
         for saver in self.savers:
             filesystem, folder = url_to_fs(os.fspath(saver.dirpath or ""))
-            self._existing.update(filesystem.find(folder))
+            self._existing.update(filesystem.find(folder, withdirs=True))  # a sharded one's too
 
     def exists(self, path: str, _: object = None) -> bool:
         return url_to_fs(path)[1] in self._existing
@@ -37,9 +38,9 @@ class Files:
     def take_over(self) -> None:
         """Go on with the job's logs, from the last row that counts."""
         for logger, rows in zip(self._loggers, self.rows, strict=True):
-            if isinstance(logger, CSVLogger):
+            if isinstance(logger, self._kinds.CSVLogger):
                 logger._experiment = _Continued(logger.log_dir, rows)
-            elif isinstance(logger, TensorBoardLogger):
+            elif isinstance(logger, self._kinds.TensorBoardLogger):
                 logger.finalize("success")
                 logger._experiment = None
 
@@ -64,10 +65,11 @@ class Files:
             vars(saver).update(fields, **{} if follows else {"dirpath": saver.dirpath})
 
     def _numbered(self) -> list[Any]:
-        return [each for each in self._loggers if isinstance(each, CSVLogger | TensorBoardLogger)]
+        kinds = self._kinds.CSVLogger, self._kinds.TensorBoardLogger
+        return [each for each in self._loggers if isinstance(each, kinds)]
 
 
-class _Continued(ExperimentWriter):
+class _Continued(library.FIRST.loggers.csv_logs.ExperimentWriter):  # type: ignore[misc,name-defined]
     def __init__(self, log_dir: str, rows: int) -> None:
         super().__init__(log_dir)
         path, copy = self.metrics_file_path, f"{self.metrics_file_path}.new"

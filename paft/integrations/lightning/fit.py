@@ -1,5 +1,6 @@
 """One call of ``fit()``: Lightning's own loops, with a few of their methods replaced."""
 
+import copy
 import os
 import sys
 import warnings
@@ -10,15 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import callbacks
-from lightning.pytorch.loggers.utilities import _log_hyperparams
-from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, IterableDataset
 
 from paft.integrations import driver, resuming, sources
 from paft.integrations.driver import Driver, Over, refuse, replaced
 from paft.integrations.holders import attributes_of, set_by_library
-from paft.integrations.lightning import imported, refusals
+from paft.integrations.lightning import imported, library, loaders, refusals
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.lightning.progress import FitProgress
@@ -31,13 +29,8 @@ from paft.training.state.attributes import Partly
 
 # What these keep is in their state_dict, or is a reading of this process.
 _KEEP_THEIR_OWN = (
-    callbacks.Checkpoint,
-    callbacks.DeviceStatsMonitor,
-    callbacks.LearningRateMonitor,
-    callbacks.ModelSummary,
-    callbacks.ProgressBar,
-    callbacks.ThroughputMonitor,
-    callbacks.Timer,
+    *("Checkpoint", "DeviceStatsMonitor", "LearningRateMonitor", "ModelSummary"),
+    *("ProgressBar", "ThroughputMonitor", "Timer"),
 )
 _OF_PROCESS = ("callbacks", "state", "_loggers", "_train_start_time", "_last_val_time")
 
@@ -45,6 +38,7 @@ _OF_PROCESS = ("callbacks", "state", "_loggers", "_train_start_time", "_last_val
 class Fit:
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         self._trainer, self._options, self._resources = trainer, options, resources
+        self._package = library.of(trainer)
         self._job_resources = resources.enter_context(ExitStack())
         self._unlimited = resources.enter_context(ExitStack())
         seed = int(text) if (text := os.environ.get("PL_GLOBAL_SEED")) else None
@@ -55,7 +49,8 @@ class Fit:
         self._steps = Steps(trainer, self._driver, self._logged)
         self._loader: Any = None
         self.finished = self._spread = self._one_epoch = False
-        self._has_files = self._driver.leads
+        self._has_files = self._driver.leads and not trainer.global_rank
+        self._rows: list[tuple[int, Callable[[], None]]] = []  # each with its logger's number
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         resources.enter_context(self._steps.muted)
         # Lightning's handlers would end or requeue the job before it has stored its step.
@@ -100,8 +95,9 @@ class Fit:
             }
         )
         self._loader, accumulation = loader, trainer.accumulate_grad_batches
-        count = driver.microbatches_of(loader, accumulation, 1, self._options)
-        self._spread = count > accumulation  # DDP would have several processes
+        ranks = trainer.distributed_sampler_kwargs["num_replicas"]
+        count = driver.microbatches_of(loader, accumulation, ranks, self._options)
+        self._spread = count > accumulation  # DDP would have more processes than a replica has
         counted = {
             name: getattr(trainer, name) for name in ("limit_train_batches", "val_check_interval")
         }
@@ -112,7 +108,11 @@ class Fit:
         }
         self._resources.enter_context(replaced(trainer, accumulate_grad_batches=count, **scaled))
         if not isinstance(loader, Stream) and not isinstance(loader.dataset, IterableDataset):
-            return _StandIn(loader, len(loader), self._fetch)
+            length = len(loader)
+            if trainer.world_size > 1:
+                processes = max(1, count // accumulation)
+                self._loader, length = loaders.of_rank(trainer, loader, processes)
+            return _StandIn(loader, length, self._fetch)
         warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__`")  # the stand-in's
         length = scaled.get("limit_train_batches") or self._epoch_of_stream(loader, count)
         needs = "set max_steps, or limit_train_batches to a multiple of accumulate_grad_batches"
@@ -120,7 +120,7 @@ class Fit:
         return _StandIn(loader, length, self._fetch)
 
     def once(self, function: Callable[[], Any]) -> Any:
-        """On the leader. Between a job's steps, all wait for that and get the result."""
+        """On the lead replica. Between steps, all wait for that and get its first rank's result."""
 
         def as_leader() -> Any:
             self._follow_leader(runs=True)
@@ -137,8 +137,7 @@ class Fit:
         """For what would give a batch something of the other processes' batches under DDP."""
         loop = self._driver.loop
         in_batch = loop and loop.begun and not loop.committed
-        why = "each microbatch is computed alone; use one replica, with the whole batch in it"
-        refuse({f"{name} in a training step": (in_batch and self._spread, why)})
+        refuse({f"{name} in a training step": (in_batch and self._spread, refusals.ONE_REPLICA)})
 
     def write(self, path: Any, exists: bool, write: Callable[[], None]) -> None:
         with self._driver.allow(LONG_WAIT):
@@ -165,8 +164,8 @@ class Fit:
         )
 
     def _follow_leader(self, *, runs: bool = False) -> None:
-        leads = runs or self.leads
-        rank_zero_only.rank = int(not leads)  # type: ignore[attr-defined]
+        rank = self._trainer.global_rank or int(not (runs or self.leads))
+        self._package.utilities.rank_zero_only.rank, leads = rank, not rank
         if leads and not self._has_files:
             self._files.take_over()
             self._set_up_leader()
@@ -176,24 +175,42 @@ class Fit:
         """As Lightning did on the first leader, before the first batch."""
         trainer = self._trainer
         if trainer.enable_autolog_hparams:
-            _log_hyperparams(trainer)
+            self._package.loggers.utilities._log_hyperparams(trainer)
         for each in trainer.callbacks:
-            if isinstance(each, callbacks.ThroughputMonitor):
+            if isinstance(each, self._package.callbacks.ThroughputMonitor):
                 for stage in each._throughputs:
                     with replaced(trainer.state, stage=stage):
                         each._start(trainer)
 
     def _log_row(self, number: int, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        def write() -> int:
+        """A rank may log without the others, so its rows wait until they all end the step."""
+        if self._logged.holds_row(number, args, kwargs):
+            return
+        if self._trainer.world_size == 1:
+            self._rows.append((number, partial(log, *args, **kwargs)))
+            self._write_rows()
+        elif self._driver.loop:
+            self._rows.append((number, partial(log, *copy.deepcopy(args), **copy.deepcopy(kwargs))))
+        elif self._has_files:
             log(*args, **kwargs)
-            self._trainer.loggers[number].save()
-            return self._files.rows[number] + 1
+            self._files.rows[number] += 1
 
-        if not self._logged.holds_row(number, args, kwargs):
-            self._files.rows[number] = self.once(write) or self._files.rows[number]
+    def _write_rows(self) -> None:
+        def write() -> list[int]:
+            counts = list(self._files.rows)
+            for number, log in rows if self._has_files else ():
+                log()
+                self._trainer.loggers[number].save()
+                counts[number] += 1
+            return counts
+
+        rows, self._rows = self._rows, []
+        if self._trainer.loggers and self._trainer.strategy.among_ranks(bool(rows)):
+            self._files.rows = self.once(write) or self._files.rows
 
     def _resume(self, start: Callable[..., None], given: Any = None, **options: Any) -> None:
-        for path in resuming.at_launch(given), *_whole(given):
+        first, *others = self._trainer.strategy.among_ranks([resuming.at_launch(given), given])
+        for path in first, *_whole(*others):
             try:
                 start(path, **options)
             except Exception as error:
@@ -247,12 +264,13 @@ class Fit:
             trainer.fit_loop.epoch_loop.batch_idx + 1,
         )
         data = sources.data_of(self._loader, count, 1, length)
-        self._data = Held(data, epoch * -(-length // count) + -(-batch // count))
+        iterable = isinstance(getattr(self._loader, "dataset", None), IterableDataset)
+        self._data = Held(data, epoch * -(-length // count) + -(-batch // count), own=iterable)
         refusals.of_job(trainer, spread=self._spread, one_epoch=self._one_epoch)
         self._files.look()
         self._logged.name_metrics()
         self._driver.join(
-            trainer.lightning_module,
+            trainer.strategy.model,
             trainer.optimizers[0],
             self._data,
             state={
@@ -282,8 +300,9 @@ class Fit:
         trainer, loader = self._trainer, self._loader
         data = [getattr(loader, name, None) for name in ("dataset", "collate_fn", "sampler")]
         watched = {"trainer": attributes_of(trainer, *_OF_PROCESS, data=data)}
+        kinds = tuple(getattr(self._package.callbacks, name) for name in _KEEP_THEIR_OWN)
         for each in trainer.callbacks:
-            own = set_by_library(each) if isinstance(each, _KEEP_THEIR_OWN) else ()
+            own = set_by_library(each) if isinstance(each, kinds) else ()
             watched[f"callback {each.state_key}"] = attributes_of(
                 each, "_restarting", *own, data=data
             )
@@ -293,6 +312,8 @@ class Fit:
         return watched
 
     def _fetch(self) -> Any:
+        if self._driver.loop and self._driver.loop.committed:
+            self._write_rows()
         return self._data.fetch(self._steps.next_microbatch())
 
     def _train(self, optimizer: Any, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -323,6 +344,8 @@ class Fit:
 
     def _finish(self, on_run_end: Callable[[], None]) -> None:
         """The job's last state is the last step's, whatever the hooks at the end do to it."""
+        if self._driver.loop:
+            self._write_rows()
         self._progress.final = True
         self._driver.finish()
         self.finished = True

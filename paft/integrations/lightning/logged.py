@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -20,6 +21,13 @@ class Logged:
         self._log = self._results.log
         self._options: dict[tuple[str, str], dict[str, Any]] = {}
         self._held: list[Call] | None = None
+        self._loading = False
+        for earlier in self._results.values():  # of another fit(), and compared with new calls
+            earlier.meta.sync.fn = self._reduce
+        mesh = trainer.strategy.device_mesh
+        self._groups = {
+            _ranks(each): each for each in (None, *(mesh.get_all_groups() if mesh else ()))
+        }
 
     def name_metrics(self) -> None:
         """Lightning would do this in a batch, and peers must not take this process's ids."""
@@ -32,10 +40,11 @@ class Logged:
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:
         reduce = options["reduce_fx"]
         plain = options | {"reduce_fx": getattr(reduce, "__name__", reduce)}
-        del plain["sync_dist_fn"], plain["sync_dist_group"]
+        del plain["sync_dist_fn"]
+        if group := plain.pop("sync_dist_group"):  # other processes know it by its ranks
+            self._groups[plain.setdefault("sync_dist_group", _ranks(group))] = group
         if self._held is None:
-            self._options[hook, name] = plain
-            self._log(hook, name, value, **options)
+            self._record(hook, name, value, plain)
         else:  # a metric's own state is part of the model's
             value = value._forward_cache if options["metric_attribute"] else value
             self._held.append((hook, name, None if value is None else value.detach(), plain))
@@ -74,7 +83,9 @@ class Logged:
                 values.setdefault((hook, name), []).append(value.float())
         for (hook, name), each in values.items():
             result = self._results[f"{hook}.{name}"]
-            result._forward_cache = result.meta.reduce_fx(torch.stack(each))
+            if result.meta.on_step:
+                value = result.meta.reduce_fx(torch.stack(each))
+                result._forward_cache = result.meta.sync(value)
 
     def state_dict(self) -> dict[Any, Any]:
         state = {}
@@ -89,13 +100,24 @@ class Logged:
 
     def load_state_dict(self, state: dict[Any, Any]) -> None:
         self._results.clear()
+        self._loading = True
         for (hook, name), (options, fields) in state.items():
             zero = torch.zeros((), device=self._trainer.strategy.root_device)
             self._record(hook, name, zero, options | {"batch_size": 1})
             vars(self._results[f"{hook}.{name}"]).update(fields)
+        self._loading = False
 
     def _record(self, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
         if attribute := options["metric_attribute"]:
             value = self._trainer.lightning_module.get_submodule(attribute)
-        reduce = self._trainer.strategy.reduce
-        self.log(hook, name, value, **options, sync_dist_fn=reduce, sync_dist_group=None)
+        self._options[hook, name] = options
+        self._log(hook, name, value, **options, sync_dist_fn=self._reduce)
+
+    def _reduce(self, value: Tensor, group: tuple[int, ...] | None, reduce_op: str) -> Any:
+        if self._loading:  # the ranks do not load in step with each other
+            return value
+        return self._trainer.strategy.reduce(value, self._groups[group], reduce_op)
+
+
+def _ranks(group: Any) -> tuple[int, ...] | None:
+    return None if group is None else tuple(dist.get_process_group_ranks(group))

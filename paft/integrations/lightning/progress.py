@@ -3,11 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.callbacks.spike import SpikeDetection
-from lightning.pytorch.loops.loop import _Loop
-from lightning.pytorch.loops.progress import _BaseProgress
-
+from paft.integrations.lightning import library
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 
@@ -23,6 +19,7 @@ _OF_CONNECTOR = (
 class FitProgress:
     def __init__(self, trainer: Any, logged: Logged, files: Files) -> None:
         self._trainer, self._parts = trainer, {"logged": logged, "files": files}
+        self._kinds = library.of(trainer).callbacks
         self.place = 0, 0  # the epoch and the batch that come after the last step
         self.final = False  # the loop has ended, and has counted its last epoch as whole
         self.loaded = False
@@ -54,7 +51,8 @@ class FitProgress:
         for name, part in self._stateful().items():
             if state.get(name):
                 # An argument is the script's to say. If the run has changed it, that is carried.
-                own = {"patience": part.patience} if isinstance(part, EarlyStopping) else {}
+                stops = isinstance(part, self._kinds.EarlyStopping)
+                own = {"patience": part.patience} if stops else {}
                 part.load_state_dict({**state[name], **own})
 
     def skip_to(self, step: int, place: tuple[int, int]) -> None:
@@ -77,15 +75,16 @@ class FitProgress:
     def _stateful(self) -> dict[str, Any]:
         trainer = self._trainer
         # That one cannot load its own state, and its attributes say all.
-        loading = (each for each in trainer.callbacks if not isinstance(each, SpikeDetection))
+        loading = (c for c in trainer.callbacks if not isinstance(c, self._kinds.SpikeDetection))
         parts = {f"callback {each.state_key}": each for each in loading}
         parts |= {"datamodule": trainer.datamodule} if trainer.datamodule else {}
         return {**self._parts, **parts, "precision": trainer.precision_plugin}
 
 
-def _trackers(loop: _Loop, path: str = "") -> Iterator[tuple[str, _BaseProgress]]:
+def _trackers(loop: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    loops = library.of(loop).loops
     for name, value in vars(loop).items():
-        if isinstance(value, _BaseProgress):
+        if isinstance(value, loops.progress._BaseProgress):
             yield path + name, value
-        elif isinstance(value, _Loop):
+        elif isinstance(value, loops._Loop):
             yield from _trackers(value, f"{path}{name}.")

@@ -1,41 +1,51 @@
 """The settings of a Lightning ``Trainer`` that a job cannot honour."""
 
 import inspect
-import os
 from typing import Any
 
-from lightning.pytorch import callbacks
+from torch import nn
 
 from paft.compat.modules import is_batch_norm
-from paft.fleet.worker import launch_spec
 from paft.integrations.driver import refuse
+from paft.integrations.lightning import library
 
 _CALLBACKS = {
-    callbacks.GradientAccumulationScheduler: "the microbatches of a step are fixed",
-    callbacks.StochasticWeightAveraging: "it replaces the scheduler mid-run; use WeightAveraging",
-    callbacks.ModelPruning: "a restarted script would lack its masks; prune before fit()",
-    callbacks.BatchSizeFinder: "each replica could find another; find it in a run of its own",
-    callbacks.LearningRateFinder: "it takes steps that do not count; find it in a run of its own",
+    "GradientAccumulationScheduler": "the microbatches of a step are fixed",
+    "StochasticWeightAveraging": "it replaces the scheduler mid-run; use WeightAveraging",
+    "ModelPruning": "a restarted script would lack its masks; prune before fit()",
+    "BatchSizeFinder": "each replica could find another; find it in a run of its own",
+    "LearningRateFinder": "it takes steps that do not count; find it in a run of its own",
 }
-_REPLICAS = "a replica has one device; use devices=1, and `paft run --replicas`"
+ONE_REPLICA = (
+    "it would span only one replica's ranks; give --replica-size all the processes that it is to "
+    "span, and have more replicas share the accumulation, with microbatches=accumulate_grad_batches"
+)
 
 
-def of_devices(strategy: Any) -> None:
-    spec = launch_spec(os.environ)
+def of_devices(strategy: Any, here: int, tensor_ranks: int) -> None:
+    """The replica has ``here`` ranks on this host."""
+    devices, nodes, ranks = len(strategy.parallel_devices), strategy.num_nodes, strategy.world_size
     refuse(
         {
-            f"devices={len(strategy.parallel_devices)}": (
-                len(strategy.parallel_devices) > 1,
-                _REPLICAS,
+            f"devices={devices}": (
+                devices not in (1, here),
+                f"a replica has {here} on this host; leave it out, and give `paft run` "
+                "--replicas and --replica-size",
             ),
-            f"num_nodes={strategy.num_nodes}": (strategy.num_nodes > 1, "use `paft run --hosts`"),
-            "--replica-size": (spec and spec.replica_size > 1, _REPLICAS),
+            f"num_nodes={nodes}": (
+                nodes > 1 and nodes * here != ranks,
+                "leave it out, and use `paft run --hosts`",
+            ),
+            f"tensor_parallel_size={tensor_ranks}": (
+                ranks % tensor_ranks,
+                f"it must divide --replica-size, which is {ranks}",
+            ),
         }
     )
 
 
 def of_fit(trainer: Any) -> None:
-    module = trainer.lightning_module
+    module, kinds = trainer.lightning_module, library.of(trainer).callbacks
     refuse(
         {
             "automatic_optimization=False": (
@@ -57,22 +67,42 @@ def of_fit(trainer: Any) -> None:
             "overfit_batches": (trainer.overfit_batches, "use limit_train_batches"),
         }
         | {
-            kind.__name__: (any(isinstance(each, kind) for each in trainer.callbacks), reason)
-            for kind, reason in _CALLBACKS.items()
+            name: (any(isinstance(c, getattr(kinds, name)) for c in trainer.callbacks), reason)
+            for name, reason in _CALLBACKS.items()
+        }
+    )
+
+
+def of_module(trainer: Any, *, sharded: bool, tensor_ranks: int) -> None:
+    """Once it is configured, and before DDP wraps it."""
+    strategy, norms = trainer.strategy, _synced_norms(trainer)
+    several = strategy.world_size > 1 and trainer.state.fn == "fit"
+    refuse(
+        {
+            f"tensor_parallel_size={tensor_ranks}": (
+                tensor_ranks > 1 and not sharded,
+                "the module does not shard itself; parallelize it in configure_model()",
+            ),
+            "sync_batchnorm on CPUs": (
+                several and norms and strategy.root_device.type == "cpu",
+                "torch has SyncBatchNorm only for GPUs; leave it out, or use GroupNorm",
+            ),
+            "sync_batchnorm in a module that shards itself": (
+                several and sharded and not all(isinstance(n, nn.SyncBatchNorm) for n in norms),
+                "call SyncBatchNorm.convert_sync_batchnorm in configure_model(), before sharding",
+            ),
         }
     )
 
 
 def of_job(trainer: Any, *, spread: bool, one_epoch: bool) -> None:
-    """``spread`` says that DDP would have several processes for it."""
-    modules = trainer.lightning_module.modules()
-    norms = any(is_batch_norm(each) and each.training for each in modules)
+    """``spread`` says that DDP would have more processes for it than a replica has."""
     refuse(
         {
             "sync_batchnorm": (
-                spread and norms and trainer._accelerator_connector._layer_sync,
-                "each microbatch is normalised alone; leave it out, with a batch_size that is "
-                "large enough for that, or use GroupNorm",
+                spread and any(each.training for each in _synced_norms(trainer)),
+                f"{ONE_REPLICA}. Or leave it out, with a batch_size that is large enough for "
+                "that, or use GroupNorm",
             ),
             "a scheduler that goes by epochs": (
                 one_epoch and any(c.interval == "epoch" for c in trainer.lr_scheduler_configs),
@@ -80,3 +110,8 @@ def of_job(trainer: Any, *, spread: bool, one_epoch: bool) -> None:
             ),
         }
     )
+
+
+def _synced_norms(trainer: Any) -> list[nn.Module]:
+    modules = trainer.lightning_module.modules() if trainer.strategy._layer_sync else ()
+    return list(filter(is_batch_norm, modules))

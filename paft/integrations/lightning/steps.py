@@ -5,25 +5,24 @@ step's last batch the job's inner loop runs this replica's share, and the later 
 """
 
 import copy
+from abc import ABC
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
 import numpy as np
-from lightning.fabric.utilities.apply_func import _TransferableDataType
-from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.trainer import call
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities import apply_to_collection
+from torch import Tensor
 
 from paft.integrations.driver import Driver, refuse, replaced
+from paft.integrations.lightning import library
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.sources import Wrapped
 from paft.protocol.history import Cursor
-from paft.training.data import seeding
-from paft.training.data.source import Data
+from paft.training.data import coordinates, seeding
+from paft.training.data.source import Data, DataSource
 from paft.training.errors import JobError
 from paft.training.inner_loop import InnerLoop
 
@@ -31,10 +30,20 @@ from paft.training.inner_loop import InnerLoop
 class Held(Wrapped):
     """The inner loop gets no batch from this, as Lightning has fetched them all."""
 
-    def __init__(self, data: Data, first: int) -> None:
-        """``first`` counts the whole steps in the data before the trainer's present place."""
+    def __init__(self, data: Data, first: int, *, own: bool) -> None:
+        """``first`` counts the whole steps in the data before the trainer's present place.
+
+        Each rank reads all of data that is its ``own``, as Lightning's do an iterable.
+        """
         super().__init__(data)
-        self._first = first
+        self._first, self._own = first, own
+
+    def _open(
+        self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
+    ) -> DataSource:
+        super()._open(seed, *(((), 0, 1) if self._own else (parameters, rank, size)))
+        self.coordinates = coordinates.of_model(parameters, rank, size)
+        return self
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> None:
         return None
@@ -44,7 +53,8 @@ class Held(Wrapped):
 
     def fetch(self, microbatch: int) -> Any:
         batch = self.inner.load(microbatch, count(microbatch + 1))
-        seeding.seed_all(seeding.derive(self.seed, "hooks", microbatch))
+        rank = filter(None, [self.coordinates.data_rank])
+        seeding.seed_all(seeding.derive(self.seed, "hooks", microbatch, *rank))
         return batch
 
 
@@ -52,6 +62,7 @@ class Steps:
     def __init__(self, trainer: Any, driver: Driver, logged: Logged) -> None:
         self._trainer, self._driver, self._logged = trainer, driver, logged
         self._optimization = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._package = library.of(trainer)
         self._pending: deque[int] = deque()
         self._held: list[tuple[int, dict[str, Any]]] = []
         self.muted = ExitStack()  # a held batch's on_train_batch_end
@@ -75,6 +86,7 @@ class Steps:
 
     def run(self, optimizer: Any, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
+        call = self._package.trainer.call
         self._held.append((index, kwargs))
         if self._pending:
             self.muted.enter_context(replaced(trainer, callbacks=[]))
@@ -107,8 +119,7 @@ class Steps:
 
     def _compute(self, loop: InnerLoop, optimizer: Any, kwargs: dict[str, Any]) -> Any:
         # A batch may be computed twice, and training_step may change the one that it gets.
-        kinds = _TransferableDataType, np.ndarray
-        kwargs = apply_to_collection(kwargs, kinds, _copy, allow_frozen=True)
+        kwargs = apply_to_collection(kwargs, (_Movable, np.ndarray), _copy, allow_frozen=True)
         with self._logged.held() as calls:
             result = self._optimization._training_step(kwargs)
             if result.closure_loss is None:
@@ -119,11 +130,20 @@ class Steps:
 
     def _wants_outputs(self) -> bool:
         """They can be large, and only the script's own hook reads more than the loss."""
-        hook, trainer = "on_train_batch_end", self._trainer
-        own = [c for c in trainer.callbacks if not type(c).__module__.startswith("lightning.")]
-        return is_overridden(hook, trainer.lightning_module, LightningModule) or any(
-            is_overridden(hook, each, Callback) for each in own
+        hook, trainer, package = "on_train_batch_end", self._trainer, self._package
+        is_overridden = package.utilities.model_helpers.is_overridden
+        own = [c for c in trainer.callbacks if not type(c).__module__.startswith(library.NAMES)]
+        return is_overridden(hook, trainer.lightning_module, package.LightningModule) or any(
+            is_overridden(hook, each, package.Callback) for each in own
         )
+
+
+class _Movable(ABC):  # noqa: B024
+    """What Lightning takes to a device."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return callable(getattr(kind, "to", None))
 
 
 def _copy(part: Any) -> Any:

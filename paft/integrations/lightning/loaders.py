@@ -1,0 +1,86 @@
+"""The training loader of a replica of several ranks."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from paft.training.data.samplers import Orders
+
+_KEPT = (
+    *("collate_fn", "num_workers", "pin_memory", "timeout"),
+    *("worker_init_fn", "prefetch_factor", "multiprocessing_context"),
+)
+
+
+def of_rank(trainer: Any, loader: DataLoader[Any], processes: int) -> tuple[DataLoader[Any], int]:
+    """A loader over a map-style dataset as the job is to read it, and its microbatches an epoch.
+
+    Each rank stands for that many ``processes`` of DDP's.
+    """
+    place, batches = trainer.distributed_sampler_kwargs, loader.batch_sampler
+    ranks = place["num_replicas"]
+    sampler: _Own | _Shares
+    if Orders(loader).shards > 1:  # the script shares the data among the ranks itself
+        return loader, len(loader)
+    if not trainer._accelerator_connector.use_distributed_sampler:
+        sampler = _Own(loader.sampler if batches is None else batches, ranks)
+    elif type(batches) is BatchSampler:
+        sampler = _Shares(loader, batches, ranks, place["rank"], processes)
+    else:  # the job deals its batches out whole
+        return loader, -(-len(loader) // ranks)
+    order: dict[str, Any] = {"batch_sampler": sampler}
+    if batches is None:
+        order = {"sampler": sampler, "batch_size": None}
+    kept = {name: getattr(loader, name) for name in _KEPT}
+    return DataLoader(loader.dataset, **order, **kept), len(sampler)
+
+
+class _Own:
+    """A rank takes all of its loader's batches, as Lightning was told not to share them."""
+
+    def __init__(self, sampler: Any, ranks: int) -> None:
+        self.sampler, self.num_replicas = sampler, ranks
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.sampler)
+
+
+class _Shares:
+    """The batches that Lightning would give the processes for which a rank stands, in turn."""
+
+    def __init__(
+        self, loader: DataLoader[Any], batches: BatchSampler, ranks: int, rank: int, processes: int
+    ) -> None:
+        plain = isinstance(batches.sampler, RandomSampler | SequentialSampler)
+        self.sampler: Any = range(len(loader.dataset)) if plain else batches.sampler  # type: ignore[arg-type]
+        self.num_replicas, self._processes = ranks, range(rank, ranks * processes, ranks)
+        self._batching = batches.batch_size, batches.drop_last
+        self._seed, self._epoch = int(os.environ.get("PL_GLOBAL_SEED", 0)), 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return sum(map(len, self._shares(self.sampler)))
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        order = list(self.sampler)
+        for batches in zip(*self._shares(order), strict=True):
+            yield from ([order[at] for at in batch] for batch in batches)
+
+    def _shares(self, order: Any) -> Iterator[BatchSampler]:
+        for process in self._processes:
+            share = DistributedSampler[int](order, self._processes.stop, process, seed=self._seed)
+            share.set_epoch(self._epoch)
+            yield BatchSampler(share, *self._batching)
