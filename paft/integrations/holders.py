@@ -15,7 +15,10 @@ from paft.checkpoint.internal import objects
 from paft.training.data.source import Data
 from paft.training.state.attributes import Partly
 
-_LIBRARIES = ("transformers", "accelerate", "trl", "peft", "datasets", "tokenizers", "lightning")
+_LIBRARIES = (
+    *("transformers", "accelerate", "trl", "peft", "datasets", "tokenizers"),
+    *("lightning", "pytorch_lightning", "lightning_fabric"),
+)
 _OF_TORCH = ("torch.optim.optimizer", "torch.optim.lr_scheduler", "torch.amp.")
 _MERE_VALUES = {"GenerationConfig", "EarlyStoppingCallback"}  # of theirs, beside dataclasses
 

@@ -312,6 +312,45 @@ def test_what_would_join_the_batches_of_several_processes_is_named(tmp_path, nam
         fitted(tmp_path, lit.data(16, 0), {"microbatches": 2}, kind, **settings)
 
 
+def test_it_trains_under_the_other_package_too_and_names_a_version_that_it_cannot_drive(
+    tmp_path, monkeypatch
+):
+    import pytorch_lightning as other
+
+    class Regression(other.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(8, 1)
+
+        def configure_model(self):
+            self.meshes = [self.device_mesh and self.device_mesh.mesh_dim_names]
+
+        def training_step(self, batch, _):
+            self.log("loss", loss := self.net(batch[0]).square().mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    def fit(strategy, epochs):
+        other.seed_everything(0, verbose=False)
+        stops = other.callbacks.EarlyStopping("loss", patience=9)
+        given = {"max_epochs": epochs, "logger": other.loggers.CSVLogger(tmp_path)}
+        trainer = other.Trainer(strategy=strategy, accelerator="cpu", callbacks=stops, **given)
+        trainer.fit(module := Regression(), lit.data(16, 0))
+        return module, stops.best_score
+
+    stock, best = fit("auto", 3)
+    fit(Strategy(checkpoint_dir=tmp_path / "stored"), 1)
+    ours, our_best = fit(Strategy(checkpoint_dir=tmp_path / "stored"), 3)
+    torch.testing.assert_close((ours.state_dict(), our_best), (stock.state_dict(), best))
+    assert ours.meshes == [("data_parallel", "tensor_parallel")]
+    assert not torch.distributed.is_initialized()
+    monkeypatch.setattr(other, "__version__", "2.5.6")
+    with pytest.raises(ImportError, match=r"pytorch_lightning 2\.5\.6.* the versions 2\.6\.x work"):
+        fit(Strategy(), 1)
+
+
 class Manual(lit.Classifier):
     automatic_optimization = False
 
