@@ -8,6 +8,7 @@ Besides the invariants, a job must end with the value that no fault would have g
 
 import random
 from collections import defaultdict
+from itertools import combinations
 
 from msgspec.structs import replace
 
@@ -18,6 +19,7 @@ from paft.protocol.coordinator import rollbacks as asked
 from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.protocol.coordinator.state import Send
 from paft.protocol.rules.buildings import parts
+from paft.protocol.rules.gradients import agree
 from paft.protocol.votes import Found, Gradient, Measure
 from paft.training.recovery.holds import allowed
 from tests.protocol.simulation import BEAT, World, found_in, main
@@ -51,6 +53,8 @@ class Featured(World):
         self.dice = random.Random(-seed)  # for what leaves the other choices as they are
         others = range(1, self.replicas + 1) if self.bad_life and self.fault_kind == "nan" else ()
         self.bad_lives = {self.bad_life, *(life for life in others if self.dice.random() < 0.4)}
+        # A lone replica can find only a fault that comes and goes.
+        self.flaky = self.replicas == 1 and self.dice.random() < 0.8
         self.pledges, self.returned = set(), False  # in storage; from a script's roll_back()
         self.slipped = self.caught = False  # a wrong gradient, when too few were there to tell
         if self.stops:
@@ -157,7 +161,7 @@ class Featured(World):
             return None
         plan = worker.rank.plan
         bad = worker.life.number in self.bad_lives and worker.index == self.size - 1
-        wrong = bad and plan.step >= self.bad_from
+        wrong = bad and plan.step >= self.bad_from and not (self.flaky and self.dice.random() < 0.6)
         norm = SIZES[self.fault_kind] if wrong else 1.0
         measure = Measure(norm, norm, int(wrong)) if thorough else Measure(norm)
         return Gradient(position, ((measure,),))
@@ -168,7 +172,7 @@ class Featured(World):
         wrong = any(gradient and gradient.ranks not in right for _, gradient in ours)
         if wrong and not self.is_void(plan):
             sound = (g for _, g in ours if g.ranks in right)
-            assert not any(sound), "a wrong gradient counts"
+            assert self.flaky or not any(sound), "a wrong gradient counts"
             self.slipped = True
         everything = tuple(sorted(microbatch for share in shares for microbatch, _ in share))
         return (*sorted(microbatch for microbatch, _ in ours), *["wrong"] * wrong), everything
@@ -247,7 +251,10 @@ class Featured(World):
         return replace(found, latest_serial=max(serials, default=0)), value
 
     def applied(self, worker, state):
-        plan = worker.rank.plan
+        plan, vote = worker.rank.plan, worker.rank.report.vote
+        for one, other in combinations((*vote.gradients, *vote.replays), 2):
+            same = one.position != other.position or agree(one, other, None)
+            assert same, "a step counts in which a replica disagreed with itself"
         key = state.id, plan.sites.folder, worker.index
         earlier, appliers = self.history.get(key, worker.value), self.appliers[key]
         # A step in doubt is taken again once all who applied it are lost. Its bits are the same,

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from paft import events
 from paft.events import Cause
 from paft.protocol.coordinator.rounds import Round
@@ -34,6 +36,10 @@ class Audits:
         self._digests: dict[int, int] = {}  # of the states that audits began from
         self._trial: _Trial | None = None
         self._undecided = 0  # verdicts in a row
+        self._stumbled: dict[
+            int, int
+        ] = {}  # by replica: where it was caught alone, until it passes
+        self._quiet_until = 0  # the step before which no other unusual gradient is explained
         # These wait until storage knows of the rollback.
         self._sentences: dict[int, Cause] = {}  # by life
         self._remark = ""
@@ -58,7 +64,7 @@ class Audits:
         for group in state.groups.split(round_.shares):
             for at, original in self._suspects(round_, group, is_usual):
                 results = _results(votes, group[at:] + group[:at], original)
-                if owed := self._owed(results):
+                if owed := self._owed(results, is_usual):
                     for life in owed:
                         wanted[life].append(original.position)
                 elif not self._acquits(round_, results, is_usual):
@@ -70,6 +76,7 @@ class Audits:
             state.emit(*(Send(life, plan) for life, plan in round_.plans.items()))
             return False
         self._range.record([gradient for share in shares for gradient in share])
+        self._stumbled = {who: step for who, step in self._stumbled.items() if step > round_.step}
         self._harmless -= set(state.replicas(votes).values())
         if round_.audit:
             self._passed(round_)
@@ -97,16 +104,20 @@ class Audits:
             sample = (share[turn:] + share[:turn])[:count]
             yield from ((at, each) for each in sample if each.position not in taken)
 
-    def _owed(self, results: Mapping[int, list[Gradient]]) -> list[int]:
+    def _owed(
+        self, results: Mapping[int, list[Gradient]], is_usual: Callable[[Gradient], bool]
+    ) -> list[int]:
         """Who is to compute it once more, for each time."""
         first, *others = (gradient for own in results.values() for gradient in own)
         if not gradients.is_finite(first) and not all(results.values()):
             return [life for life, own in results.items() if not own]
-        if not others:
-            return list(results)[:2][-1:]
+        alone = len(results) == 1
+        if not others:  # a slot may well make one error twice
+            return list(results)[:2][-1:] * (REPEATS - 1 if alone and not is_usual(first) else 1)
         if all(gradients.agree(first, other, self._tolerance) for other in others):
             return []
-        return [life for life, own in results.items() for _ in range(REPEATS - len(own))]
+        times = REPEATS * (WITNESSES if alone else 1)
+        return [life for life, own in results.items() for _ in range(times - len(own))]
 
     def _acquits(
         self,
@@ -115,19 +126,27 @@ class Audits:
         is_usual: Callable[[Gradient], bool],
     ) -> bool:
         state, results = self._state, {life: own for life, own in results.items() if own}
-        verdict, start = gradients.judge(results, self._tolerance, is_usual), round_.state
+        exact, start = self._settings.exact, round_.state
+        verdict = gradients.judge(results, self._tolerance, is_usual, exact=exact)
         assert start
         known, self._tolerance = self._tolerance, verdict.tolerance
-        microbatch = start.start.microbatch(next(iter(results.values()))[0].position)
-        what = f"the gradient of microbatch {microbatch}"
-        if verdict.culprit is not None:
+        own = next(iter(results.values()))
+        what = f"the gradient of microbatch {start.start.microbatch(own[0].position)}"
+        where = "" if verdict.rank is None or len(own[0].ranks) == 1 else f" on rank {verdict.rank}"
+        if verdict.culprit is not None and len(results) == 1:
+            self._undo(results, start)
+            text = f"{what} {verdict.text}, when it is repeated"
+            self._blame_alone(
+                verdict.culprit, Cause("miscomputed", text, verdict.rank), round_.step
+            )
+        elif verdict.culprit is not None:
             cause = Cause("miscomputed", f"{what} {verdict.text}", verdict.rank, step=round_.step)
             self._sentences, self._undecided = {verdict.culprit: cause}, 0
             self._undo([verdict.culprit], start)
-        elif remedy := _too_noisy(verdict.tolerance, exact=self._settings.exact):
+        elif remedy := _too_noisy(verdict.tolerance, exact=exact):
             if self._clean:  # it was repeatable before, so slots may have begun to err
                 self._undo(results, start)
-            text = f"step {round_.step}: replicas cannot repeat {what}, {remedy}"
+            text = f"step {round_.step}: replicas cannot repeat {what}{where}, {remedy}"
             state.end(0, "failed", text)
         elif verdict.text:
             replicas = " and ".join(map(str, state.replicas(results).values()))
@@ -135,9 +154,25 @@ class Audits:
             self._retry(f"step {round_.step}: between replicas {replicas}, {what} {verdict.text}")
         else:
             if verdict.tolerance is not None and known is None:
-                state.emit(events.Note(_not_deterministic(verdict.tolerance)))
+                state.emit(events.Note(_not_deterministic(verdict.tolerance, where)))
+            if len(results) == 1 and not is_usual(own[0]) and round_.step >= self._quiet_until:
+                self._quiet_until = round_.step + gradients.RECENT
+                state.note(f"step {round_.step}: {what} {_repeats_itself(own)}")
             return True
         return False
+
+    def _blame_alone(self, life: int, cause: Cause, step: int) -> None:
+        """No peer has shown that it can be repeated, so this must not use up slot after slot."""
+        if (replica := self._state.peers[life].replica) not in self._stumbled:
+            self._stumbled[replica], self._sentences = step, {life: replace(cause, step=step)}
+            return
+        where = "" if cause.rank is None else f" on rank {cause.rank}"
+        text = (
+            f"step {step}: replica {replica} disagrees with itself again{where}, after a restart: "
+            f"{cause.text}. If it has the same slots, one is faulty: give the job --spares, or "
+            "other devices. If not, a kernel or the script does not always repeat itself"
+        )
+        self._state.end(0, "failed", text)
 
     def _retry(self, what: str) -> None:
         """One of them computes wrongly, and nothing tells which."""
@@ -221,8 +256,18 @@ def _too_noisy(tolerance: float | None, *, exact: bool) -> str:
     )
 
 
-def _not_deterministic(tolerance: float) -> str:
+def _not_deterministic(tolerance: float, where: str) -> str:
     return (
-        "replicas cannot reproduce their own gradients, so the kernels or the script are not "
-        f"deterministic; audits compare within a relative tolerance, for now {tolerance:.1e}"
+        f"replicas cannot reproduce their own gradients{where}, so the kernels or the script are "
+        f"not deterministic; audits compare within a relative tolerance, for now {tolerance:.1e}"
+    )
+
+
+def _repeats_itself(own: list[Gradient]) -> str:
+    rank = gradients.stands_out_on(own[0])
+    where = "" if rank is None else f", which comes from rank {rank},"
+    return (
+        f"has the unusual norm {gradients.norm(own[0]):.3g}{where} in all of {len(own)} "
+        "computations. So the cause is the data or the model, unless a slot errs every time, "
+        "which only a second replica could show"
     )

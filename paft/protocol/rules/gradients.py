@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import NamedTuple
 
@@ -51,6 +52,15 @@ class Range:
         return lambda gradient: low <= norm(gradient) <= high
 
 
+def stands_out_on(gradient: Gradient) -> int | None:
+    """The rank whose own gradient, before the ranks reduce it, alone is huge or not finite."""
+    norms = [measures[0].norm for measures in gradient.ranks]
+    *rest, (top, rank) = sorted(
+        (math.inf if math.isnan(n) else n, at) for at, n in enumerate(norms)
+    )
+    return rank if rest and top > ABOVE * rest[-1][0] else None
+
+
 def agree(one: Gradient, other: Gradient, tolerance: float | None) -> bool:
     """With no tolerance, digests must be equal."""
     return not any(_differing(one, other, tolerance))
@@ -59,7 +69,7 @@ def agree(one: Gradient, other: Gradient, tolerance: float | None) -> bool:
 class Verdict(NamedTuple):
     tolerance: float | None
     culprit: int | None = None
-    rank: int | None = None  # of the culprit's, if one alone went wrong
+    rank: int | None = None  # if one alone went wrong, or alone has the noise
     text: str = ""  # how the results differ, unless that is only noise
 
 
@@ -67,6 +77,8 @@ def judge(
     results: Mapping[int, Sequence[Gradient]],
     tolerance: float | None,
     is_usual: Callable[[Gradient], bool],
+    *,
+    exact: bool,
 ) -> Verdict:
     """Each member has computed the microbatch several times.
 
@@ -75,8 +87,10 @@ def judge(
     """
     plausible = [[g for g in own if is_usual(g)] or own for own in results.values()]
     unsteady = [own for own in plausible if not all(agree(own[0], g, tolerance) for g in own)]
-    if len(unsteady) >= (enough := min(2, len(results))):
-        noise = sorted(map(_spread, unsteady))[-enough]
+    if alone := len(results) == 1:
+        tolerance = _tolerance_alone(plausible[0], tolerance, exact=exact)
+    elif len(unsteady) >= 2:
+        noise = sorted(map(_spread, unsteady))[-2]
         tolerance = max(tolerance or LEAST_TOLERANCE, MARGIN * noise)
     every = [(member, gradient) for member, own in results.items() for gradient in own]
 
@@ -88,16 +102,45 @@ def judge(
     spoiled = [(m, g) for m, g in every if is_finite(right) and not is_finite(g)]
     wrong = spoiled or [(m, g) for m, g in every if not agree(right, g, tolerance)]
     if not wrong or (not spoiled and tolerance is not None and tolerance >= BLIND):
-        return Verdict(tolerance)
+        return Verdict(tolerance, rank=_lone_rank(right, plausible[0], None) if alone else None)
     member, gradient = wrong[0]
     text = f"has the norm {norm(gradient):.3g}, not {norm(right):.3g}"
     if f"{norm(gradient):.3g}" == f"{norm(right):.3g}":
         text = "differs in its digest" if tolerance is None else "differs past the tolerance"
     stands_out = spoiled or (is_usual(right) and not any(is_usual(g) for _, g in wrong))
-    if support(right)[0] < 2 and not stands_out:
+    if support(right)[0] < 2 and not (stands_out or alone):
         return Verdict(tolerance, text=text)
-    ranks = next(filter(None, _differing(right, gradient, tolerance)))
-    return Verdict(tolerance, member, ranks[0] if len(ranks) == 1 else None, text)
+    return Verdict(tolerance, member, _lone_rank(right, [gradient], tolerance), text)
+
+
+def _tolerance_alone(
+    own: Sequence[Gradient], tolerance: float | None, *, exact: bool
+) -> float | None:
+    """With no peer to show the kernels' noise, the closest half of the results shows it.
+
+    A result far from those is an error. So is any that differs, if they are equal and must be.
+    """
+
+    def steady(some: Sequence[Gradient], within: float | None) -> bool:
+        return all(agree(*pair, within) for pair in combinations(some, 2))
+
+    def width(*some: Gradient) -> tuple[bool, float]:
+        return not steady(some, None), _spread(some)
+
+    halves = (sorted(own, key=partial(width, one))[: max(2, len(own) // 2)] for one in own)
+    closest = min(halves, key=lambda half: width(*half))
+    narrow = max(tolerance or LEAST_TOLERANCE, MARGIN * _spread(closest))
+    strays = not steady(own, narrow)
+    if steady(closest if exact or strays else own, tolerance):
+        return tolerance
+    return narrow if strays else max(narrow, MARGIN * _spread(own))
+
+
+def _lone_rank(right: Gradient, others: Sequence[Gradient], tolerance: float | None) -> int | None:
+    """The one on which all their differences begin."""
+    firsts = (next(filter(None, _differing(right, other, tolerance)), []) for other in others)
+    ranks = set[int]().union(*firsts)
+    return ranks.pop() if len(ranks) == 1 else None
 
 
 def _differing(one: Gradient, other: Gradient, tolerance: float | None) -> Iterator[list[int]]:

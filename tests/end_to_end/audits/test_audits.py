@@ -77,6 +77,38 @@ def test_sharded_ranks_are_named_whether_they_err_before_fsdp_reduces_or_after(t
 
 
 @pytest.mark.slow
+def test_a_lone_replica_names_the_rank_and_the_slot_that_disagree_with_themselves(tmp_path):
+    calm = one_replica(tmp_path / "calm", 2, steps=6)
+    flags = ["--replica-size", "2", "--spares", "2"]
+    faults = [
+        "miscompute:slot=0/1,step=2,size=bit,chance=0.5",
+        "miscompute:slot=0/0,step=6,size=nan,chance=0.3",
+    ]
+    script = {
+        "script": SCRIPT,
+        "steps": 6,
+        "job": audited(1),
+        "checkpoints": str(tmp_path / "kept"),
+    }
+    run = jobs.run(tmp_path / "stormy", replicas=1, flags=flags, inject=faults, **script)
+    assert [(loss.cause.rank, loss.cause.slot) for loss in accused(run)] == [(1, "0/1"), (0, "0/0")]
+    assert "when it is repeated" in run.output
+    ends = [{(end["rank"], end["hash"]) for end in each.records("end")} for each in (calm, run)]
+    assert ends[0] == ends[1]
+
+
+def test_a_bare_process_that_disagrees_with_itself_stops_and_its_next_launch_goes_back(tmp_path):
+    stored = {"folder": str(tmp_path), "checkpoints": True, "job": audited(4, checkpoint_every=2)}
+    # The audit of step 5 misses the first of these errors.
+    flaky = f"""passes = iter(range(1000))
+wrong = lambda grad: {FLIP} if counts["steps"] in (2, 8) and next(passes) % 3 else grad
+model.head.weight.register_hook(wrong)"""
+    with pytest.raises(paft.JobError, match="differs in its digest, when it is repeated"):
+        train.main(hooks={"start": flaky}, **stored)
+    assert train.main(**stored) == train.main(folder=str(tmp_path))
+
+
+@pytest.mark.slow
 def test_two_replicas_tell_a_gross_error_and_both_go_back_for_a_small_one(tmp_path, undisturbed):
     two = {"replicas": 2, "flags": ["--spares", "1"], "job": audited(4)}
     gross = jobs.run(tmp_path / "gross", hooks={"start": WRONG.format("grad * 1e6", 5)}, **two)

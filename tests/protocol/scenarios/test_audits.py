@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 from paft.protocol.coordinator import rollbacks
+from paft.protocol.coordinator.audits import Audits
 from paft.protocol.history import Rollback
 from paft.protocol.rank import Rank
 from paft.protocol.votes import Found, Gradient, Measure
@@ -97,6 +98,70 @@ def test_a_job_that_has_kept_nothing_from_before_a_fault_stores_its_state_and_st
     story.run()
     assert "any step after 7, and nothing before step 36 is kept" in story.lines[-1]
     assert (max(story.stored), story.pledges) == ((1, 41), {Rollback(2, 7, None)})
+
+
+def alone(errs, wrong, *, size=1, **settings):
+    """``errs(life, n)`` is asked for the nth computation in step 3 of the replica's last rank."""
+    story, turns = Audited(1, None, **settings), count()
+    story.size = size
+
+    def compute(worker, position, thorough):
+        asked = worker.rank.plan.step == 3 and worker.index == size - 1
+        measure = wrong() if asked and errs(worker.life.number, next(turns)) else SOUND
+        return Gradient(position, ((measure,),))
+
+    story.compute = compute
+    story.run()
+    return story
+
+
+def scattered(by, dice=random.Random(0)):  # noqa: B008
+    return lambda: Measure(1 + by * dice.random(), 1 + by * dice.random(), dice.getrandbits(60))
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(
+    "wrong", [lambda: Measure(math.nan, 0, 1), lambda: Measure(1e6, 1, 1), scattered(0.1)]
+)
+def test_a_lone_replica_that_errs_now_and_then_is_dropped_and_its_steps_undone(wrong, exact):
+    story = alone(lambda life, n: life == 1 and n % 2 == 0, wrong, exact=exact)
+    assert len(story.told("when it is repeated")) == 1
+    assert (story.told("not deterministic"), story.lines[-1]) == ([], "over: done")
+    assert [each.step for each in story.record.rollbacks] == [0]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_lone_replicas_last_bit_is_an_error_only_where_bits_are_promised(exact):
+    story = alone(lambda life, n: life == 1 and n == 6, scattered(1e-7), size=2, exact=exact)
+    assert len(story.told("(miscomputed)")) == exact
+    assert len(story.told("gradients on rank 1, so the kernels")) == (not exact)
+    assert story.lines[-1] == "over: done"
+
+
+@pytest.mark.parametrize("noise", [1e-6, 1e-2])
+def test_a_lone_replicas_noise_accuses_no_slot(noise):
+    for seed in range(20):
+        story = alone(lambda *_: True, scattered(noise, random.Random(seed)))
+        assert (story.told(" lost "), story.lines[-1]) == ([], "over: done")
+
+
+def test_a_lone_replica_that_errs_again_after_its_restart_stops_the_job_at_an_earlier_state():
+    story = alone(lambda life, n: n % 2 == 0, scattered(0.1), size=2)
+    assert len(story.told("(miscomputed)")) == 1
+    assert "step 3: replica 0 disagrees with itself again on rank 1" in story.lines[-1]
+    assert max(story.stored)[1] == 0
+
+
+def test_a_spike_that_a_lone_replica_repeats_is_put_down_to_the_data():
+    story = alone(lambda *_: True, lambda: Measure(1e6, 1, 1), size=2)
+    assert len(story.told("norm 1e+06, which comes from rank 1, in all of 4 computations")) == 1
+    assert (story.told(" lost "), story.lines[-1]) == ([], "over: done")
+
+
+def test_the_simulation_catches_a_lone_replica_that_is_not_held_to_its_own_results(monkeypatch):
+    monkeypatch.setattr(Audits, "_acquits", lambda *_: True)
+    with pytest.raises(AssertionError, match="disagreed with itself"):
+        check((seed for seed in range(500) if Featured(seed).flaky), Featured)
 
 
 def test_the_simulation_catches_a_verdict_that_is_not_in_storage(monkeypatch):
