@@ -40,6 +40,23 @@ def is_fsdp(module: nn.Module) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
+def holds_back_gradients(module: Any) -> bool:
+    """Whether this FSDP2 module has gradients that it will reduce only in a later pass."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [
+        getattr(state, "_fsdp_param_group", None)
+    ]
+    return any(
+        getattr(group, "_partial_reduce_output", None) is not None
+        or any(
+            getattr(each, "unsharded_accumulated_grad", None) is not None
+            or (hasattr(each, "_unsharded_param") and each._unsharded_param.grad is not None)
+            for each in group.fsdp_params
+        )
+        for group in filter(None, groups)
+    )
+
+
 def is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm)
 

@@ -14,7 +14,7 @@ from paft.collectives.reduce.reduction import Reduced, ReduceGroup, Reducer
 from paft.collectives.sums.interface import Summation
 from paft.collectives.transport import cuda
 from paft.compat.backward import Scaling
-from paft.compat.modules import is_fsdp, share_buffers
+from paft.compat.modules import holds_back_gradients, is_fsdp, share_buffers
 from paft.compat.versions import gloo_sums_for_a_mean
 from paft.protocol.member import MetricSums
 from paft.protocol.plans import TrainPlan
@@ -53,19 +53,17 @@ class Accumulation:
             cuda.pin_algorithm()
         self._unsynced = False
         self._ddps: list[DistributedDataParallel] = []
+        self._fsdps: list[torch.nn.Module] = []
         for module in (part for model in state.inventory.models for part in model.modules()):
             if isinstance(module, DistributedDataParallel):
                 self._watch(module)
-            elif (
-                is_fsdp(module)
-                and ranks > 1
-                and state.device.type == "cpu"
-                and gloo_sums_for_a_mean()
-            ):
-                state.warn(
-                    "with this torch, FSDP2 over gloo sums its ranks' gradients and does not "
-                    "average them, with or without paft; upgrade torch, or scale the loss"
-                )
+            elif is_fsdp(module):
+                self._fsdps.append(module)
+        if self._fsdps and ranks > 1 and state.device.type == "cpu" and gloo_sums_for_a_mean():
+            state.warn(
+                "with this torch, FSDP2 over gloo sums its ranks' gradients and does not "
+                "average them, with or without paft; upgrade torch, or scale the loss"
+            )
         self._frozen: list[Tensor] | None = None
         self.state_tensors = StateTensors(state.inventory)
         self.outside = OutsideGradients(state.inventory, self.state_tensors)
@@ -161,9 +159,10 @@ class Accumulation:
                 "loss.backward(); use that, or a pipeline schedule that does not split the "
                 "backward pass, such as 1F1B"
             )
-        if self._unsynced or (self._sharded and self.trains and not entry.backward):
+        unsynced = self._unsynced or any(map(holds_back_gradients, self._fsdps))
+        if unsynced or (self._sharded and self.trains and not entry.backward):
             raise JobError(
-                "a batch ended without a gradient that the replica's ranks had reduced: call "
+                "a batch ended before the replica's ranks had reduced its gradient: call "
                 "backward in every batch, and drop no_sync or set_requires_gradient_sync(False), "
                 "as paft must be able to sum any batches on any replica"
             )

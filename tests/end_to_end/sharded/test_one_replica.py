@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import paft
@@ -46,6 +47,9 @@ def _refused(_, folder):
         with pytest.raises(paft.JobError, match="drop no_sync"):
             train.main(folder=folder, layout=layout, no_sync=True)
 
+    with pytest.raises(paft.JobError, match="drop no_sync"):  # the rest of the model has gradients
+        train.main(folder=folder, layout="fsdp", no_sync="partly")
+
     def weigh_late(step, loss):
         loss.backward()
         step.weight(2)
@@ -77,6 +81,9 @@ def _meshes(rank):
     if rank:
         with pytest.raises(ValueError, match="rank 1 is not in the mesh"):
             paft.Job(model, optimizer, first)
+    context = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "cp"))
+    shards = fully_shard(nn.Linear(2, 2), mesh=context["dp", "cp"]._flatten()).parameters()
+    assert of_model(shards, rank, 2) == Coordinates(0, 1)
     return of_model(model.parameters(), rank, 2)
 
 

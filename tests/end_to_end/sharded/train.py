@@ -188,7 +188,7 @@ def main(**given):
                 masks.clear()
                 step.weight(weight_of(indices))
                 if options.no_sync and "fsdp" in options.layout:
-                    model.set_requires_gradient_sync(False)
+                    model.set_requires_gradient_sync(False, recurse=options.no_sync != "partly")
                 with (
                     model.no_sync()
                     if options.no_sync and "ddp" in options.layout
