@@ -5,25 +5,30 @@ as no bucket can be summed before the joiners have healed, and it means that no 
 left spinning for a joiner that waits behind it.
 
 Both ends checksum a piece while the next one travels. A donor sends one checksum after its first
-piece and one after its last, so the host waits for a GPU only then.
+piece and one after its last, so the host waits for a GPU only then. In a group that runs in order,
+a donor takes both beforehand, so that it can launch every send and go on to compute.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from paft.collectives import packing
 from paft.collectives.digest import Checksums
-from paft.collectives.transport.group import Group, Pending
+from paft.collectives.transport.group import Group
 from paft.collectives.transport.interface import GroupError, Transport
 from paft.compat.tensors import copy_all, is_dense, local
 
 PIECE_BYTES = {"cpu": 4 << 20, "cuda": 64 << 20}
 
-Donation = Pending[None]
 _Piece = list[Tensor]
+
+
+class Donation(NamedTuple):
+    wait: Callable[[], None]  # until the joiners have it all
 
 
 def donate(
@@ -45,23 +50,38 @@ def donate(
         def send(*messages: Tensor) -> None:
             transport.exchange(joiners, [(joiner, each) for joiner in joiners for each in messages])
 
+        own = _pieces(tensors, group.device)[turn::count]
+        parts = [partial(_bytes_of, pieces, group.device) for pieces in (own[:1], own[1:])]
+        # The caller waits for such a job, and reading a checksum waits for what was sent before.
+        known = [_checksum(part(), lambda _: None) for part in parts] if group.in_order else []
         send(_numbers(len(header), _layout(tensors)))
         if turn == 0 and header:
             send(packing.from_bytes(header))
-        own = _pieces(tensors, group.device)[turn::count]
-        for pieces in own[:1], own[1:]:
-            checksums: Checksums[int] = Checksums()
-            for at, piece in enumerate(pieces):
-                data = _in_place(piece, group.device)
-                if data is None:
-                    data = packing.pack(piece, group.device)
-                checksums.add({at: data}, background=True)
+        for at, part in enumerate(parts):
+            for data in part() if known else ():
                 send(data)
-            found = checksums.read()
-            send(_numbers(packing.checksum([found[at] for at in range(len(pieces))])))
-        send()
+            send(_numbers(known[at] if known else _checksum(part(), send)))
+        if not group.in_order:
+            send()
 
-    return group.submit(stream)
+    sent = group.submit(stream)
+    if group.in_order:
+        return Donation(lambda: group.submit(lambda transport: transport.exchange(joiners)).wait())
+    return Donation(sent.wait)
+
+
+def _bytes_of(pieces: Sequence[_Piece], device: torch.device) -> Iterator[Tensor]:
+    for piece in pieces:
+        data = _in_place(piece, device)
+        yield packing.pack(piece, device) if data is None else data
+
+
+def _checksum(pieces: Iterable[Tensor], meanwhile: Callable[[Tensor], None]) -> int:
+    checksums: Checksums[int] = Checksums()
+    for at, data in enumerate(pieces):
+        checksums.add({at: data}, background=True)
+        meanwhile(data)
+    return packing.checksum([value for _, value in sorted(checksums.read().items())])
 
 
 def receive(

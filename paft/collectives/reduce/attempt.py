@@ -23,6 +23,7 @@ class Attempt:
         self, channel: Channel, local: LocalSum, buckets: Sequence[Bucket], order: Sequence[int]
     ) -> None:
         self.channel, self.group, self.order = channel, channel.group, list(order)
+        self.turns: list[int] = []  # by bucket, once it is finished: the latest of any member
         self._local, self._buckets = local, buckets
         self._bucket_of = {at: number for number, b in enumerate(buckets) for at in b.members}
         self._chains: list[Chain] = []
@@ -92,7 +93,7 @@ class Attempt:
         gather = partial(self.channel.gather, note, flags, extras, extras_from)
         gathered = self.group.submit(gather).wait()
         agreed: list[int] = gathered.flags.tolist()
-        dirty, turns = agreed[:count], agreed[count : 2 * count]
+        dirty, self.turns = agreed[:count], agreed[count : 2 * count]
 
         if any(dirty):
             self._staged.clear()
@@ -100,7 +101,7 @@ class Attempt:
                 if dirty[number]:
                     self._stage_and_send(number)
             self.group.submit(self.channel.flush).wait()
-        self.order.sort(key=turns.__getitem__)
+        self.order.sort(key=self.turns.__getitem__)
         return gathered, agreed[2 * count :]
 
     def _make_room(self, bucket: Bucket) -> bool:
@@ -127,14 +128,17 @@ class Attempt:
         if first:
             self._missing[number] -= 1
         if not self._missing[number]:
-            self._turns.setdefault(number, len(self._turns))
-            self._send_complete()
+            self._on_complete(number)
 
-    def _send_complete(self) -> None:
-        for number in self.order[len(self._sent) :]:
-            if not self._staged.issuperset(self._buckets[number].members):
+    def _on_complete(self, number: int) -> None:
+        self._turns.setdefault(number, len(self._turns))
+        for first in self.order[len(self._sent) :]:
+            if not self._is_staged(first):
                 return
-            self._send(number)
+            self._send(first)
+
+    def _is_staged(self, number: int) -> bool:
+        return self._staged.issuperset(self._buckets[number].members)
 
     def _spoil(self, at: int) -> None:
         number = self._bucket_of[at]
@@ -170,5 +174,9 @@ class Attempt:
         """Where this member would like the bucket in the next step's order."""
         if not self._watched:
             return 0
-        last = len(self._buckets)
+        last = self._last_turn
         return self._turns.get(number, last) if self._buckets[number].trusted else last
+
+    @property
+    def _last_turn(self) -> int:
+        return len(self._buckets)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,12 +13,13 @@ from paft.collectives.reduce import buckets
 from paft.collectives.reduce.attempt import Attempt
 from paft.collectives.reduce.buckets import ParameterGrad, make_buckets
 from paft.collectives.reduce.local_sum import LocalSum, Term
+from paft.collectives.reduce.ordered import OrderedAttempt
 from paft.collectives.sums import tree
 from paft.collectives.sums.interface import Summation
 from paft.collectives.sums.stripes import StripedSum
 from paft.collectives.transport import cuda
 from paft.collectives.transport.group import Group
-from paft.compat import heap
+from paft.compat import collectives, heap
 from paft.compat.tensors import clone_all, local
 
 
@@ -68,6 +70,9 @@ class Reducer:
         # The members agree on the order of the buckets, so it holds only for as long as the group.
         self._group: Group | None = None
         self._order: list[int] = []
+        self._turns: list[int] = []
+        self._compared = False  # the members' layouts, in this group
+        self._listening = ExitStack()
         self._hooks = [
             gradient.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, at))
             for at, gradient in enumerate(self._gradients)
@@ -86,8 +91,7 @@ class Reducer:
     def overlap(self, reduce_group: ReduceGroup) -> None:
         """The next microbatch is this member's last: send buckets as backward completes them."""
         group = reduce_group.group
-        idle = group.size == 1 or group.takes_turns or not self._overlaps
-        if idle or reduce_group is self._reduce_group:
+        if group.size == 1 or not self._overlaps or reduce_group is self._reduce_group:
             return
         attempt, position = self._start(reduce_group), 0
         assert attempt  # only a lone member may have nothing to sum
@@ -100,6 +104,8 @@ class Reducer:
         room = self._room_for_buckets(group)
         self._has_room = room >= self._nbytes
         attempt.watch(position, Term([None] * len(self._gradients), self._weight), room)
+        if isinstance(attempt, OrderedAttempt):
+            self._listening.enter_context(collectives.listening(attempt.on_collective))
 
     def set_weight(self, weight: float) -> None:
         """Weigh the running microbatch."""
@@ -135,12 +141,14 @@ class Reducer:
         if attempt is None:
             return Reduced([note], clone_all(extras), self._apply_own)
 
+        self._compare_layouts(group)
         if group.index == extras_from:
             packed = packing.pack(extras, group.device)
         else:
             packed = packing.empty(packing.packed_size(extras), group.device)
         gathered, used = attempt.finish(note, packed, extras_from)
-        self._order, self._reduce_group, self._attempt = attempt.order, None, None
+        self._order, self._turns = attempt.order, attempt.turns
+        self._reduce_group = self._attempt = None
         views = packing.unpack(gathered.extras, extras)
         copies = [view.to(extra.device) for view, extra in zip(views, extras, strict=True)]
         apply = partial(self._apply_shared, used)
@@ -169,6 +177,7 @@ class Reducer:
             attempt.on_gradient(at)
 
     def _end_microbatch(self) -> None:
+        self._listening.close()
         self._weight = 1.0
         for gradient in self._gradients:
             gradient.parameter.grad = None
@@ -186,13 +195,25 @@ class Reducer:
             return None
         if group is not self._group:
             self._group, self._order = group, list(range(len(self._buckets)))
-            layout = packing.checksum([(g.dtype, g.shape, g.strides) for g in self._gradients])
-            group.submit(partial(notes.compare_layouts, group, layout))
-        self._attempt = Attempt(channel, self._local, self._buckets, self._order)
+            self._turns, self._compared = [], False
+        parts = channel, self._local, self._buckets, self._order
+        if group.in_order:  # its first job holds the caller until all members have come
+            self._attempt = OrderedAttempt(*parts, self._turns)
+        else:
+            self._compare_layouts(group)
+            self._attempt = Attempt(*parts)
         self._reduce_group = reduce_group
         return self._attempt
 
+    def _compare_layouts(self, group: Group) -> None:
+        """Before a group's first bucket."""
+        if not self._compared:
+            self._compared = True
+            layout = packing.checksum([(g.dtype, g.shape, g.strides) for g in self._gradients])
+            group.submit(partial(notes.compare_layouts, group, layout))
+
     def _drop_attempt(self) -> None:
+        self._listening.close()
         attempt, self._reduce_group, self._attempt = self._attempt, None, None
         # Its peers expect the remaining buckets, and its thread may be using the buffers.
         if attempt is not None and attempt.under_way and not attempt.group.abandon():

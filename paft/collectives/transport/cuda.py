@@ -112,6 +112,11 @@ def go_after(streams: set[Stream], device: torch.device) -> None:
     streams.add(own)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the caller's kernels go into a CUDA graph, and do not run now."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def room_below_peak(device: torch.device) -> int | None:
     """The bytes that tensors can take without raising the process's peak. None on a CPU."""
     if device.type != "cuda":

@@ -77,8 +77,9 @@ class Group:
     """Runs communication in order on its own thread, so that callers wait only on what aborts.
 
     Two NCCL communicators can deadlock if their kernels start in different orders on different
-    GPUs. So beside a ``sharded`` replica's own, this one ``takes_turns``: it connects at its first
-    job, and its caller lets no job run while the replica computes.
+    GPUs. So beside a ``sharded`` replica's own, this one runs ``in_order``: it connects at its
+    first job, and ``submit`` returns only once the job has launched its kernels. They then stand
+    between the replica's collectives just where the caller has put them.
     """
 
     def __init__(
@@ -102,7 +103,7 @@ class Group:
         self._running = threading.Lock()
         self._connected = self._closed = False
         self._stream = cuda.SideStream(self.device if size > 1 else None)
-        self.takes_turns = size > 1 and sharded and uses_nccl(self.device)
+        self.in_order = size > 1 and sharded and uses_nccl(self.device)
         meet = partial(self._meet, store)
         if size == 1:
             self._unconnected = GlooTransport(meet, index, size, address)  # it has nobody to call
@@ -174,6 +175,9 @@ class Group:
             self._spans.append(span)
             self._queue.append(run)
             self._queued.release()
+        if self.in_order:
+            with self._finished:
+                self._finished.wait_for(lambda: pending.result or self._failure)
         return pending
 
     def abandon(self) -> bool:
@@ -233,7 +237,7 @@ class Group:
 
     def _work(self, transport: Transport) -> None:
         self._stream.adopt()
-        if self.takes_turns:
+        if self.in_order:
             self._queued.acquire()
             self._queued.release()
         self._connected = self._failure is None and self._attempt(transport.connect)
