@@ -175,6 +175,9 @@ class Supervisor:
             return []
         if isinstance(event, events.SlotChanged) and not event.reason:
             return []
+        if isinstance(event, events.ReplicaLost) and event.cause.kind == "miscomputed":
+            life = self._state.lives.get(event.life)  # the protocol knows only the rank
+            event.cause = life.locate(event.cause) if life else event.cause
         effects: list[Effect] = [*self._state.announce(event)]
         if isinstance(event, events.ReplicaLost):
             effects, self._sequels = effects + self._sequels, []

@@ -219,8 +219,6 @@ class Boundary:
     def _donate(self, plan: GroupPlan) -> None:
         if self._healing.donate():
             self._reached("donate", plan.state.step + 1)
-            if self._coordinator.group.takes_turns:
-                self._finish_donating()
 
     def _pledge(self, plan: GroupPlan) -> Result:
         """One rank notes the rollbacks that are owed: the first of the first intact member."""

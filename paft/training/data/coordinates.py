@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from paft.compat.versions import root_mesh
 
 _PIPELINE_NAMES = ("pp", "pipe", "stage")
-_TENSOR_NAMES = ("tp", "tensor")
+_TENSOR_NAMES = ("tp", "tensor", "cp", "context")  # their ranks compute one pass together
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ def of_batches(
     if mesh is None:
         if of_model(parameters, rank, size).data_ranks < size:
             warnings.warn(
-                "the model's mesh has a tensor or pipeline dimension, whose ranks need the same "
-                "samples, but Batches gives every rank its own; pass it mesh=mesh['dp']",
+                "the model's mesh has a tensor, context or pipeline dimension, whose ranks need "
+                "the same samples, but Batches gives every rank its own; pass it mesh=mesh['dp']",
                 stacklevel=5,
             )
         return Coordinates(rank, size)
