@@ -23,6 +23,8 @@ from .engine.shared_writing import SharedWriting, Writers
 from .errors import CheckpointError, not_saved
 from .group import ReplicaRanks
 from .memory import copying, staging
+from .memory.elsewhere import Elsewhere
+from .memory.folder import rank_folder
 from .memory.snapshots import SnapshotBuffer, SnapshotStore
 from .memory.staging import Stager
 from .state import objects
@@ -63,7 +65,7 @@ class JobCheckpointer:
         self._open = partial(Storage, options=storage_options)
         self._resume_from = None if resume_from is None else partial(self._open, resume_from)
         self._settings = WriterSettings(rank, size, compress, Retention(keep, keep_every), life)
-        folder = memory_dir and Path(memory_dir) / f"rank-{rank}-of-{size}"
+        folder = memory_dir and rank_folder(Path(memory_dir), rank, size)
         self._gradients = gradients
         # Ranks publish at their own pace, so each also keeps the snapshot before its newest.
         self._has_peers = size > 1 and folder is not None
@@ -115,13 +117,16 @@ class JobCheckpointer:
         rollback: bool = False,
         allows: Callable[[Name], bool] = lambda _: True,
         for_new_run: Fork | None = None,
+        elsewhere: Elsewhere | None = None,
     ) -> Restored | None:
         """Load the newest allowed state that is complete anywhere. All ranks call it together.
 
         `rollback` says that `probe` has made the folder before, so that it must be there.
         """
         objects.check_state(state)
-        restore = self._restore(state, allows=allows, rollback=rollback, for_new_run=for_new_run)
+        restore = self._restore(
+            state, allows=allows, rollback=rollback, for_new_run=for_new_run, elsewhere=elsewhere
+        )
         restored = restore.run()
         self._serial, self._lineage = restore.serial, restore.lineage
         return restored
@@ -224,6 +229,8 @@ class JobCheckpointer:
                 # that while it fills its next buffer, so a kill always leaves one that all hold.
                 self.wait_published()
             self._settle(staged, partial(self._publish, staged, durable))
+            if self._has_peers and self._snapshots.lagging():
+                self.wait_published()  # The one before may be the next to be overwritten.
 
     def discard(self, step: int) -> None:
         if pending := self._pending.pop(step, None):
@@ -267,6 +274,7 @@ class JobCheckpointer:
         """A buffer for the state. Only an `optional` one may get none."""
         engine, small = self._engine, captured.nbytes <= staging.SMALL_BYTES
         count = (SMALL_BUFFERS if small else BUFFERS) + self._snapshots.kept - 1 + len(holds.steps)
+        count += self._snapshots.lagging()
         if not small:
             # Ranks that left out different steps would have no snapshot in common.
             leaves_out = optional and not self._has_peers

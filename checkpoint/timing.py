@@ -23,6 +23,12 @@ COPY_PATIENCE = 1800.0  # Swapping or a busy device slows a copy, but not for th
 HELPER_PATIENCE = (2.0, 600.0)
 HELPER_POLL = (0.01, 1.0)  # A helper's shortest and longest pause between looks for an order.
 
+# Other hosts
+NEIGHBOUR_PIECE = 0.02  # The longest that a snapshot on its way holds up other traffic on a link.
+NEIGHBOUR_CONNECT = 3.0  # Enough for one lost packet to be sent again.
+NEIGHBOUR_SILENCE = 10.0  # With no byte for so long, a connection is given up.
+NEIGHBOUR_PATIENCE = 30.0  # A restore tries a host that has its snapshot, unless that is lost.
+
 # Other ranks
 PEER_PATIENCE = 1800.0  # As long as torch gives a collective.
 PEER_REMINDER = 20.0  # The absent ranks are first named then, and later at doubling intervals.

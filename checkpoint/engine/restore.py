@@ -1,4 +1,4 @@
-"""Find and load the newest whole state: in host memory, in storage, or in `resume_from`."""
+"""Find and load the newest whole state: in any host's memory, in storage, or in `resume_from`."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from .. import timing
 from ..errors import CheckpointError, DamagedError, StorageError, listing
 from ..group import ReplicaRanks
-from ..memory.snapshots import SnapshotStore
+from ..memory.elsewhere import Elsewhere
+from ..memory.snapshots import Snapshot, SnapshotStore
 from ..read import reader
 from ..read.fallback import Candidate, borrowed_text, first_whole
 from ..read.reader import Verified
@@ -38,6 +39,10 @@ class Restored(NamedTuple):
         return f"the import has no {listing(list(self.kept), most=4)}"
 
 
+class _NothingLeftError(Exception):
+    pass
+
+
 @dataclasses.dataclass
 class Restore:
     """One restore, which all ranks run together. Afterwards `lineage` is what it saw."""
@@ -55,9 +60,11 @@ class Restore:
     allows: Callable[[Name], bool] = lambda _: True  # Of the run's own states.
     # What to load from `resume_from`, given the entries there and their keys.
     for_new_run: Fork | None = None
+    elsewhere: Elsewhere | None = None  # This rank's snapshots on other hosts.
 
     def __post_init__(self) -> None:
-        self._held = self.ranks.gather(list(self.snapshots.lasting().values()), list[Name])
+        self._held: list[list[Name]] = []  # By rank.
+        self._serial = 0
         self._stored: list[Name] = []
         self._locks, self._forked = contextlib.ExitStack(), False
         self._unsure = False  # which of the state's tensors are weights
@@ -66,16 +73,18 @@ class Restore:
     @property
     def serial(self) -> int:
         """The highest that was seen in memory or in storage."""
-        return max([self.lineage.serial, *(name.serial for held in self._held for name in held)])
+        return max(self.lineage.serial, self._serial)
 
     def run(self) -> Restored | None:
         if not (first := self._candidates()):
-            if steps := [name.step for held in self._held for name in held if self.allows(name)]:
-                text = "no snapshot is complete on all ranks and none is stored; starting anew"
-                self.warn(Notice("damaged", max(steps), text))
+            self._tell_of_fresh_start([name for held in self._held for name in held])
             return None
         with self._locks:
-            name, found, passed = first_whole(first, lambda: self._candidates() or self._vanished())
+            try:
+                name, found, passed = first_whole(first, self._candidates_again)
+            except _NothingLeftError:
+                self._tell_of_fresh_start([name for name, _, _ in first])
+                return None
             for step, text in passed:
                 self.warn(Notice("damaged", step, text))
             if found.borrowed:
@@ -93,7 +102,35 @@ class Restore:
         """Those of the states that `run` could choose from. It loads nothing."""
         return sorted({name.step for name, _, _ in self._candidates()})
 
+    def _tell_of_fresh_start(self, seen: list[Name]) -> None:
+        if steps := [name.step for name in seen if self.allows(name)]:
+            text = "no snapshot is complete on all ranks and none is stored; starting anew"
+            self.warn(Notice("damaged", max(steps), text))
+
+    def _candidates_again(self) -> list[Candidate[Verified]]:
+        had_stored = bool(self._stored) or self._forked
+        if found := self._candidates():
+            return found
+        if had_stored:
+            self._vanished()
+        raise _NothingLeftError  # A host has been lost with its copies.
+
+    def _read_snapshot(self, name: Name) -> Verified:
+        """This rank's own, or else a copy from another host."""
+        own, failure = self.snapshots.files, DamagedError("it is no longer there")
+        copies = self.elsewhere.copies(name) if self.elsewhere else []
+        for get in [partial(own.open, name), *copies] if own else copies:
+            try:
+                snapshot = Snapshot.map(*get(self._locks))
+                return reader.prepare_snapshot(snapshot, self.state, self.gradients)
+            except DamagedError as error:
+                failure = error
+        raise failure
+
     def _in_memory(self) -> set[Name]:
+        copies = self.elsewhere.names() if self.elsewhere else ()
+        self._held = self.ranks.gather([*self.snapshots.lasting().values(), *copies], list[Name])
+        self._serial = max([self._serial, *(name.serial for held in self._held for name in held)])
         return set(filter(self.allows, self._held[0])).intersection(*self._held)
 
     def _candidates(self) -> list[Candidate[Verified]]:
@@ -102,8 +139,7 @@ class Restore:
         def each(names: Iterable[Name], storage: Storage | None) -> list[Candidate[Verified]]:
             def read(name: Name) -> Verified:
                 if storage is None:
-                    snapshot = self.snapshots.open(name, self._locks)
-                    return reader.prepare_snapshot(snapshot, state, gradients)
+                    return self._read_snapshot(name)
                 wanted = state
                 if self.for_new_run and storage is not self.storage:
                     manifest = catalog.read_manifest(storage, name)

@@ -1,16 +1,9 @@
-"""The host-memory tier: one rank's staging buffers, in a folder that outlives the workers.
-
-Buffer i is the file `i`. It is a snapshot while `i+NAME` describes it. Whoever fills it locks
-`i.lock` alone, and whoever reads or uploads it shares that lock, so replicas can take turns.
-"""
+"""The host-memory tier: one rank's staging buffers, in a folder that outlives the workers."""
 
 import fcntl
 import mmap
 import os
-import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -22,8 +15,8 @@ from ..store.format import Branch, Name, seal, unseal
 from ..store.retention import NO_HOLDS, Holds
 from ..write.saver import Save
 from .buffers import Buffer
-
-BLOCK_BYTES = 32 << 20  # Each has a checksum of its own.
+from .folder import BLOCK_BYTES as BLOCK_BYTES
+from .folder import SnapshotFolder, open_lock
 
 
 class Snapshot(NamedTuple):
@@ -31,19 +24,28 @@ class Snapshot(NamedTuple):
     digests: list[str]
     memory: torch.Tensor
 
+    @classmethod
+    def map(cls, header: bytes, file: BinaryIO) -> "Snapshot":
+        request, expected = unseal(header, tuple[Save, list[str]])
+        try:
+            memory = mmap.mmap(file.fileno(), 0)  # The verifying threads fault it in.
+        except (OSError, ValueError) as error:
+            raise DamagedError(f"it cannot be mapped: {error}") from None
+        return cls(request, expected, torch.frombuffer(memory, dtype=torch.uint8))
+
 
 class SnapshotBuffer(Buffer):
     def __init__(self, index: int, folder: Path | None) -> None:
         super().__init__(folder and folder / str(index))
         self.index = index
         self.in_use = False
-        self._lock_file = folder and _open_lock(folder, index)
+        self._lock_file = folder and open_lock(folder, index)
 
     def mend(self, folder: Path) -> None:
         """If its files were deleted, as systemd does at a logout, it gets new ones."""
         if self._lock_file and not os.fstat(self._lock_file.fileno()).st_nlink:
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            deleted, self._lock_file = self._lock_file, _open_lock(folder, self.index)
+            deleted, self._lock_file = self._lock_file, open_lock(folder, self.index)
             deleted.close()
         if not self.shortage and not os.fstat(self.fileno()).st_nlink:
             self.shortage = f"{folder} was emptied"
@@ -68,46 +70,16 @@ class SnapshotBuffer(Buffer):
         super().close()
 
 
-_locks: "weakref.WeakSet[BinaryIO]" = weakref.WeakSet()
-_forks = 0
-
-
-def _open_lock(folder: Path, index: int) -> BinaryIO:
-    """A lock file that no forked child holds open."""
-    _watch_forks()
-    while True:
-        before = _forks
-        lock = (folder / f"{index}.lock").open("ab", buffering=0)
-        _locks.add(lock)
-        if _forks == before:
-            return lock
-        lock.close()
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-def _drop_locks() -> None:
-    """A data loader's process would otherwise keep the locks of its worker, even a killed one."""
-    for lock in _locks:
-        lock.close()
-
-
-@cache
-def _watch_forks() -> None:
-    os.register_at_fork(before=_count_fork, after_in_child=_drop_locks)
-
-
 class SnapshotStore:
     """Without a folder the buffers are anonymous, and serve only to stage uploads.
 
-    The newest `kept` snapshots are never overwritten.
+    The newest `kept` snapshots are never overwritten, and nor are those that the launcher has
+    pinned, because another host holds or fetches a copy of them.
     """
 
     def __init__(self, folder: Path | None, kept: int = 1) -> None:
         self.folder, self.kept = folder, kept
+        self.files = folder and SnapshotFolder(folder)
         self._buffers: dict[int, SnapshotBuffer] = {}
         self._anonymous: dict[int, Name] = {}
 
@@ -117,8 +89,12 @@ class SnapshotStore:
 
     def lasting(self) -> dict[int, Name]:
         """The snapshots that outlive this process."""
-        files = (file.partition("+") for file in self._files() if "+" in file)
-        return {int(index): name for index, _, text in files if (name := Name.parse(text))}
+        return self.files.names() if self.files else {}
+
+    def lagging(self) -> int:
+        """How many pinned snapshots are not among the newest, and so take buffers of their own."""
+        pinned = self._pinned()
+        return len(pinned and pinned.difference(sorted(set(self.names().values()))[-self.kept :]))
 
     def buffer(self, index: int) -> SnapshotBuffer:
         if index not in self._buffers:
@@ -151,7 +127,8 @@ class SnapshotStore:
                 buffer.release()
                 continue
             self._anonymous.pop(index, None)
-            self._withdraw(index)
+            if self.files:
+                self.files.withdraw(index)
             buffer.return_to_path()
             return buffer
         return None
@@ -165,11 +142,9 @@ class SnapshotStore:
         return buffer.in_use
 
     def publish(self, buffer: SnapshotBuffer, request: Save, digests: list[str]) -> None:
-        if self.folder is not None and not buffer.shortage:
-            partial = self.folder / f"{buffer.index}.partial"
+        if self.files and not buffer.shortage:
             try:
-                partial.write_bytes(seal((request, digests)))
-                partial.replace(self.folder / f"{buffer.index}+{request.name}")
+                self.files.publish(buffer.index, request.name, seal((request, digests)))
                 return
             except OSError as error:
                 buffer.make_private(f"cannot write to {self.folder}: {error.strerror}")
@@ -180,43 +155,20 @@ class SnapshotStore:
             buffer.close()
         self._buffers.clear()
 
-    def open(self, name: Name, stack: ExitStack) -> Snapshot:
-        """Map a snapshot, which stays locked until `stack` is closed."""
-        for index, found in self.lasting().items():
-            if found != name or self.folder is None:
-                continue
-            with suppress(OSError, ValueError):  # It is being overwritten, or is empty.
-                lock = stack.enter_context(_open_lock(self.folder, index))
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                header = (self.folder / f"{index}+{name}").read_bytes()
-                request, expected = unseal(header, tuple[Save, list[str]])
-                with (self.folder / str(index)).open("r+b") as file:
-                    memory = mmap.mmap(file.fileno(), 0)  # The verifying threads fault it in.
-                return Snapshot(request, expected, torch.frombuffer(memory, dtype=torch.uint8))
-        raise DamagedError("it is no longer there")
-
     def _spared(self, branch: Branch, holds: Holds) -> set[int]:
         # What lies past the point where this branch began was not whole, or was rolled back.
+        indices = {name: index for index, name in self.names().items()}
         history = sorted(
-            (name, index)
-            for index, name in self.names().items()
-            if name.branch == branch.name or name.step <= branch.parent_step
-        )[::-1]
-        indices = dict(history)
-        return {
-            indices[name] for name in (*list(indices)[: self.kept], *holds.among(list(indices)))
-        }
+            (n for n in indices if n.branch == branch.name or n.step <= branch.parent_step),
+            reverse=True,
+        )
+        pinned = self._pinned().intersection(indices)
+        # The second of two old pins takes the place of the snapshot before the newest.
+        kept = 1 if len(pinned.difference(history[: self.kept])) > 1 else self.kept
+        return {indices[name] for name in (*history[:kept], *holds.among(history), *pinned)}
 
-    def _withdraw(self, index: int) -> None:
-        for file in self._files():
-            if self.folder and file.startswith(f"{index}+"):
-                (self.folder / file).unlink(missing_ok=True)
-
-    def _files(self) -> list[str]:
-        """Listed several times a step, for which `glob` is too slow."""
-        with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            return os.listdir(self.folder) if self.folder else []  # noqa: PTH208
-        return []
+    def _pinned(self) -> set[Name]:
+        return self.files.pinned() if self.files else set()
 
 
 def blocks(used: torch.Tensor) -> list[Bytes]:

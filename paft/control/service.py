@@ -125,6 +125,7 @@ class _Service:
             else:
                 pending += self._supervisor.observe(effect, now)
         ours = protocol.record() if decided else self._recorder.stored.protocol
+        self._supervisor.follow(ours)
         self._recorder.keep(Record(ours, self._supervisor.record()), logged)
         for send in sends:
             if isinstance(send, Send):

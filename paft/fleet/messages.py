@@ -95,7 +95,38 @@ class ExitStatus(Struct, frozen=True):
     detail: str = ""  # a traceback
 
 
+StateName = tuple[int, str, int]  # a branch's serial and name, and a step; the greater is newer
+Address = tuple[str, int]  # an IP address and a port
+
+
+class Keeping(Struct, frozen=True, omit_defaults=True):
+    """The snapshots of one job that hosts pin and copy. ``copies.py`` explains them."""
+
+    id: tuple[int, int] = (0, 0)  # the greater is the later
+    anchor: StateName | None = None
+    target: StateName | None = None
+    mark: StateName | None = None
+
+
 # From a launcher.
+
+
+class Stock(Struct, frozen=True, omit_defaults=True):
+    """What a host has of one rank's snapshots."""
+
+    job: int
+    rank: int
+    held: tuple[StateName, ...] = ()  # its copies, and those of its own that are pinned
+    newest: StateName | None = None  # of its own
+    marked: StateName | None = None  # the one that the mark pins
+    emptied: bool = False  # the rank has run here, and has none left
+
+
+class Stocks(Struct, frozen=True, omit_defaults=True):
+    address: Address  # where the host serves them
+    shards: tuple[Stock, ...] = ()
+    keeping: dict[int, Keeping] = {}  # as it was last told
+    troubles: tuple[tuple[StateName, str], ...] = ()  # why it cannot fetch a state
 
 
 class Running(Struct, frozen=True, omit_defaults=True):
@@ -137,6 +168,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     gone: ExitStatus | None = None  # its last report
     building: str = ""
     power: Reading | None = None
+    stocks: Stocks | None = None
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -211,6 +243,19 @@ class PowerOrder(Struct, frozen=True):
     refusal: str = ""  # why the host must go
 
 
+class Fetch(Struct, frozen=True):
+    job: int
+    rank: int
+    name: StateName
+    source: Address
+
+
+class CopyOrders(Struct, frozen=True, omit_defaults=True):
+    keeping: dict[int, Keeping] = {}  # by job
+    fetches: tuple[Fetch, ...] = ()
+    sources: dict[int, list[Address]] = {}  # for each rank here: where a restore may look
+
+
 class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     epoch: int
     run_dir: str | None = None
@@ -225,6 +270,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     parting: tuple[int, ...] = ()  # lives that have left, and may exit by themselves
     standby: bool = False  # every place is taken, so the host is not in the job yet
     power: PowerOrder | None = None
+    copies: CopyOrders | None = None  # None leaves the last ones standing
 
 
 class LoggedEvent(Struct, frozen=True, tag=True):

@@ -47,7 +47,7 @@ def judge(state: ClusterState, life: Life) -> Judgement:
         rank = min(set(range(len(life.slots))) - known.arrived)
         text = f"it did not reach the step loop in {limit:g} s (--start-timeout)"
         return Cause("hang", text, rank)
-    if not (cause := _silence(state, known)):
+    if not (cause := silence(state, known)):
         return None if known.silenced is None else signals.Audible(life.number)
     if not life.contributed or over:
         return cause
@@ -62,7 +62,7 @@ def _innocence(exited: Exited) -> int:
     return 0 if exited.code < 0 else 1
 
 
-def _silence(state: ClusterState, known: LifeReports) -> Cause | None:
+def silence(state: ClusterState, known: LifeReports) -> Cause | None:
     for number, ranks in known.hosts.items():
         if (host := state.hosts[number]).silent:
             text = f"{state.name(number)} is silent"

@@ -4,13 +4,14 @@ It has no clock or socket. Messages, signals and ticks go in; things to do come 
 ``record()`` before acting on them.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from paft import events
 from paft.fleet import hosts, messages, naming, restarts
 from paft.fleet.admission import Admission
+from paft.fleet.copies import Copies
 from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
 from paft.fleet.messages import (
@@ -28,6 +29,7 @@ from paft.fleet.records import Life, SupervisorRecord
 from paft.fleet.rollbacks import Rollbacks
 from paft.fleet.state import ID_STRIDE, ClusterState, Effect
 from paft.protocol import signals
+from paft.protocol.coordinator.recovery import ProtocolRecord
 from paft.timing import GATHER_HOSTS, SUPERVISOR_TICK
 
 _ANSWERS: dict[type, Callable[[str], messages.FromSupervisor]] = {
@@ -98,6 +100,11 @@ class Supervisor:
         if self._begun:
             self._state.congested_at = now
 
+    def follow(self, job: ProtocolRecord) -> None:
+        """Take note of the job's settings and rollbacks, which the protocol keeps."""
+        if self._begun:
+            self._copies.follow(job)
+
     def receive(self, sender: str, message: messages.ToSupervisor, now: float) -> list[Effect]:
         if not self._at(now):
             if not isinstance(message, messages.HostReport):
@@ -124,6 +131,8 @@ class Supervisor:
                 message = replace(message, running=(), exited=(), rendezvous={}, acted=())
             refusal = self._admission.admit(sender, message)
         if refusal or number is None:
+            if not (refusal or message.gone):
+                self._copies.hear_standby()
             status = ExitStatus(2, refusal) if refusal else state.record.exit_status
             state.emit(Envelope(sender, replace(self._bare, exit_status=status, standby=True)))
             return self._settle()
@@ -131,7 +140,7 @@ class Supervisor:
             naming.review(state)
         if hosts.hear(state, sender, message):
             self._judge(state.lives_on(number))
-            for rule in self._quarantine, self._links, self._injector, self._power:
+            for rule in self._quarantine, self._links, self._injector, self._power, self._copies:
                 rule.hear(message)
         return self._settle(asking=(number,))
 
@@ -169,6 +178,7 @@ class Supervisor:
             return []
         self._injector.notice(event)
         self._power.notice(event)
+        self._copies.notice(event)
         if isinstance(event, events.Began | events.Committed) and not self._state.record.began:
             self._state.amend(began=True)
         if isinstance(event, events.Committed | events.RunEnded | events.Injected | events.Power):
@@ -184,8 +194,11 @@ class Supervisor:
         return effects
 
     def tick(self, now: float) -> list[Effect]:
-        if now - self._ticked < SUPERVISOR_TICK or not self._at(now):
+        if not self._at(now):
             return []
+        if now - self._ticked < SUPERVISOR_TICK:  # Copies must keep pace with steps.
+            told = self._copies.advance(due=self._copies.has_news)
+            return self._settle(told) if told else []
         state, self._ticked = self._state, now
         for host in hosts.fallen_silent(state):
             state.silence(host)
@@ -195,12 +208,16 @@ class Supervisor:
             for host in hosts.left_behind(state):
                 state.lose_host(host, "is gone")
             self._judge(state.lives.values())
+            for life in state.lives.values() if len(state.lives) == 1 else ():
+                cause = restarts.silence(state, state.reports[life.number])
+                if cause and self._copies.replaces(life):
+                    state.lose(life, cause)
             self._links.advance()
             self._injector.advance()
             self._rollbacks.advance()
             self._power.advance()
             self._advance()
-        return self._settle()
+        return self._settle(self._copies.advance(due=True))
 
     def _begin(self, record: SupervisorRecord, now: float) -> None:
         state = self._state = ClusterState(self._epoch, record, now, self._holder)
@@ -210,6 +227,7 @@ class Supervisor:
         self._restarts = restarts.Restarts(state, self._quarantine)
         self._injector = FaultInjector(state, self._quarantine)
         self._rollbacks, self._power = Rollbacks(state), PowerCeiling(state)
+        self._copies = Copies(state, self._epoch)
         self._since = self._over_since = state.now
         self._expected = 0  # replicas
         self._configured: signals.Configure | None = None
@@ -232,12 +250,13 @@ class Supervisor:
             self._state.now = now
         return self._begun
 
-    def _settle(self, asking: tuple[int, ...] = ()) -> list[Effect]:
+    def _settle(self, asking: Collection[int] = ()) -> list[Effect]:
         """Apply what follows from the last input. The ``asking`` hosts get orders in any case."""
         state, settings = self._state, self._state.settings
         self._blame()
         if state.changed and not state.record.exit_status:
             self._advance()
+        asking = {*asking, *self._copies.advance(due=False)}
         hang_timeout = settings.hang_timeout and settings.hang_timeout * self._power.stretch
         counts = settings.layout.replicas, self._expected, settings.least_replicas
         if self._configured != (configure := signals.Configure(*counts, hang_timeout)):
@@ -260,7 +279,9 @@ class Supervisor:
         orders = replace(
             self._bare, run_dir=record.run_dir, actions=record.actions[host], parting=parting
         )
-        orders = replace(orders, power=self._power.order(host))
+        orders = replace(
+            orders, power=self._power.order(host), copies=self._copies.orders.get(host)
+        )
         status = record.exit_status
         if state.hosts[host].leaving and not (status or lives or record.preempting):
             status = ExitStatus(messages.PREEMPTED, "this host has left; the job goes on")
@@ -355,6 +376,8 @@ class Supervisor:
             return
         if over := state.record.over:
             state.end(self._restarts.conclude(over, state.now - self._over_since))
+        elif self._copies.awaits_hosts:
+            return
         elif len(state.hosts) == state.settings.hosts or state.now - self._since > GATHER_HOSTS:
             state.end(self._restarts.replenish())
         self._expected = self._restarts.expected

@@ -73,7 +73,8 @@ class RunStatus(msgspec.Struct, frozen=True):
     crossed_bytes: int = 0  # from one building to another, in this launch
     step_crossed_bytes: int = 0  # in its last step
     power: PowerStatus | None = None
-    steps_at_risk: int | None = None  # in a rollback, once snapshots have been spaced out
+    steps_at_risk: int | None = None  # in any rollback, if snapshots are spaced out or copied
+    host_steps_at_risk: int | None = None  # if a host is lost, and no second replica carries on
 
 
 class StatusReader:
@@ -93,7 +94,7 @@ class StatusReader:
         self._crossed = 0
         self.power: PowerStatus | None = None
         self._checkpoint: int | None = None
-        self._at_risk: int | None = None
+        self._at_risk: dict[str, int] = {}  # by what is lost
         self._waiting_for: int | None = None
         self._outcome: events.Outcome | None = None
         self._exit_code: int | None = None
@@ -122,7 +123,7 @@ class StatusReader:
                 if (self._checkpoint or 0) > event.step:
                     self._checkpoint = None  # it is of a history that the job has left
             case events.AtRisk():
-                self._at_risk = event.steps
+                self._at_risk[event.lost] = event.steps
             case events.Waiting():
                 self._waiting_for = event.needed
             case events.Saving(kind="durable"):
@@ -157,7 +158,8 @@ class StatusReader:
             step_seconds=self._commit.seconds if self._commit else None,
             seconds_since_commit=max(now - self._commit.time, 0.0) if self._commit else None,
             checkpoint_step=self._checkpoint,
-            steps_at_risk=self._at_risk,
+            steps_at_risk=max(self._at_risk.values(), default=0) or None,
+            host_steps_at_risk=self._at_risk.get("host") or None,
             waiting_for=self._waiting_for if live else None,
             replicas=replicas,
             racks=self._racks(),

@@ -15,6 +15,7 @@ from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
 from paft.launch import hosting, run_dir, whereabouts
 from paft.launch.capping import Capping
 from paft.launch.coordinator import CoordinatorProcess
+from paft.launch.copies import Copies
 from paft.launch.election import Candidate
 from paft.launch.host.checks import Checks, Prober
 from paft.launch.host.machine import Machine
@@ -75,6 +76,11 @@ class _Launcher:
         self._group = WorkerGroup(machine, self._processes, loop, terminal, self._link.directions)
         self._checks = Checks(options.health_check, machine, self._processes, loop)
         self._prober = hold(closing(Prober(machine.address, loop)))
+        self._copies: Copies | None = None
+        if not options.settings.alone:
+            self._copies = hold(
+                closing(Copies(machine, options.settings.layout.replica_size, loop))
+            )
         self._faults = hold(closing(LauncherFaults(machine.memory, loop.later)))
 
     @property
@@ -193,6 +199,8 @@ class _Launcher:
                 self._acted.add(action.id)
                 self._loop.report_due = True
                 self._act(action)
+        if self._copies:
+            self._copies.obey(orders)
         if self._capping.obey(orders, idle=not any(self._group.workers())):
             self._group.match(orders.assignments, self._logs)
             self._checks.match(orders.checks, self._logs)
@@ -274,6 +282,7 @@ class _Launcher:
             gone=self._status,
             building=options.building,
             power=self._capping.reading,
+            stocks=self._copies.tend() if self._copies else None,
         )
         return self._link.send(report)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 from xxhash import xxh3_64_hexdigest
 
-from paft.checkpoint.internal import SnapshotStore
+from paft.checkpoint.internal import folder
 from paft.compat.rendezvous import from_first
 from paft.control import addresses
 from paft.control.client import RankInfo
@@ -80,9 +80,7 @@ class Environment:
 
     @property
     def snapshot_dir(self) -> Path | None:
-        return (
-            self.memory_dir / f"job-{self.job}" if self.job and self.memory_dir else self.memory_dir
-        )
+        return self.memory_dir and folder.job_folder(self.memory_dir, self.job)
 
     def number_job(self, *, stores: bool) -> None:
         """A restarted replica makes the same jobs in the same order."""
@@ -129,10 +127,10 @@ class Environment:
         """Of a finished job. A restarted replica needs only its last state, from anywhere."""
         assert self.snapshot_dir
         groups = (each for each in self.snapshot_dir.glob("*") if not each.name.startswith("job-"))
-        for folder in (rank for at in (self.snapshot_dir, *groups) for rank in at.glob("rank-*")):
-            names = SnapshotStore(folder).lasting()
+        for path in (rank for at in (self.snapshot_dir, *groups) for rank in at.glob("rank-*")):
+            names = folder.SnapshotFolder(path).names()
             last = None if self._stores else max(names, key=names.__getitem__, default=None)
-            for file in folder.glob("*"):
+            for file in path.glob("*"):
                 if not re.match(rf"{last}\b", file.name):
                     file.unlink(missing_ok=True)
 

@@ -13,6 +13,7 @@ from paft import events
 from paft.checkpoint.internal import (
     Branch,
     CheckpointError,
+    Elsewhere,
     JobCheckpointer,
     Notice,
     Restored,
@@ -282,9 +283,11 @@ class Checkpointing:
         entries, allows = self._state.entries, holds.allowed(plan.rollbacks + owed, plan.limit)
         # A sync group whose first replica came after the launch has not made its folder.
         made, fork = plan.rollback and not self._folder, self._restoring.for_new_run
+        env, memory = self._env, None if self._folder else self._env.memory_dir
+        elsewhere = Elsewhere(memory, env.job, env.rank) if memory else None
         return self._patiently(
             lambda: self.checkpointer.restore(
-                entries(), rollback=made, allows=allows, for_new_run=fork
+                entries(), rollback=made, allows=allows, for_new_run=fork, elsewhere=elsewhere
             ),
             STORAGE_PATIENCE if plan.rollback else 0.0,
         )
