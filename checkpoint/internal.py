@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from .errors import CheckpointError, DamagedError, StorageError, listing
     from .group import ReplicaRanks
     from .job_checkpointer import Branch, Holds, JobCheckpointer, Notice, Restored, Writers
-    from .memory.snapshots import SnapshotStore
+    from .memory import folder, limits, wire
+    from .memory.elsewhere import Elsewhere, Holders
     from .read import moments
     from .state import adapters, generators, objects, values
     from .state.capture import Changes, flatten
@@ -31,7 +32,8 @@ _NAMES = {
     "errors": ["CheckpointError", "DamagedError", "StorageError", "listing"],
     "group": ["ReplicaRanks"],
     "job_checkpointer": ["Branch", "Holds", "JobCheckpointer", "Notice", "Restored", "Writers"],
-    "memory.snapshots": ["SnapshotStore"],
+    "memory": ["folder", "limits", "wire"],
+    "memory.elsewhere": ["Elsewhere", "Holders"],
     "read": ["moments"],
     "state": ["adapters", "generators", "objects", "values"],
     "state.capture": ["Changes", "flatten"],

@@ -151,11 +151,13 @@ class Slow(Event, tag="slow"):
 
 
 class AtRisk(Event, tag="at_risk"):
-    """What the loss of every replica would cost. It is one step until this says otherwise."""
+    """What a loss would cost. That of every replica is one step until this says otherwise."""
 
     step: int
     steps: int
     seconds: float  # that those take
+    lost: Literal["replicas", "host"] = "replicas"
+    text: str = ""  # why a host's snapshots have no copy, or that they have one again
 
 
 class Saving(Event, tag="saving"):

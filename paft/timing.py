@@ -60,6 +60,12 @@ START_UP_PAUSE = 1.0  # The same failure may await the other replicas.
 CHECK_PAUSE = 1.0  # After a slot's failed health check. It doubles.
 CHECK_PATIENCE = 600.0  # For the slot to fall vacant and the check to end.
 
+# Copies of snapshots
+COPIES_AFTER = 10.0  # Without a second replica on other hosts, as one that restarts is back sooner.
+COPY_TRIED_FOR = 10.0  # Then a fetch that keeps failing is told of. A lost host is found sooner.
+COPY_PAUSES = (0.5, 300.0)  # The first after a failure, and the longest that it doubles to.
+LOOK_PER_RANK = 0.0002  # Between the supervisor's looks at copies, each of which visits every rank.
+
 # Elections
 ELECT_AFTER = 0.7  # Without orders, until a launcher looks at the coordinator's lease.
 ELECTION_POLL = 0.1

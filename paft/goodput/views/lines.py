@@ -63,7 +63,9 @@ def _line(event: events.Event) -> str | None:
                 f"{_at(event.step)}replica {event.replica} is slow "
                 f"({event.ratio:.1f} times its peers' time for a microbatch)"
             )
-        case events.AtRisk() if event.seconds >= 1:
+        case events.AtRisk(text=text) if text:
+            return text
+        case events.AtRisk(lost="replicas") if event.seconds >= 1:
             spacing = "in every step" if event.steps == 1 else "spaced out, as each holds a step up"
             cost = "1 step" if event.steps == 1 else f"{event.steps:,} steps"
             return f"{_at(event.step)}snapshots are {spacing}; a rollback would repeat up to {cost}"

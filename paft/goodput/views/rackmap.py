@@ -45,8 +45,10 @@ def _headline(status: RunStatus) -> Text:
         facts.append(f"last step {duration(status.step_seconds)}, {ago} ago")
     if status.checkpoint_step is not None:
         facts.append(f"checkpoint at step {status.checkpoint_step:,}")
-    if (status.steps_at_risk or 1) > 1:
+    if (status.steps_at_risk or 1) > (status.host_steps_at_risk or 1):
         facts.append(f"a rollback would repeat up to {status.steps_at_risk:,} steps")
+    if status.host_steps_at_risk:
+        facts.append(f"a lost host would cost up to {counted(status.host_steps_at_risk, 'step')}")
     if status.waiting_for is not None:
         facts.append(f"waiting for {counted(status.waiting_for, 'replica')}")
     head = f"{status.state}, at step {status.step:,}"
