@@ -26,7 +26,7 @@ def correct(completions: list[str], answer: list[str], **_: object) -> list[floa
 
 parser = argparse.ArgumentParser(description="Train an adapter on a reward that can be checked.")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--output", default="adapter", metavar="DIR", help="for PEFT's from_pretrained")
 options = parser.parse_args()
 
@@ -38,11 +38,11 @@ args = GRPOConfig(
     per_device_train_batch_size=16,
     num_generations=8,
     max_completion_length=2,
-    learning_rate=2e-3,
-    gradient_checkpointing=False,
+    learning_rate=1e-3,
+    activation_checkpointing=False,
     disable_dropout=True,
     bf16=False,
-    logging_steps=2,
+    logging_steps=1,
     dataloader_pin_memory=False,
     disable_tqdm=True,
 )

@@ -3,11 +3,14 @@
 import json
 import random
 import sys
-import urllib.request
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import peft
+import torch
 import transformers
 import trl
 from tokenizers import pre_tokenizers
@@ -25,8 +28,8 @@ def prompts(count, seed):
     return datasets.Dataset.from_dict({"prompt": texts, "number": range(count)})
 
 
-def scripted(base):
-    class Scripted(base):
+def with_canned(base):
+    class Canned(base):
         """Its completions follow from the prompts and the step, whoever makes them."""
 
         def _generate_single_turn(self, prompt_ids, *_):
@@ -39,12 +42,14 @@ def scripted(base):
             return (found, None, None) if base is GRPOTrainer else found
 
     DRAWN = {}
-    return Scripted
+    return Canned
 
 
-def make(folder, kind="GRPO", job=None, deaths=(), script=False, lora=False, **arguments):
+def make(folder, kind="GRPO", job=None, deaths=(), canned=False, lora=False, **arguments):
     """With `job`, the options of paft's trainer; without, the library's own."""
-    note, server, streams = Notes(folder, deaths), *map(arguments.pop, _OWN, (None, None))
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    note = Notes(folder, deaths)
+    server, streams = arguments.pop("server", None), arguments.pop("streams", False)
 
     def high(completion_ids, number, trainer_state, log_metric, log_extra, **_):
         if trainer.model.training:
@@ -60,8 +65,13 @@ def make(folder, kind="GRPO", job=None, deaths=(), script=False, lora=False, **a
         ]
 
     def served(number, **_):
-        with urllib.request.urlopen(f"http://127.0.0.1:{server}/{len(number)}") as answer:
-            return json.load(answer)
+        with closing(HTTPConnection("127.0.0.1", server)) as connection:
+            connection.request("GET", f"/{len(number)}")
+            return json.load(connection.getresponse())
+
+    class Scored(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            note("scored", step=state.global_step, rewards=list(trainer._logs["rewards"]["served"]))
 
     settings = {
         "output_dir": str(Path(folder, "out")),
@@ -80,15 +90,15 @@ def make(folder, kind="GRPO", job=None, deaths=(), script=False, lora=False, **a
     } | arguments
     transformers.set_seed(0)
     sizes = {"vocab_size": hf.WORDS, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 16}
-    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1 * (not script))
+    drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.1 * (not canned))
     config = transformers.GPT2Config(**sizes, **drops, bos_token_id=1, eos_token_id=1)
-    if not (start := Path(folder).parent / f"start-{script}").exists():  # the reference's too
+    if not (start := Path(folder).parent / f"start-{canned}").exists():  # the reference's too
         transformers.GPT2LMHeadModel(config).save_pretrained(start)
     tokenizer, train = hf.tokenizer(), prompts(13, 0)
     tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     adapter = {"r": 2, "target_modules": ["c_attn"], "fan_in_fan_out": True}
     base = {"GRPO": GRPOTrainer, "RLOO": RLOOTrainer}[kind]
-    base = scripted(base) if script else base
+    base = with_canned(base) if canned else base
     trainer = (base if job is None else type("Ours", (FaultTolerant, base), {}))(
         str(start),
         [served] if server else [high, short],
@@ -96,13 +106,11 @@ def make(folder, kind="GRPO", job=None, deaths=(), script=False, lora=False, **a
         train_dataset=train.to_iterable_dataset() if streams else train,
         eval_dataset=prompts(3, 1),
         processing_class=tokenizer,
+        callbacks=[Scored()] if server else [],
         peft_config=peft.LoraConfig(**adapter, task_type="CAUSAL_LM") if lora else None,
         **job or {},
     )
     return trainer
-
-
-_OWN = "server", "streams"
 
 
 def figures(trainer):
@@ -110,14 +118,15 @@ def figures(trainer):
 
 
 def main(folder, **options):
-    Path(folder).mkdir(parents=True, exist_ok=True)
     trainer = make(folder, **options)
     trainer.train()
-    whole = trainer.accelerator.get_state_dict(trainer.model)
-    whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in whole.items()}
-    weights = type("Whole", (), {"state_dict": lambda: whole})
+    parts = trainer.model.state_dict()
+    whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in parts.items()}
+    if trainer.is_world_process_zero():
+        torch.save(whole, Path(folder, "weights.pt"))
     if trainer.args.process_index == 0:
-        Notes(folder)("end", hash=fingerprint(weights), logs=figures(trainer))
+        model = SimpleNamespace(state_dict=lambda: whole)
+        Notes(folder)("end", hash=fingerprint(model), logs=figures(trainer))
     return trainer
 
 

@@ -5,9 +5,13 @@ import sys
 import pytest
 import torch
 import trl
+from PIL import Image
 
+import paft
 from paft import events
+from paft.checkpoint.internal import image
 from paft.fleet.messages import PREEMPTED
+from paft.integrations.trl.pictures import packed, unpacked
 from tests import jobs
 from tests.integrations import rl
 
@@ -32,7 +36,7 @@ def test_given_the_same_completions_it_trains_and_logs_as_trl_does(
     """Ours stands for two processes, and TRL's one accumulates over the microbatches of both."""
     for kind in (trl.GRPOTrainer, trl.RLOOTrainer):
         monkeypatch.setattr(sys.modules[kind.__module__], "shuffle_sequence_dict", lambda x: x)
-    options = options | {"script": True, "max_steps": 8}
+    options = options | {"canned": True, "max_steps": 8}
     stock = rl.main(
         tmp_path / "stock",
         gradient_accumulation_steps=4,
@@ -102,3 +106,79 @@ def test_kills_the_loss_of_all_and_a_preemption_change_neither_weights_nor_logs(
         rest = here(tmp_path / "rest", job=job, **options)
     assert min(each["step"] for each in rest.records("item")) > 8
     assert rest.records("end") == calm.records("end")
+
+
+@pytest.mark.slow
+def test_replicas_of_two_ranks_train_as_trl_does_through_a_heal_and_a_rollback(tmp_path):
+    """With one width for all prompts, it does not matter which of them are padded together."""
+    options = {"canned": True, "pad_to_multiple_of": 8, "num_iterations": 2, "beta": 0.1}
+    options |= {"scale_rewards": "batch", "max_steps": 7, "logging_steps": 1}
+    stock = here(tmp_path / "stock", gradient_accumulation_steps=8, **options)
+    run = launch(
+        tmp_path / "ranks",
+        ["--replica-size", "2", "--min-replicas", "2"],
+        replicas=2,
+        inject=["kill:replica=1,rank=1,step=2", "kill:replica=all,step=7"],
+        job={"exact": True, "snapshot_every": 1},
+        gradient_accumulation_steps=2,
+        **options | EVALUATES,
+    )
+    assert run.rollbacks and run.events(events.Healed) and not run.events(events.Note)
+    torch.testing.assert_close(run.weights, stock.weights, rtol=0, atol=1e-5)
+    ours, theirs = (
+        [line["reward"] for line in each.records("end")[0]["logs"] if "reward" in line]
+        for each in (run, stock)
+    )
+    assert ours == pytest.approx(theirs)
+
+
+def test_an_override_sees_the_whole_batch_and_a_rollout_func_the_rows_of_an_item(tmp_path):
+    def roll_out(prompts, _):
+        asked.append(len(prompts))
+        ids = [[number + 2, 1] for number in range(len(prompts))]
+        return {"prompt_ids": [[5]] * len(ids), "completion_ids": ids, "logprobs": None}
+
+    options = {"job": {"microbatches": 4}, "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainer, asked = rl.make(tmp_path / "run", **options), []
+
+    class Own(type(trainer)):
+        rollout_size = 3
+
+        def _generate_and_score_completions(self, inputs):
+            output = super()._generate_and_score_completions(inputs)
+            self.seen.append((len(inputs), len(output["advantages"])))
+            return output
+
+    trainer.__class__, trainer.rollout_func, trainer.seen = Own, roll_out, []
+    trainer.train()
+    assert asked == [3, 3, 2] * 2
+    assert trainer.seen == [(8, 8)] * 2
+
+
+def test_a_group_may_span_replicas_but_not_generations(tmp_path, monkeypatch):
+    with monkeypatch.context() as launched:
+        launched.setenv("PAFT_REPLICA", "0")
+        trainers = [rl.make(tmp_path / "run", job={"microbatches": n}, max_steps=1) for n in (2, 3)]
+    trainers[0].train()
+    first, second = (each["prompts"] for each in jobs.Run(tmp_path / "run", 0, "").records("item"))
+    assert first == second == first[:1] * 2
+    with pytest.raises(ValueError, match="generates 6 completions at a time, which is not a mul"):
+        trainers[1].train()
+
+
+def test_what_cannot_be_shared_is_refused(tmp_path):
+    options = {"gradient_accumulation_steps": 2, "job": {"microbatches": 4}}
+    trainer = rl.make(tmp_path / "run", accelerator_config={"split_batches": True}, **options)
+    with pytest.raises(paft.JobError, match="cannot honour split_batches"):
+        trainer.train()
+    trainer = rl.make(tmp_path / "run", **options)
+    trainer.args.use_vllm, trainer.args.vllm_mode = True, "server"
+    with pytest.raises(paft.JobError, match="cannot honour vllm_mode='server'"):
+        trainer.train()
+
+
+def test_pictures_travel_without_loss():
+    picture = Image.effect_noise((9, 7), 50).convert("RGBA")
+    sent = image.to_bytes(packed({"images": [[picture], None], "ids": [[1, 2]]}))
+    (arrived,), none = unpacked(image.from_bytes(sent))["images"]
+    assert (arrived.size, arrived.tobytes(), none) == (picture.size, picture.tobytes(), None)

@@ -35,13 +35,20 @@ class _Progress(TrainerProgress):
 
     def state_dict(self) -> dict[str, Any]:
         table = _table_of(self._trainer)
-        return super().state_dict() | {"generations": self.waiting, "table": packed(table)}
+        own = {"generations": {self._shape: self.waiting}, "table": packed(table)}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.waiting = state.get("generations", {})
+        self.waiting = state.get("generations", {}).get(self._shape, {})
         _extend_table(self._trainer, unpacked(state.get("table", {})))
         self._trainer._last_loaded_step = -1  # vLLM has other weights
+
+    @property
+    def _shape(self) -> str:
+        """A launch with other sizes numbers its generations otherwise, and makes its own."""
+        args = self._trainer.args
+        return f"{args.steps_per_generation} {args.generation_batch_size} {args.num_iterations}"
 
 
 class GeneratingFit(Fit):
@@ -49,6 +56,12 @@ class GeneratingFit(Fit):
 
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
+        methods: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": lambda own: loader_of(trainer, own),
+            "evaluation_loop": self._evaluate_together,
+            "log": self._log,
+        }
+        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
         super().__init__(trainer, resources, options)
         self._progress: _Progress = _Progress(trainer)
         self._slices, size = settings.sizes(trainer, accumulation, self._count)
@@ -59,20 +72,9 @@ class GeneratingFit(Fit):
         resources.enter_context(
             replaced(args, steps_per_generation=self._slices, generation_batch_size=rows)
         )
-        trainer._logs = {
-            name: defaultdict(partial(deque, maxlen=rows))
-            if isinstance(column, dict)
-            else deque(maxlen=rows)
-            for name, column in trainer._logs.items()
-        }
+        trainer._logs = _new_table(trainer, rows)
         self._rollouts = Rollouts(trainer, self._share, size)
         self._own.training_step = partial(self._train_on_slice, self._own.training_step)
-        methods: dict[str, Callable[..., Any]] = {
-            "get_train_dataloader": lambda own: loader_of(trainer, own),
-            "evaluation_loop": self._evaluate_together,
-            "log": self._log,
-        }
-        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
         resources.enter_context(replaced(trainer, **wrapped))
         resources.enter_context(settings.steady_checkpointing(trainer.model))
         self._prepare_inputs = settings.library_class(trainer)._prepare_inputs
@@ -177,7 +179,7 @@ class GeneratingFit(Fit):
 
         def evaluate(model: Any, args: Any, kwargs: Any, batch: Any) -> Any:
             metrics: dict[str, list[float]] = defaultdict(list)
-            table = {n: defaultdict(list) if isinstance(c, dict) else [] for n, c in columns}
+            table = _new_table(trainer, None)
             with replaced(trainer, _metrics={"eval": metrics}, _logs=table):
                 return [own_step(model, batch, *args, **kwargs), metrics, _table_of(trainer)]
 
@@ -196,9 +198,17 @@ class GeneratingFit(Fit):
         for each in layers(loader):  # a loader that is kept has been through earlier evaluations
             if isinstance(getattr(each, "generator", None), torch.Generator):
                 each.generator.manual_seed(trainer.args.seed)
-        batches, own_step, columns = list(loader), trainer.prediction_step, trainer._logs.items()
+        batches, own_step = list(loader), trainer.prediction_step
         with replaced(trainer, prediction_step=step):
             return own(loader, *args, **kwargs)
+
+
+def _new_table(trainer: Any, rows: int | None) -> dict[str, Any]:
+    column = partial(deque[Any], maxlen=rows)
+    return {
+        name: defaultdict(column) if isinstance(old, dict) else column()
+        for name, old in trainer._logs.items()
+    }
 
 
 def _table_of(trainer: Any) -> dict[str, Any]:
