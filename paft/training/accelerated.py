@@ -23,6 +23,8 @@ _OF_LOADER = (
     "prefetch_factor",
 )
 
+FSDP1 = "it keeps parameters in flat buffers of its own; ask for version 2"
+
 # The fork server imports this module, so this comes before any script under `paft run`.
 library_patches.install()
 
@@ -136,6 +138,20 @@ def make_loss_scales(device: torch.device) -> None:
 
 def _alive(kind: type) -> list[Any]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def refuse_other_engines() -> None:
+    """Accelerate's configuration can put another library in charge of the gradients."""
+    module = sys.modules.get("accelerate.state")
+    state = module.AcceleratorState._shared_state if module else {}
+    engine = getattr(state.get("distributed_type"), "value", "")
+    if engine == "FSDP" and state["fsdp_plugin"].fsdp_version == 1:
+        raise JobError(f"paft cannot honour Accelerate's FSDP of version 1: {FSDP1}")
+    if name := {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}.get(engine):
+        raise JobError(
+            f"paft cannot honour Accelerate's {name}: it sums gradients and keeps the optimizer "
+            "itself; shard with FSDP2 instead"
+        )
 
 
 def is_prepared(value: object) -> bool:

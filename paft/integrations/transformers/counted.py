@@ -21,12 +21,21 @@ _NOTE = msgspec.msgpack.Decoder(tuple[bytes, dict[int, float]])
 
 
 class Counted(Wrapped):
-    def __init__(self, data: Data, count: Callable[[Any], tuple[Any, float | None]]) -> None:
-        """``count`` gives the batch to train on, and its items if the loss is divided by them."""
+    def __init__(
+        self, data: Data, count: Callable[[Any], tuple[Any, float | None]], *, skips: bool = True
+    ) -> None:
+        """``count`` gives the batch to train on, and its items if the loss is divided by them.
+
+        Without ``skips``, a job that starts from a trainer's folder reads the data from its start.
+        """
         super().__init__(data)
+        self._skips = skips
         self._count, self._counts_items = count, True
         self._counts: dict[int, float] = {}
         self._held: dict[int, Any] = {}
+
+    def start_at(self, step: int) -> Cursor:
+        return self.inner.start_at(step if self._skips else 0)
 
     def total(self, microbatches: Sequence[int]) -> float | None:
         self._hold(microbatches, iter(()))

@@ -18,16 +18,18 @@ from transformers import PreTrainedConfig
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import driver, sources
 from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.holders import attributes_of
 from paft.integrations.resuming import Settings
 from paft.integrations.transformers import imported
+from paft.integrations.transformers.beside import Beside
 from paft.integrations.transformers.counted import Counted
+from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release
 from paft.training import accelerated
-from paft.training.data.generators import Generators
 from paft.training.data.source import Data
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
@@ -56,16 +58,22 @@ _OF_LEADER = ("is_world_process_zero", "is_local_process_zero", "stateful_callba
 class Fit:
     _local: tuple[str, ...] = ()  # further attributes of the trainer that are not the job's state
 
+    _shares_batches = True  # of an evaluation
+
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         self._trainer, args = trainer, trainer.args
         data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
-        self._count = driver.microbatches_of(data, accumulation, args.world_size, options)
+        self._data_ranks = args.world_size // trainer.get_tp_size()
+        self._count = driver.microbatches_of(data, accumulation, self._data_ranks, options)
         self._processes = max(1, self._count // accumulation)  # that torchrun would have started
         self._progress, self._saving = TrainerProgress(trainer), False
         seed = {"seed": args.seed} if options.get("seed") is None else {}
         self._driver = Driver(resources, {**options, **seed})
         self._driver.unread = trainer._unread
         self._driver.importers["transformers"] = partial(imported.load, trainer)
+        self._evaluation = Evaluation(
+            trainer, self._driver, self._processes, shares=self._shares_batches
+        )
         methods: dict[str, Callable[..., Any]] = {
             "_init_training_state": self._init_state,
             "create_scheduler": self._create_scheduler,
@@ -73,7 +81,8 @@ class Fit:
             "_run_epoch": self._run_epoch,
             "get_batch_samples": self._begin_step,
             "training_step": self._train,
-            "_evaluate": self._evaluate,
+            "_evaluate": self._evaluation.evaluate,
+            "evaluation_loop": self._evaluation.loop,
             "_save_checkpoint": self._save,
             "_finalize_training": self._finalize,
             "get_resumed_dataloader": lambda loader, _: loader,
@@ -87,8 +96,6 @@ class Fit:
             methods["get_train_dataloader"] = lambda: accelerated.split(
                 self._own.get_train_dataloader(), self._processes, trainer.accelerator.even_batches
             )
-        if self._driver.weights_differ:
-            methods["evaluation_loop"] = self._with_leaders_figures
         self._own = SimpleNamespace(**{name: getattr(trainer, name) for name in methods})
         handler = trainer.callback_handler
         handler.callbacks = [
@@ -97,7 +104,10 @@ class Fit:
         ]
         resources.enter_context(replaced(trainer, **methods))
         resources.callback(release, handler)
-        resources.enter_context(replaced(args, gradient_accumulation_steps=self._count))
+        self._ignores_skip = args.ignore_data_skip
+        resources.enter_context(
+            replaced(args, gradient_accumulation_steps=self._count, ignore_data_skip=False)
+        )
 
     @property
     def leads(self) -> bool:
@@ -137,17 +147,20 @@ class Fit:
 
     def _prepare(self, *args: Any, **kwargs: Any) -> Any:
         state = self._trainer.accelerator.state
-        alone = {"distributed_type": DistributedType.NO} if state.num_processes == 1 else {}
+        needless = state.num_processes == 1 and not self._trainer.is_fsdp_enabled
+        alone = {"distributed_type": DistributedType.NO} if needless else {}
         self._follow_leader()
         with replaced(state, **alone):  # a DDP of one process would only cost time and memory
             return self._own._prepare_for_training(*args, **kwargs)
 
     def _data_of(self, loader: Any) -> Data:
-        return sources.data_of(loader, self._count, self._trainer.args.world_size)
+        return sources.data_of(loader, self._count, self._data_ranks)
 
     def _join(self, model: Any, loader: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
-        self._data = Counted(self._data_of(loader), self._count_items)
+        source = self._data_of(loader)
+        skips = not (self._ignores_skip and isinstance(source, Stream))  # others skip at no cost
+        self._data = Counted(source, self._count_items, skips=skips)
         data = trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
         watched = {
             f"callback {number} ({type(each).__name__})": attributes_of(each, data=data)
@@ -158,12 +171,14 @@ class Fit:
         watched["trainer"] = attributes_of(trainer, *local, data=data)
         watched["trainer.args"] = attributes_of(args)
         watched["trainer.state"] = attributes_of(trainer.state, *OF_STATE, *_OF_LEADER)
+        ranks = ReplicaRanks(args.process_index, args.world_size)
+        self._beside = Beside(trainer.optimizer, [model, trainer._job_options.get("state")], ranks)
         self._set_training(model)
         self._driver.join(
             model,
             trainer.optimizer,
             self._data,
-            state={"scheduler": trainer.lr_scheduler},
+            state={"scheduler": trainer.lr_scheduler, **self._beside.state},
             progress=self._progress,
             watched=watched,
             steps=range(trainer.state.global_step, trainer.state.max_steps),
@@ -238,23 +253,13 @@ class Fit:
 
         self._waiting -= 1
         outputs = [] if self._waiting else self._driver.compute(run)
+        if outputs:
+            self._beside.average()
         self._follow_leader()
         for added in outputs:
             self._progress.add(added)
         loss = sum((added["loss"] for added in outputs), 0.0)
         return torch.tensor(loss, device=self._trainer.args.device)
-
-    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        Generators(trainer.data_collator, trainer.eval_dataset).seed(trainer.args.seed)
-        with self._driver.allow(trainer.args.ddp_timeout):
-            return self._own._evaluate(*args, **kwargs)
-
-    def _with_leaders_figures(self, *args: Any, **kwargs: Any) -> Any:
-        output, loop = self._own.evaluation_loop(*args, **kwargs), self._driver.loop
-        if not (loop and loop.committed):
-            return output
-        return output._replace(metrics=self._once(lambda: output.metrics) or output.metrics)
 
     def _save(self, model: Any, trial: Any) -> None:
         def save() -> Any:

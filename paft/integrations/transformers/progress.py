@@ -66,14 +66,14 @@ class TrainerProgress:
         ]
 
     @contextmanager
-    def additions(self) -> Iterator[dict[str, Any]]:
-        """Collects what one microbatch adds to the logs, and leaves them as they were."""
+    def additions(self, mode: str = "train") -> Iterator[dict[str, Any]]:
+        """Collects what one batch adds to the logs, and leaves them as they were."""
         trainer, added = self._trainer, dict[str, Any]()
         logs = getattr(trainer, "_metrics", {})
-        before, seen = logs.get("train"), trainer.state.num_input_tokens_seen
+        before, seen = logs.get(mode), trainer.state.num_input_tokens_seen
         tokens = getattr(trainer, "_total_train_tokens", 0)
         if before is not None:
-            logs["train"] = defaultdict(list)
+            logs[mode] = defaultdict(list)
         lines = added["lines"] = []
         with replaced(trainer, log=lambda logs, *_, **__: lines.append(dict(logs))):
             yield added
@@ -82,22 +82,22 @@ class TrainerProgress:
             seen,
         )
         if before is not None:
-            added["metrics"], logs["train"] = dict(logs["train"]), before
+            added["metrics"], logs[mode] = dict(logs[mode]), before
         if hasattr(trainer, "_total_train_tokens"):
             added["tokens"], trainer._total_train_tokens = (
                 trainer._total_train_tokens - tokens,
                 tokens,
             )
 
-    def add(self, added: dict[str, Any]) -> None:
-        """As if that microbatch had run here."""
+    def add(self, added: dict[str, Any], mode: str = "train") -> None:
+        """As if that batch had run here."""
         trainer = self._trainer
         trainer.state.num_input_tokens_seen += added["seen"]
-        trainer.current_flos += added["flos"]
+        trainer.current_flos += added.get("flos", 0)
         if "tokens" in added:
             trainer._total_train_tokens += added["tokens"]
         for name, values in added.get("metrics", {}).items():
-            logs = trainer._metrics["train"]
+            logs = trainer._metrics[mode]
             if name == "num_tokens" and "tokens" in added:
                 logs[name] = [trainer._total_train_tokens]
             else:

@@ -2,17 +2,20 @@
 
 import logging
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from paft.integrations import driver
-from paft.integrations.transformers import folders, refusals
+from paft.integrations.transformers import folders, refusals, shards
 from paft.integrations.transformers.fit import Fit
 from paft.integrations.trl.fit import GeneratingFit
 from paft.integrations.trl.settings import library_class
 from paft.training.connection.environment import Environment
+from paft.training.errors import JobError
 
 if TYPE_CHECKING:
     _Base = transformers.Trainer
@@ -44,20 +47,37 @@ class FaultTolerant(_Base):
         options = {name: kwargs.pop(name) for name in driver.OPTIONS & kwargs.keys()}
         self._job_options = driver.checked(options)
         given = [*args, *kwargs.values()]
-        for each in (each for each in given if isinstance(each, transformers.TrainingArguments)):
-            refusals.of_arguments(each)  # before the library looks for what they need
-        super().__init__(*args, **kwargs)
+        arguments = next((e for e in given if isinstance(e, transformers.TrainingArguments)), None)
+        if arguments:
+            refusals.of_arguments(arguments)  # before the library looks for what they need
+        if arguments and not arguments.save_only_model and shards.are_asked_for(given, arguments):
+            with driver.replaced(arguments, save_only_model=True):  # or the library refuses them
+                super().__init__(*args, **kwargs)
+            self.args.save_only_model = False  # TRL may have made a copy
+        else:
+            super().__init__(*args, **kwargs)
         refusals.of_trainer(self)
+        if on_signal := self.pop_callback(JITCheckpointCallback):  # the job does that for itself
+            on_signal.on_train_end(self.args, self.state, self.control)  # which frees SIGTERM
+            if self._job_options.get("checkpoint_dir") is None:
+                self._job_options["checkpoint_dir"] = Path(str(self.args.output_dir), "paft")
         self._built = True
         self.state.is_world_process_zero = self.is_world_process_zero()
         self.state.is_local_process_zero = self.is_local_process_zero()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = folders.to_resume(resume_from_checkpoint, str(self.args.output_dir))
-        self._unread = ""
-        if folder not in (None, True) and not folders.is_whole(folder):
-            folder, self._unread = None, f"{folder} is no whole checkpoint of a Trainer"
-        return super().train(folder, *args, **kwargs)
+        folder, self._unread = folders.to_resume(resume_from_checkpoint, self.args)
+        searches = self.args.auto_find_batch_size
+        try:
+            with driver.replaced(self.args, auto_find_batch_size=False):
+                return super().train(folder, *args, **kwargs)
+        except torch.OutOfMemoryError as error:
+            if not searches:
+                raise
+            raise JobError(
+                "a device is out of memory, and auto_find_batch_size cannot shrink the batches of "
+                "a job under way; lower per_device_train_batch_size or per_device_eval_batch_size"
+            ) from error
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self._built or Environment().first_leader:  # a restart must not depend on the hub
@@ -80,6 +100,24 @@ class FaultTolerant(_Base):
         if self.hub_model_id is None:
             self.init_hf_repo()
         super()._push_from_checkpoint(*args, **kwargs)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with shards.taking_whole_tensors(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with shards.taking_whole_tensors(self.model):
+            super()._load_best_model()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        with shards.giving_whole_tensors(self):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and shards.is_sharded(self.model):
+            shards.load_optimizer(self, checkpoint)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _leads(self) -> bool:
         """In the constructor every replica does, as each needs what process zero sets up."""

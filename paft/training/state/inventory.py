@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -161,6 +161,16 @@ class Inventory:
         code = xxh3_64_hexdigest(repr((shapes, trained)).encode())[:8]
         count = sum(p.numel() for p in self.parameters if not lazy(p))
         return f"{count:,} parameters (layout {code})"
+
+
+def tensors_in(value: object) -> set[Tensor]:
+    """Return the tensors in nested containers, and the parameters of the modules there."""
+    found = [each for _, each in _walk(value)]
+    parts = [part for each in found if isinstance(each, nn.Module) for part in each.modules()]
+    for part in filter(modules.is_fsdp, parts):
+        cast(Any, part).reshard()
+    parameters = (p for part in parts for p in part.parameters(recurse=False))
+    return {*parameters, *(each for each in found if isinstance(each, Tensor))}
 
 
 def _check_kinds(model: object, optimizer: object, state: Mapping[str, object]) -> None:
