@@ -58,7 +58,8 @@ def _of_arguments(module: Any) -> None:
 def _of_accelerator(module: Any) -> None:
     def num_processes(self: Any) -> Any:
         reader = sys._getframe(1).f_globals.get("__name__", "")
-        if not reader.startswith("accelerate.") and not getattr(self, "_schedulers", True):
+        by_script = not reader.startswith(("accelerate.", "transformers.", "trl."))
+        if by_script and not getattr(self, "_schedulers", True):
             self.gradient_state.counted_before_scheduler = True  # which schedulers share
         return self.state.num_processes
 

@@ -38,6 +38,7 @@ class Setup:
         """``given`` has every keyword argument of ``Job``."""
         options = self.options = Options(**(chaos.adjusted(given) if chaos.is_on() else given))
         self.under_trainer = under_trainer
+        accelerated.refuse_other_engines()
         self.readers: list[Callable[[], None]] = []  # each waits for a background read of the state
         state = self.state = TrainState(
             model, optimizer, options.state or {}, wait_for_readers=self._wait_for_readers

@@ -357,15 +357,14 @@ def test_under_torchrun_its_ranks_are_one_replica_that_trains_as_the_library_doe
     ("name", "value"),
     [
         ("deepspeed", "zero.json"),
-        ("auto_find_batch_size", True),
         ("optim", "adalomo"),
-        ("ignore_data_skip", True),
-        ("save_on_each_node", True),
+        ("fsdp_config", {"version": 1}),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, name, value):
     args = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
     setattr(args, name, value)
+    args.fsdp = name == "fsdp_config"
     with pytest.raises(paft.JobError, match=f"cannot honour {name}"):
         Trainer(torch.nn.Linear(1, 1), args)
 

@@ -53,6 +53,7 @@ class _Progress(TrainerProgress):
 
 class GeneratingFit(Fit):
     _local = settings.LOCAL
+    _shares_batches = False  # it shares their generations
 
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
