@@ -3,6 +3,8 @@
 import re
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]*)?|\.[0-9]+) *({'|'.join(_UNITS)}|)")
 
 
 def printable(text: str) -> str:
@@ -36,6 +38,13 @@ def duration(seconds: float) -> str:
         return f"{minutes} min {rest} s"
     hours, rest = divmod(minutes, 60)
     return f"{hours} h {rest} min" if hours < 48 else f"{hours // 24} d {hours % 24} h"
+
+
+def seconds_in(text: str) -> float:
+    """Read a time such as ``30``, ``30s`` or ``5m``."""
+    if not (match := _TIME.fullmatch(text.strip())):
+        raise ValueError("a time such as 5s, 200ms or 2m")
+    return float(match[1]) * _UNITS.get(match[2], 1)
 
 
 def plural(count: int, noun: str) -> str:

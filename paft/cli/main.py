@@ -1,5 +1,10 @@
 """The ``paft`` command. Each subcommand imports what is heavy only when it runs."""
 
+from collections.abc import Callable
+from functools import wraps
+from os.path import expanduser
+from pathlib import Path
+
 import typer
 
 from paft.cli import checkpoint
@@ -24,6 +29,19 @@ _EXAMPLES = """Examples:
   paft plan --gpus 32768 --platform clemente
 """
 
+
+def _command(function: Callable[..., None]) -> Callable[..., None]:
+    """A shell leaves the tilde in ``--flag=~/path`` alone."""
+
+    @wraps(function)
+    def call(**given: object) -> None:
+        paths = {k: Path(expanduser(v)) for k, v in given.items() if isinstance(v, Path)}  # noqa: PTH111
+        with refusing():
+            function(**given | paths)
+
+    return call
+
+
 app = typer.Typer(
     help="Keep PyTorch training running through failures, and end with the same weights.",
     epilog=_EXAMPLES,
@@ -34,9 +52,9 @@ app = typer.Typer(
 )
 # Whatever follows the script is the script's.
 for launches in (run, chaos):
-    app.command(context_settings={"allow_interspersed_args": False})(refusing()(launches))
+    app.command(context_settings={"allow_interspersed_args": False})(_command(launches))
 for command in (status, report, drain, rollback, power, coordinator, plan, simulate):
-    app.command()(refusing()(command))
+    app.command()(_command(command))
 app.add_typer(checkpoint.app, name="checkpoint")
 
 

@@ -1,11 +1,15 @@
 """Numbers as people type them on a command line, and the options that take them."""
 
+import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import typer
+
+from paft.text import seconds_in
 
 _NUMBER = re.compile(
     r"""\+?
@@ -33,6 +37,36 @@ def positive_amount(typed: str | float) -> float:
     if not (value := amount(typed)):
         raise typer.BadParameter(f"{typed!r} must be above zero.")
     return value
+
+
+def _timed(bare: Callable[[str], float], unit: str = "s") -> Callable[[str], float]:
+    """Also take ``30s`` or ``5m``. A bare number, and the result, are in ``unit``."""
+
+    def parse(typed: str) -> float:
+        with suppress(ValueError):
+            if str(typed).strip()[-1:].isalpha():
+                return bare(repr(seconds_in(typed) / seconds_in(f"1{unit}")))
+        return bare(typed)
+
+    return parse
+
+
+seconds, hours = _timed(amount), _timed(amount, "h")
+positive_hours, positive_days = _timed(positive_amount, "h"), _timed(positive_amount, "d")
+
+
+def time_limit(help: str, *, least: float | None = None) -> Any:
+    """An option in seconds: above zero, or else from ``least`` up and perhaps endless."""
+
+    def limit(typed: str) -> float:
+        with suppress(ValueError):
+            value = float(typed)
+            if 0 < value < math.inf if least is None else value >= least:
+                return value
+        bound = "above zero" if least is None else f"of {least:g} s or more"
+        raise typer.BadParameter(f"{typed!r} is not a time {bound}, such as 30, 30s or 5m.")
+
+    return typer.Option(parser=_timed(limit), metavar="TIME", help=help)
 
 
 def count(typed: str | int) -> int:

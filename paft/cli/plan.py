@@ -4,7 +4,12 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.numbers import amount, number, positive_amount, positive_count
+from paft.cli.numbers import (
+    number,
+    positive_count,
+    positive_hours,
+    seconds,
+)
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse
 from paft.fleet.topology.platforms import SPARES
@@ -19,13 +24,13 @@ def plan(
     spares: Spares = SPARES,
     reserve_racks: ReserveRacks = None,
     mtbi_gpu_hours: Annotated[
-        float, number(positive_amount, "H", "GPU-hours between interruptions.")
+        float, number(positive_hours, "H", "GPU-hours between interruptions.")
     ] = planner.MTBI_GPU_HOURS,
     restart_seconds: Annotated[
-        float, number(amount, "R", "How long the job takes to restart.")
+        float, number(seconds, "R", "How long the job takes to restart.")
     ] = planner.RESTART_SECONDS,
     save_stall_seconds: Annotated[
-        float, number(amount, "C", "How long a checkpoint stalls it.")
+        float, number(seconds, "C", "How long a checkpoint stalls it.")
     ] = planner.SAVE_STALL_SECONDS,
     as_json: AsJson = False,
 ) -> None:

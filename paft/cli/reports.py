@@ -57,7 +57,7 @@ def status(
     etcd: Etcd = None,
     job: JobName = None,
 ) -> None:
-    """Show a run's step, its replicas and a map of its racks."""
+    """Show a run's step, its replicas and a map of its racks. Exits with 1 if it has failed."""
     from rich.console import Console
     from rich.live import Live
 
@@ -79,3 +79,5 @@ def status(
         else:
             for look in looks:
                 console.print(draw_status(look), soft_wrap=True, end="\n\n" if watch else "\n")
+    if look.state in ("failed", "crashed"):
+        raise typer.Exit(1)

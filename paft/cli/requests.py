@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from paft.cli.numbers import time_limit
 from paft.cli.options import Etcd, JobName, LiveRunDir, RunDir, named_run
 from paft.cli.terminal import refuse, refusing
 from paft.text import counted
@@ -31,9 +32,7 @@ def drain(
             "$PAFT_RACK set, and give it back.",
         ),
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for work to move.")
-    ] = 600,
+    timeout: Annotated[float, time_limit("How long to wait for work to move.", least=0)] = 600,
     etcd: Etcd = None,
     job: JobName = None,
 ) -> None:
@@ -69,9 +68,7 @@ def rollback(
     skip: Annotated[
         int, typer.Option(min=0, max=_MOST, metavar="N", help="Leave out N steps' worth of data.")
     ] = 0,
-    timeout: Annotated[
-        float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for an answer.")
-    ] = 600,
+    timeout: Annotated[float, time_limit("How long to wait for an answer.", least=0)] = 600,
     etcd: Etcd = None,
     job: JobName = None,
 ) -> None:

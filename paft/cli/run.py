@@ -1,6 +1,5 @@
 """The commands that start a job's processes: ``paft run``, ``coordinator`` and ``chaos``."""
 
-import math
 import os
 from functools import partial
 from pathlib import Path
@@ -8,24 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from paft.cli.numbers import time_limit
 from paft.cli.options import at_least
 from paft.cli.terminal import refuse
 from paft.power.ceiling import DEFAULT_RAMP
 from paft.power.ceiling import parse as parse_ceiling
 from paft.text import printable
+from paft.timing import DEBUGGING, HOST_SILENCE
 
 
 def _text(metavar: str, text: str) -> Any:
     return typer.Option(help=text, metavar=metavar)
-
-
-def _seconds(text: str) -> Any:
-    def positive(value: float | None) -> float | None:
-        if value is not None and not 0 < value < math.inf:
-            raise typer.BadParameter("it must be a number of seconds above zero.")
-        return value
-
-    return typer.Option(help=text, metavar="SECONDS", callback=positive)
 
 
 Module = Annotated[
@@ -58,11 +50,23 @@ def run(
     metrics_port: Annotated[
         int | None, typer.Option(help="Serve Prometheus metrics.", min=1, max=65535, metavar="PORT")
     ] = None,
-    hang_timeout: Annotated[
-        float | None, _seconds("Drop a replica that makes no progress. Adapts by default.")
+    metrics_address: Annotated[
+        str | None, _text("HOST", "Where the metrics listen: 127.0.0.1.")
     ] = None,
-    start_timeout: Annotated[float, _seconds("For a script to reach its step loop.")] = 1800,
-    grace: Annotated[float, _seconds("From SIGTERM until the launcher ends regardless.")] = 25,
+    on_event: Annotated[
+        str | None, _text("COMMAND", "Run it with each notable event as JSON on its input.")
+    ] = None,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="The leader gets the terminal, and nobody hangs.")
+    ] = False,
+    host_timeout: Annotated[
+        float, time_limit("How long a host may be silent.", least=1)
+    ] = HOST_SILENCE,
+    hang_timeout: Annotated[
+        float | None, time_limit("Drop a replica that makes no progress. Adapts by default.")
+    ] = None,
+    start_timeout: Annotated[float, time_limit("For a script to reach its step loop.")] = 1800,
+    grace: Annotated[float, time_limit("From SIGTERM until the launcher ends regardless.")] = 25,
     health_check: Annotated[
         str | None, _text("COMMAND", "Exits with 0 if $PAFT_SLOT may be used again.")
     ] = None,
@@ -87,7 +91,7 @@ def run(
         str | None, _text("LIMIT", "A ceiling for the job's devices: 80kW, or 70% of rated power.")
     ] = None,
     power_ramp: Annotated[
-        float, _seconds("The least time in which a power limit moves over its whole range.")
+        float, time_limit("The least time in which a power limit moves over its whole range.")
     ] = DEFAULT_RAMP,
 ) -> None:
     """Run a training script as replicas, and keep it running through failures."""
@@ -115,6 +119,9 @@ def run(
     )
     faults = tuple(map(parse, inject or ()))
     ceiling = parse_ceiling("off" if power_limit is None else power_limit)
+    if debug:  # or the others would begin without a leader that has stopped before its loop
+        hang_timeout = start_timeout = DEBUGGING
+        min_replicas = min_replicas if on.min_hosts else max(min_replicas, layout.replicas)
     settings = LaunchSettings(
         layout,
         on.hosts,
@@ -128,6 +135,7 @@ def run(
         named_buildings=building is not None,
         power_limit=ceiling if ceiling.binds else None,
         power_ramp=power_ramp,
+        host_timeout=host_timeout,
     )
     options = Options(
         settings,
@@ -142,12 +150,16 @@ def run(
         grace=grace,
         neighbour=on.neighbour,
         building=(building or "").strip(),
+        debug=debug,
+        on_event=on_event,
     )
     companion = None
+    if metrics_address is not None and not (metrics_port and metrics_address.strip()):
+        refuse("--metrics-address takes a host's name or address, and needs --metrics-port too.")
     if metrics_port and not (on.host or on.neighbour):
         if coordinator and not run_dir:
             refuse("--metrics-port reads the coordinator's log; give its --run-dir too.")
-        companion = partial(serve, port=metrics_port)
+        companion = partial(serve, port=metrics_port, host=metrics_address or "127.0.0.1")
     try:
         code = launch(options, describe, companion)
     except ThreadError as error:

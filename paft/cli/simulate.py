@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from paft.cli.numbers import amount, count, number, positive_amount, positive_count
+from paft.cli.numbers import (
+    count,
+    hours,
+    number,
+    positive_count,
+    positive_days,
+    positive_hours,
+    seconds,
+)
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
 from paft.cli.terminal import print_assumptions, print_json, refuse, tell
 from paft.errors import UserError
@@ -30,7 +38,7 @@ def simulate(
         typer.Option(case_sensitive=False, help="Restart the whole job, or only the replica hit."),
     ] = Strategy.paft,
     days: Annotated[
-        float | None, number(positive_amount, "D", "How long the job runs.", "30, or a trace's")
+        float | None, number(positive_days, "D", "How long the job runs.", "30, or a trace's")
     ] = None,
     seed: Annotated[int, number(count, "S", "Seed of the random faults.")] = 0,
     runs: Annotated[
@@ -38,33 +46,33 @@ def simulate(
     ] = None,
     mtbi_gpu_hours: Annotated[
         float | None,
-        number(positive_amount, "H", "GPU-hours between interruptions.", planner.MTBI_GPU_HOURS),
+        number(positive_hours, "H", "GPU-hours between interruptions.", planner.MTBI_GPU_HOURS),
     ] = None,
     evenly_spaced: Annotated[
         bool, typer.Option("--evenly-spaced", help="Space faults evenly, not at random.")
     ] = False,
     repair_hours: Annotated[
-        float | None, number(amount, "H", "Until a failed slot is a spare again.", 0)
+        float | None, number(hours, "H", "Until a failed slot is a spare again.", 0)
     ] = None,
     rack_mtbi_hours: Annotated[
-        float | None, number(positive_amount, "H", "Rack-hours between racks' failures.", "never")
+        float | None, number(positive_hours, "H", "Rack-hours between racks' failures.", "never")
     ] = None,
-    rack_repair_hours: Annotated[float, number(amount, "H", "Until a failed rack is back.")] = 24,
+    rack_repair_hours: Annotated[float, number(hours, "H", "Until a failed rack is back.")] = 24,
     restart_seconds: Annotated[
         float | None,
-        number(amount, "R", "To restart the job, or a replica.", planner.RESTART_SECONDS),
+        number(seconds, "R", "To restart the job, or a replica.", planner.RESTART_SECONDS),
     ] = None,
     stall_seconds: Annotated[
         float | None,
-        number(amount, "S", "How long a fault stalls paft's survivors.", scenario.STALL_SECONDS),
+        number(seconds, "S", "How long a fault stalls paft's survivors.", scenario.STALL_SECONDS),
     ] = None,
     checkpoint_seconds: Annotated[
         float | None,
-        number(amount, "T", "Training between checkpoints.", "the best; an hour or more for paft"),
+        number(seconds, "T", "Training between checkpoints.", "the best; an hour or more for paft"),
     ] = None,
     save_stall_seconds: Annotated[
         float | None,
-        number(amount, "C", "How long a checkpoint stalls the job.", planner.SAVE_STALL_SECONDS),
+        number(seconds, "C", "How long a checkpoint stalls the job.", planner.SAVE_STALL_SECONDS),
     ] = None,
     costs_from: Annotated[
         Path | None,

@@ -7,11 +7,13 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from os.path import expanduser
 from typing import Annotated, Literal, get_args
 
 import msgspec
 
 from paft.errors import UserError
+from paft.text import seconds_in
 
 Phase = Literal[
     "restore",  # about to load a snapshot or checkpoint; its step is 0
@@ -118,14 +120,8 @@ def _phase(text: str) -> str:
     return text.lower()
 
 
-def _seconds(text: str) -> float:
-    if not (match := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *(ms|s|m|h|)", text)):
-        raise ValueError("a time such as 5s, 200ms or 2m")
-    return float(match[1]) * {"ms": 0.001, "s": 1, "": 1, "m": 60, "h": 3600}[match[2]]
-
-
 def _period(text: str) -> float:
-    if not (seconds := _seconds(text)):
+    if not (seconds := seconds_in(text)):
         raise ValueError("a time above zero")
     return seconds
 
@@ -169,14 +165,14 @@ class Fault(msgspec.Struct, frozen=True, omit_defaults=True):
     rack: Annotated[int | None, _count] = None
     step: Annotated[int | None, _positive] = None
     phase: Annotated[Phase | None, _phase] = None
-    at: Annotated[float | None, _seconds] = None  # into the run
+    at: Annotated[float | None, seconds_in] = None  # into the run
     every: Annotated[float | None, _period] = None
     rate: Annotated[float | None, _rate] = None  # mean faults a second, at random times
     times: Annotated[int | None, _positive] = None  # the most that ``every`` or ``rate`` makes
     seed: Annotated[int, _count] = 0
     duration: Annotated[float | None, _period] = None  # ``for=``; None is for good
     by: Annotated[float | None, _period] = None
-    dir: Annotated[str | None, str] = None
+    dir: Annotated[str | None, expanduser] = None
     building: Annotated[str | None, str] = None
     size: Annotated[str | None, _size] = None
     chance: Annotated[float | None, _chance] = None

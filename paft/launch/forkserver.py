@@ -27,7 +27,7 @@ from paft.fleet.worker import SPEC_VARIABLE
 from paft.launch.workers import entry, forking, process_tree
 from paft.launch.workers.process_tree import close_all
 from paft.power import nvml
-from paft.system import variables
+from paft.system import leadership, variables
 from paft.system.imports import Imports
 from paft.system.shortage import summary
 from paft.system.sources import Sources
@@ -169,6 +169,9 @@ class Forker:
         )
         os.environ[SPEC_VARIABLE] = msgspec.json.encode(spec).decode()
         rendezvous.arrange(program.store_file, listener[0] if listener else None)
+        if spec.debug:
+            leadership.debug()
+        leadership.follow(spec.first_leader and spec.rank == 0)
         variables.remember()
         entry.run_script(self._argv, self._imports, channel, stacks)
 

@@ -72,6 +72,8 @@ class Options:
     grace: float = 25.0
     neighbour: int = 0  # how many launchers come before this one on its machine
     building: str = ""
+    debug: bool = False
+    on_event: str | None = None
 
     @property
     def coordinates(self) -> bool:

@@ -7,6 +7,7 @@ Every signal may be repeated, and may name a life that the receiver does not kno
 from dataclasses import dataclass
 
 from paft.events import Cause, Outcome
+from paft.timing import HOST_SILENCE
 
 # From the supervisor to the protocol.
 
@@ -19,6 +20,7 @@ class Configure:
     expected: int  # how many run or are starting: a start or rollback waits a while for them
     min_replicas: int = 1
     hang_timeout: float | None = None  # None adapts to the step time
+    host_timeout: float = HOST_SILENCE
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@ import re
 
 import pytest
 import typer
+from typer.testing import CliRunner
 
-from paft.cli.numbers import amount, count, positive_amount, positive_count
+from paft.cli.main import app
+from paft.cli.numbers import amount, count, hours, positive_amount, positive_count, seconds
 
 
 @pytest.mark.parametrize(
@@ -19,6 +21,29 @@ def test_a_count_is_read_however_it_is_typed(typed):
 )
 def test_an_amount_is_read_however_it_is_typed(typed, value):
     assert amount(typed) == value
+
+
+def test_a_time_may_have_a_unit_and_else_has_that_of_its_flag():
+    assert list(map(seconds, ["30", "30s", "5m", "200ms", "1d", "2K"])) == [
+        30,
+        30,
+        300,
+        0.2,
+        86400,
+        2000,
+    ]
+    assert list(map(hours, ["2", "2h", "30m"])) == [2, 2, 0.5]
+
+
+@pytest.mark.parametrize("typed", ["0", "0s", "-1", "nan", "5 parsecs", "m", ""])
+def test_every_time_limit_of_a_launch_refuses_what_is_no_time(typed):
+    for flag in "hang-timeout", "start-timeout", "host-timeout", "grace", "power-ramp":
+        assert (
+            "without-a-file"
+            in CliRunner().invoke(app, ["run", f"--{flag}=5m", "without-a-file"]).output
+        )
+        refusal = CliRunner().invoke(app, ["run", f"--{flag}={typed}", "without-a-file"])
+        assert (refusal.exit_code, "such as 30, 30s or 5m" in refusal.output) == (2, True)
 
 
 def test_a_count_in_k_is_refused_with_both_of_its_meanings():

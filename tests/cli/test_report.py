@@ -27,6 +27,8 @@ def test_json_is_all_that_is_printed_even_when_a_page_is_written(tmp_path):
     assert data["wall_seconds"] == pytest.approx(sum(data["parts"].values()))
     [loss] = data["interruptions"]
     assert (loss["cause"], loss["slot"], loss["cost_seconds"]) == ("killed", "0/1", 1.75)
+    assert f">{loss['log']}<" in (tmp_path / "page.html").read_text()
+    assert loss["log"] == "workers/replica1-life1-rank0.log"
     assert "<svg" in (tmp_path / "page.html").read_text()
 
 

@@ -62,3 +62,11 @@ def test_status_and_the_report_show_buildings_and_what_crossed_between_them(tmp_
     report = CliRunner().invoke(app, ["report", str(tmp_path)]).stdout
     assert "6.0 kB crossed between buildings, 1.5 kB a step" in report
     assert ["b", "1", "1"] in map(str.split, report.splitlines())
+
+
+def test_a_run_that_has_failed_or_crashed_gives_exit_code_1(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    log = Log(tmp_path).launch()
+    assert status("~").exit_code == 1
+    log.finish()
+    assert status("~").exit_code == 0

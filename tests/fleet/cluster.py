@@ -17,6 +17,7 @@ from paft.fleet.messages import (
 )
 from paft.fleet.supervisor import Supervisor
 from paft.fleet.topology.layout import Layout
+from paft.fleet.worker import RunNames
 from paft.protocol import signals
 
 
@@ -34,7 +35,7 @@ class Host:
         self.mute = self.leaving = False
         self.arrive = True
         self.flaw, self.command, self.run_dir = "", ("train.py",), "run"
-        self.sources = {}
+        self.sources, self.names = {}, RunNames(f"run of {self.sender}")
         self.unreachable = set()
         self.exited, self.states, self.done = [], {}, {}
 
@@ -69,6 +70,7 @@ class Host:
             leaving=self.leaving,
             gone=self.orders.exit_status,
             building=self.building,
+            names=self.names,
             power=self.power and self.power(self.orders.power),
         )
 

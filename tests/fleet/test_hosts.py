@@ -40,6 +40,23 @@ def test_a_silent_host_is_dropped_within_three_seconds_and_its_old_workers_end_w
     assert cluster.slots()[1] == ["0/1"]
 
 
+def test_a_host_may_be_silent_for_as_long_as_the_flag_says_and_no_link_is_blamed():
+    cluster = Cluster(hosts=2, replicas=2, more={"host_timeout": 10}).train()
+    cluster.hosts[1].mute, cluster.hosts[0].unreachable = True, {1}
+    cluster.wait(3)
+    cluster.signal(Overdue(tuple(cluster.lives())))
+    cluster.wait(6)
+    assert not cluster.of(Silent) and not cluster.of(Severed)
+    cluster.wait(1.5)
+    assert cluster.of(Silent)
+
+
+def test_the_first_hosts_names_for_the_run_hold_on_every_host_and_under_a_new_coordinator():
+    cluster = Cluster(hosts=2, replicas=2).train()
+    cluster.restart(on=1)
+    assert [host.orders.names for host in cluster.hosts.values()] == [cluster.hosts[0].names] * 2
+
+
 def test_the_only_launcher_is_waited_for():
     cluster = Cluster(replicas=2).train()
     cluster.hosts[0].mute = True

@@ -71,11 +71,11 @@ class Folder:
         holder.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{holder.getsockname()[1]}"
 
-    def start(self, *arguments, command=PAFT):
+    def start(self, *arguments, command=PAFT, stdin=None):
         outputs = [self.path / f"{len(self._outputs)}.{name}" for name in ("out", "err")]
         with outputs[0].open("wb") as out, outputs[1].open("wb") as err:
             process = subprocess.Popen(
-                [*command, *arguments], cwd=self.path, stdout=out, stderr=err
+                [*command, *arguments], cwd=self.path, stdin=stdin, stdout=out, stderr=err
             )
         self._outputs[process] = outputs
         self._stack.callback(_end, process)

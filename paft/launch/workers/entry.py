@@ -92,6 +92,8 @@ def _describe(error: BaseException) -> Raised:
     with contextlib.suppress(MemoryError):
         whole = "".join(traceback.format_exception(type(error), error, frames))
     message = error.msg if isinstance(error, SyntaxError) else str(error)
+    if type(error).__name__ == "BdbQuit":
+        message = "the debugger has quit; it gets input only under `paft run --debug`"
     text = f"{type(error).__name__}: {message}" if message else type(error).__name__
     return Raised(encodable(text[:2000]), encodable(whole[-_LONGEST_TRACEBACK:]))
 

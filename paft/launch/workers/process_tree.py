@@ -22,11 +22,12 @@ def spawn(
     output: Sequence[int | None],
     descriptors: Sequence[int],
     environment: dict[str, str] | None = None,
+    stdin: int | None = subprocess.DEVNULL,
 ) -> subprocess.Popen[bytes]:
     """Run a module of paft in a session of its own. No file in the user's folder can shadow it."""
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, arguments)],
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=output[0],
         stderr=output[1],
         pass_fds=descriptors,

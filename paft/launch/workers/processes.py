@@ -118,6 +118,7 @@ class Processes:
                 self._terminal.inlets,
                 [far.fileno(), sources],
                 self._machine.environment(),
+                None if options.debug else subprocess.DEVNULL,
             )
             undo.pop_all()
         self._loop.watch(self._socket.fileno(), self._hear)

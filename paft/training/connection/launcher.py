@@ -8,7 +8,7 @@ import msgspec
 
 from paft.faults.kinds import Failpoint
 from paft.fleet.worker import Imported, Leading, Release, WorkerProgress, WorkerSpec
-from paft.system import imports
+from paft.system import imports, leadership
 from paft.timing import LAUNCHER_SILENCE
 
 
@@ -37,6 +37,7 @@ class LauncherClient:
 
     def lead(self, leads: bool) -> None:
         if self._socket and self._speaks:
+            leadership.follow(leads)
             self._socket.send(msgspec.json.encode(Leading(leads)))
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from paft.training.features.diloco import DiLoCo, Outer
 from paft.training.features.faults import InjectedFaults
 from paft.training.features.points import Feature
 from paft.training.features.power import PowerCeiling
+from paft.training.features.trackers import Trackers
 from paft.training.replay.check import ReplayCheck
 from paft.training.setup import Setup
 
@@ -28,4 +29,6 @@ def features_of(setup: Setup, launcher: LauncherClient) -> list[Feature]:
         features.append(InjectedFaults(launcher, spec, state.parameters))
     if spec:
         features.append(PowerCeiling(spec))
+    if spec and spec.run_dir:
+        features.append(Trackers(setup.env))
     return features

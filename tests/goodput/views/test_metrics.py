@@ -42,6 +42,12 @@ def test_scrapes_follow_the_log_from_before_it_exists(tmp_path):
     assert all(second[key] >= value for key, value in first.items() if key[0].endswith("_total"))
 
 
+def test_they_listen_on_loopback_or_where_they_are_told(tmp_path):
+    with serve(tmp_path, 0) as first, serve(tmp_path, 0, "127.0.0.7") as second:
+        listeners = {each.laddr for each in psutil.Process().net_connections()}
+    assert {("127.0.0.1", first), ("127.0.0.7", second)} <= listeners
+
+
 def test_the_names_are_those_that_dashboards_rely_on(tmp_path):
     with serve(tmp_path, 0) as port:
         log = Log(tmp_path)
