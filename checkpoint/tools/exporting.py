@@ -24,7 +24,7 @@ from ..store.storage import Storage
 Format = Literal["safetensors", "dcp"]
 
 _SUFFIX = ".safetensors"
-_OF_PEFT = re.compile(r"\b(base_layer|modules_to_save|prompt_encoder\.\w+\.embedding)\.")
+_OF_PEFT = re.compile(r"\b(base_layer|base_model\.model|prompt_encoder\.\w+\.embedding)\.")
 
 
 def export(
