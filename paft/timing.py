@@ -13,7 +13,7 @@ SUPERVISOR_TICK = 0.04  # A tick visits every life, so closer ones are skipped.
 HANG_CHECK = 0.05  # Likewise for every member.
 
 # Silence
-HOST_SILENCE = 2.0  # Every step waits this long for a dead host.
+HOST_SILENCE = 2.0  # Every step waits this long for a dead host, unless --host-timeout is given.
 CONGESTED_SILENCE = 30.0  # The same, while a slow transfer fills the links.
 CONGESTION = 5.0  # After that transfer last moved, until the links count as clear.
 FROZEN_AFTER = 1.5  # A worker or a check may be stopped, as by a profiler.
@@ -100,4 +100,6 @@ EXIT_PATIENCE = 60.0  # For scripts to exit once the job has failed.
 FINAL_PLAN_PATIENCE = 10.0  # For all to hear an embedded coordinator's last word.
 LAST_REPORT_PATIENCE = 3.0  # For the coordinator to hear that this host has gone.
 STACK_WAIT = 2.0  # For a hung rank to write its stacks.
+ALERT_PATIENCE = 30.0  # For one call of --on-event, and at the end for all that are left.
+DEBUGGING = 365 * 86400.0  # Under --debug, in place of the limits on a script.
 OUTPUT_PATIENCE = 2.0  # For output to be taken, once the launcher has been told to go.

@@ -163,6 +163,7 @@ def _flags(settings: LaunchSettings) -> dict[str, object]:
         "--power-ramp": settings.power_ramp,
         "--min-replicas": settings.min_replicas,
         "--hang-timeout": settings.hang_timeout,
+        "--host-timeout": settings.host_timeout,
         "--start-timeout": settings.start_timeout,
         "--inject": " ".join(fault.text for fault in settings.faults),
     }

@@ -6,7 +6,7 @@ from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
 from paft.protocol import signals
-from paft.timing import CONGESTED_SILENCE, HOST_SILENCE
+from paft.timing import CONGESTED_SILENCE
 
 DRAINED = "its slot is drained"
 
@@ -46,7 +46,7 @@ def fallen_silent(state: ClusterState) -> list[int]:
     # A job on one host has nowhere else to go, so it waits for its launcher.
     if state.settings.alone and not state.record.exit_status:
         return []
-    limit = CONGESTED_SILENCE if state.congested else HOST_SILENCE
+    limit = max(state.settings.host_timeout, CONGESTED_SILENCE if state.congested else 0)
     return [number for number, host in state.audible().items() if state.now - host.heard > limit]
 
 
@@ -55,7 +55,7 @@ def is_outnumbered(state: ClusterState) -> bool:
     if not state.holder or state.record.exit_status or not fallen_silent(state):
         return False
     awaited = state.audible().values()
-    quiet = [host for host in awaited if state.now - host.heard > HOST_SILENCE / 2]
+    quiet = [host for host in awaited if state.now - host.heard > state.settings.host_timeout / 2]
     return 2 * len(quiet) > len(awaited)
 
 

@@ -7,7 +7,7 @@ from paft.fleet.messages import HostReport, Probe
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
 from paft.protocol import signals
-from paft.timing import PROBE_PAUSE
+from paft.timing import HOST_SILENCE, PROBE_PAUSE
 
 MOST_TARGETS = 256  # of one probe
 
@@ -68,12 +68,15 @@ class Links:
         self._state.note(f"{self._state.name(host)} can reach its peers again")
 
     def _audible(self, number: int) -> bool:
-        return number in self._state.hosts and self._state.hosts[number].audible
+        """A host that --host-timeout lets be silent for longer has no cut link to blame."""
+        host = self._state.hosts.get(number)
+        quiet = host and self._state.now - host.heard > HOST_SILENCE and not self._state.congested
+        return bool(host and host.audible and not quiet)
 
     def _probe(self, host: int, peers: list[int]) -> None:
         state = self._state
         if host not in self.probes and state.now >= self._not_before.get(host, 0):
-            reports = {peer: state.hosts[peer].report for peer in peers}
+            reports = {peer: state.hosts[peer].report for peer in filter(self._audible, peers)}
             if targets := {peer: report.address for peer, report in reports.items() if report}:
                 self.probes[host] = Probe(state.new_id(), targets)
 

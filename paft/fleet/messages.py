@@ -13,9 +13,10 @@ from paft.events import AnyEvent, Cause
 from paft.faults.kinds import Failpoint, Fault
 from paft.fleet.topology.buildings import Buildings
 from paft.fleet.topology.layout import Layout
-from paft.fleet.worker import Release
+from paft.fleet.worker import Release, RunNames
 from paft.power.ceiling import DEFAULT_RAMP, Ceiling
 from paft.power.controller import Reading
+from paft.timing import HOST_SILENCE
 
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
 SCRIPT = ""  # its name among the sources, where modules have their paths from its folder
@@ -37,6 +38,7 @@ class LaunchSettings(Struct, frozen=True):
     named_buildings: bool = False  # each launcher names its own; else they are emulated
     power_limit: Ceiling | None = None
     power_ramp: float = DEFAULT_RAMP
+    host_timeout: float = HOST_SILENCE
 
     @property
     def alone(self) -> bool:
@@ -169,6 +171,7 @@ class HostReport(Struct, frozen=True, tag=True, omit_defaults=True):
     building: str = ""
     power: Reading | None = None
     stocks: Stocks | None = None
+    names: RunNames = RunNames()  # which it proposes
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -271,6 +274,7 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     standby: bool = False  # every place is taken, so the host is not in the job yet
     power: PowerOrder | None = None
     copies: CopyOrders | None = None  # None leaves the last ones standing
+    names: RunNames = RunNames()
 
 
 class LoggedEvent(Struct, frozen=True, tag=True):

@@ -15,6 +15,7 @@ from paft.events import Cause
 from paft.fleet import messages
 from paft.fleet.messages import ExitStatus, HostAction, LaunchSettings
 from paft.fleet.topology.placement import FleetState
+from paft.fleet.worker import RunNames
 from paft.power.ceiling import Ceiling
 from paft.protocol import signals
 
@@ -81,6 +82,7 @@ class SupervisorRecord(Struct, frozen=True, omit_defaults=True):
     strays: Mapping[int, int] = {}  # by replica: lives that differed only after they contributed
     # By "host name/device": how often it was caught computing wrongly, in earlier launches too.
     catches: Mapping[str, int] = {}
+    names: RunNames = RunNames()
 
     @classmethod
     def decode(cls, stored: bytes | None) -> "SupervisorRecord | None":

@@ -114,6 +114,7 @@ class Supervisor:
                 return []
             first, launch = (self._epoch - 1) * ID_STRIDE + 1, f"{self._epoch} {sender}"
             record = SupervisorRecord(message.settings, first, command=message.command)
+            record = replace(record, names=message.names)
             self._begin(replace(record, launch=launch, catches=self._catches), now)
             layout = message.settings.layout
             shape = layout.replicas, layout.replica_size, layout.platform
@@ -221,7 +222,9 @@ class Supervisor:
 
     def _begin(self, record: SupervisorRecord, now: float) -> None:
         state = self._state = ClusterState(self._epoch, record, now, self._holder)
-        self._bare = Orders(self._epoch, launch=record.launch, holder=self._holder)
+        self._bare = Orders(
+            self._epoch, launch=record.launch, holder=self._holder, names=record.names
+        )
         self._quarantine, self._links = Quarantine(state), Links(state)
         self._admission = Admission(state, self._quarantine)
         self._restarts = restarts.Restarts(state, self._quarantine)
@@ -259,7 +262,8 @@ class Supervisor:
         asking = {*asking, *self._copies.advance(due=False)}
         hang_timeout = settings.hang_timeout and settings.hang_timeout * self._power.stretch
         counts = settings.layout.replicas, self._expected, settings.least_replicas
-        if self._configured != (configure := signals.Configure(*counts, hang_timeout)):
+        configure = signals.Configure(*counts, hang_timeout, settings.host_timeout)
+        if self._configured != configure:
             self._configured = configure
             state.emit(configure)
         checks = self._quarantine.under_way()

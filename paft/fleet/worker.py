@@ -7,6 +7,15 @@ import msgspec
 from paft.faults.kinds import Failpoint, Flaw
 
 SPEC_VARIABLE = "PAFT_WORKER_SPEC"
+STAMP = "%Y%m%d-%H%M%S"
+
+
+class RunNames(msgspec.Struct, frozen=True):
+    """The same in every life and on every host. A name is a ``STAMP``, a dash and random digits."""
+
+    id: str = ""  # the run directory's, in every launch
+    experiment: str = ""  # new at a launch, unless that goes on with an unfinished command
+    folder: str = ""  # the run directory of the host that named the run
 
 
 class WorkerSpec(msgspec.Struct, frozen=True):
@@ -25,6 +34,8 @@ class WorkerSpec(msgspec.Struct, frozen=True):
     building: str = ""  # its replica's, if the job has any
     buildings: int = 0  # how many the job has, if its flags say so
     run_dir: str = ""  # as this host sees it
+    run: RunNames = RunNames()
+    debug: bool = False
     # Descriptors, whose numbers only the forked process knows.
     progress: int = -1  # a file in memory, which holds its ``WorkerProgress``
     directions: int = -1  # another, which says where the coordinator is

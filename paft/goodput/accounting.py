@@ -177,6 +177,7 @@ class Accountant:
             cause.slot or (slots[rank] if rank is not None and rank < len(slots) else None),
             cause.injected,
             building=building or None,
+            log=f"workers/replica{event.replica}-life{event.life}-rank{rank or 0}.log",
         )
         if building and cause.kind not in events.PLANNED_CAUSES:
             self._struck[building] += 1

@@ -46,6 +46,7 @@ class Interruption(msgspec.Struct):
     rolled_back: bool = False
     lost_steps: int = 0  # that its rollbacks undid
     building: str | None = None
+    log: str | None = None  # the worker's output, in its host's run directory
 
 
 class CauseTotal(msgspec.Struct):

@@ -1,6 +1,7 @@
 """The launcher of one host: it reports to the supervisor and follows its orders."""
 
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
@@ -8,11 +9,12 @@ from pathlib import Path
 
 from paft.control import sockets
 from paft.control.store.files import RunFolder
-from paft.events import Event
+from paft.events import Event, RunEnded
 from paft.faults.effects import LauncherFaults
 from paft.fleet import messages
 from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
-from paft.launch import hosting, run_dir, whereabouts
+from paft.launch import hosting, run_dir, run_names, whereabouts
+from paft.launch.alerts import Alerts
 from paft.launch.capping import Capping
 from paft.launch.coordinator import CoordinatorProcess
 from paft.launch.copies import Copies
@@ -65,10 +67,16 @@ class _Launcher:
         self._await = partial(self._interrupts.await_room, self._terminal.say)
         self._sources = hold(closing(options.sources()))
         self._link, ip = self._connect(stack)
+        self._names = run_names.propose(self.run_dir and self.run_dir.name, options.command)
         self._machine: Machine = hold(closing(self._await(partial(Machine, options, ip))))
+        self._machine.run = self._names  # for events that come before the first orders
         self._capping = hold(closing(Capping(options, self._machine.memory, self._terminal.say)))
         process_tree.adopt_orphans()
         stack.callback(process_tree.end_descendants)
+        self._alerts = None
+        if options.on_event:
+            self._alerts = Alerts(options.on_event, self._terminal.inlets[1])
+            stack.callback(self._close_alerts)
         if self._link.coordinator:
             stack.callback(self._link.coordinator.close)
         machine, loop, terminal = self._machine, self._loop, self._terminal
@@ -103,6 +111,12 @@ class _Launcher:
         own = self._link.coordinator
         if self._options.etcd and self.run_dir and own and own.claim and not own.running:
             run_dir.fetch_log(self.run_dir.name, self._options.etcd)
+        if self.run_dir and not status.code and self._machine.run_dir:
+            run_names.keep(self.run_dir.name, self._machine.run, None)
+        told = status == self._orders.exit_status and not (self._leaving or self._orders.standby)
+        if told or self._options.coordinates:  # else the job may go on without this host
+            ended = RunEnded(status.code, status.text, time=time.time())
+            self._alert(ended, status.text or "the run has ended")
         common = status == self._orders.exit_status and status.code != 2  # so said once a machine
         if not (common and self._options.neighbour):
             if status.detail:
@@ -165,7 +179,9 @@ class _Launcher:
         for message in self._link.receive(self._loop.now):
             if isinstance(message, messages.LoggedEvent):
                 if line := self._describe(message.event):
-                    self._terminal.say(line)
+                    self._alert(message.event, line)
+                    if not self._options.neighbour:
+                        self._terminal.say(line)
             elif isinstance(message, messages.Stalled):
                 since = self._stalled[1] if self._stalled else self._loop.now
                 self._stalled = message.reason, since
@@ -174,6 +190,12 @@ class _Launcher:
                 self._stalled, full = None, message.standby and not message.exit_status
                 line = f"the job has its {self._options.settings.hosts} hosts"
                 self._say_once(f"{line}; waiting for one to leave" if full else "")
+
+    def _alert(self, event: Event, line: str) -> None:
+        """Every launcher hears of an event, and the one that runs the coordinator passes it on."""
+        own = self._link.coordinator
+        if self._alerts and (own.claim if own else not self._options.host):
+            self._alerts.send(event, line, self._machine.run_variables())
 
     def _say_once(self, line: str) -> None:
         if line not in ("", self._said) and not self._options.neighbour:
@@ -192,7 +214,11 @@ class _Launcher:
             return
         if not self._logs:
             self._link.open(self._open_run_dir(Path(orders.run_dir) if orders.run_dir else None))
-        assert self._logs
+        assert self._logs and self.run_dir
+        if not self._machine.run_dir or orders.names != self._machine.run:
+            self._machine.run = self._names = orders.names
+            self._machine.run_dir = str(self.run_dir.name)
+            run_names.keep(self.run_dir.name, orders.names, self._options.command)
         self._acted &= {action.id for action in orders.actions}
         for action in orders.actions:
             if action.id not in self._acted:
@@ -270,7 +296,7 @@ class _Launcher:
             launch=self._launch,
             hands_over=not options.coordinates,
             address=self._prober.address,
-            wants_events=not options.neighbour,
+            wants_events=not options.neighbour or bool(options.on_event),
             sources={} if self._are_sources_accepted() else self._sources.used(),
             running=self._group.running(),
             exited=self._group.exited(),
@@ -283,6 +309,7 @@ class _Launcher:
             building=options.building,
             power=self._capping.reading,
             stocks=self._copies.tend() if self._copies else None,
+            names=self._names,
         )
         return self._link.send(report)
 
@@ -299,6 +326,10 @@ class _Launcher:
                 return
             self._loop.turn(link.socket, TICK / 5)
             self._receive()
+
+    def _close_alerts(self) -> None:
+        assert self._alerts
+        self._alerts.close(self._interrupts.patience(hurried=False))
 
     def _close_output(self) -> None:
         hurried = self._status is None or self._status.code in (INTERRUPTED, PREEMPTED)

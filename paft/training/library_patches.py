@@ -1,4 +1,4 @@
-"""Changes to Accelerate, transformers and TRL that must be there before a script makes its job.
+"""Changes to other libraries that must be there before a script makes its job.
 
 Each counts the processes of one replica, and knows nothing of the others.
 """
@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from paft.training import turns
+from paft.training.features import trackers
 
 
 def install() -> None:
@@ -88,6 +89,10 @@ def _of_generation(kind: Any) -> None:
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {
+    "hydra.core.utils": trackers.patch_hydra,
+    "torch.utils.tensorboard.writer": trackers.patch_tensorboard,
+    "transformers.integrations.integration_utils": trackers.patch_transformers,
+    "wandb.sdk.wandb_run": trackers.patch_wandb,
     "accelerate.state": _of_state,
     "accelerate.accelerator": _of_accelerator,
     "transformers.training_args": _of_arguments,

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def serve(run_dir: Path, port: int) -> Iterator[int]:
-    """Serve on loopback from a thread, and give the port. The log need not exist yet."""
+def serve(run_dir: Path, port: int, host: str = "127.0.0.1") -> Iterator[int]:
+    """Serve from a thread, and give the port. The log need not exist yet."""
     try:
         import prometheus_client
     except ImportError:
@@ -35,10 +35,11 @@ def serve(run_dir: Path, port: int) -> Iterator[int]:
     registry = prometheus_client.CollectorRegistry()
     registry.register(_Collector(run_dir))
     try:
-        server, thread = prometheus_client.start_http_server(port, "127.0.0.1", registry)
-    except OSError as error:
+        server, thread = prometheus_client.start_http_server(port, host.strip("[] "), registry)
+    except (OSError, UnicodeError) as error:
         raise UserError(
-            f"cannot serve metrics on port {port}: {error.strerror}; choose another --metrics-port."
+            f"cannot serve metrics on port {port} of {host}: {getattr(error, 'strerror', error)}; "
+            "choose another --metrics-port or --metrics-address."
         ) from None
     except RuntimeError as error:  # its thread
         raise UserError(f"cannot serve metrics: {error}; raise `ulimit -u`.") from None

@@ -20,7 +20,7 @@ def draw_page(report: RunReport, store: Store, name: str) -> str:
     started = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(report.started))
     interruptions = "<p>None.</p>"
     if report.causes:
-        interruptions = _table(tables.interruptions_table(report, _MOST_ROWS))
+        interruptions = _table(tables.interruptions_table(report, _MOST_ROWS, logs=True))
     buildings = ""
     if report.buildings:
         buildings = f"<section><h2>Buildings</h2>{_table(tables.buildings_table(report))}</section>"

@@ -89,12 +89,17 @@ def buildings_table(report: RunReport) -> Table:
     return Table(("building", "replicas", "interruptions"), rows, (0,), note)
 
 
-def interruptions_table(report: RunReport, most: int) -> Table:
-    rows = [_row(loss) for loss in report.interruptions[-most:]]
+def interruptions_table(report: RunReport, most: int, *, logs: bool = False) -> Table:
+    """Without ``logs`` it is narrow enough for a terminal, and names only the last of those."""
+    shown = report.interruptions[-most:]
+    rows = [_row(loss) + (printable(loss.log or "-"),) * logs for loss in shown]
     note = ""
     if report.interruption_count > len(rows):
         note = f"The last {len(rows)} of {report.interruption_count:,}; --json lists more."
-    return Table(("at", "step", "replica", "slot", "cost", "back in", "cause"), rows, (3, 6), note)
+    if not logs and (last := next((loss.log for loss in reversed(shown) if loss.log), None)):
+        note = f"{note} The last worker's output is in {printable(last)}.".strip()
+    headings = "at", "step", "replica", "slot", "cost", "back in", "cause", *("output",) * logs
+    return Table(headings, rows, (3, 6, 7), note)
 
 
 def _row(loss: Interruption) -> tuple[str, ...]:

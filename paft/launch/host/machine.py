@@ -11,7 +11,7 @@ from pathlib import Path
 
 from paft.control import addresses
 from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
-from paft.fleet.worker import WorkerSpec
+from paft.fleet.worker import RunNames, WorkerSpec
 from paft.launch.host.devices import Devices
 from paft.launch.options import Options, refusal
 
@@ -31,6 +31,7 @@ _OF_LAUNCHERS = (
 class Machine:
     def __init__(self, options: Options, address: str = addresses.LOOPBACK) -> None:
         self._options, self.address = options, address
+        self.run, self.run_dir = RunNames(), ""  # once the supervisor has named the run
         self.name = socket.gethostname()
         if not options.settings.alone:
             self.name += f"-{os.getpid() if options.settings.min_hosts else options.host}"
@@ -81,6 +82,8 @@ class Machine:
     def environment(self) -> dict[str, str]:
         """Return the fork server's variables, which every worker inherits."""
         defaults, settings = {"OMP_NUM_THREADS": "1"}, self._options.settings
+        defaults["WANDB_RESUME"] = "allow"  # a new leader goes on with the same run
+        defaults["HYDRA_FULL_ERROR"] = "1"  # else an exception reaches paft as a bare exit code
         defaults["PAFT_HOST_SLOTS"] = str(settings.slots_a_host)
         if self._devices.any:
             # Else an error between replicas makes the script's own NCCL group end the process.
@@ -109,6 +112,8 @@ class Machine:
             building=assignment.building,
             buildings=self._options.settings.count_buildings,
             run_dir=str(run_dir),
+            run=self.run,
+            debug=self._options.debug,
         )
 
     def rank_variables(
@@ -127,9 +132,16 @@ class Machine:
             "MASTER_ADDR": at.address,
             "MASTER_PORT": at.port,
             "PAFT_REPLICA": assignment.replica,
+            "TORCHELASTIC_RUN_ID": self.run.id,
+            **self.run_variables(),
         }
+        if not os.environ.get("WANDB_RUN_ID"):
+            variables["WANDB_RUN_ID"] = self.run.experiment
         devices = [other.device for other in assignment.ranks]
         return {k: str(v) for k, v in variables.items()} | self.slot_variables(given.slot, devices)
+
+    def run_variables(self) -> dict[str, str]:
+        return {"PAFT_RUN_ID": self.run.id, "PAFT_RUN_DIR": self.run.folder or self.run_dir}
 
     def slot_variables(self, slot: str, devices: list[int]) -> dict[str, str]:
         """Return the variables with which ``LOCAL_RANK`` selects the slot's GPU."""

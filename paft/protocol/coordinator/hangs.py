@@ -9,7 +9,7 @@ from paft.protocol import signals
 from paft.protocol.coordinator.dismissals import Dismissal, most_expendable
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Peer
-from paft.timing import FIRST_HANG_TIMEOUT, MIN_HANG_TIMEOUT, REGROUP_PAUSE
+from paft.timing import FIRST_HANG_TIMEOUT, HOST_SILENCE, MIN_HANG_TIMEOUT, REGROUP_PAUSE
 
 FIRST_FACTOR = 4  # the same allowance, for a timeout that the user chose
 STEP_FACTOR = 10
@@ -46,6 +46,8 @@ class HangDetector:
             activity = peer.status.activity
             idle = now - (peer.heard if activity.waiting else peer.moved)
             least = self._state.config.hang_timeout or MIN_HANG_TIMEOUT
+            if now - peer.heard > HOST_SILENCE:  # its host may be silent, which has its own limit
+                least = max(least, self._state.config.host_timeout)
             if idle >= least and idle >= self._limit(peer, last=self._state.is_last(life)):
                 where = activity.rank, None, round_.step, activity.microbatch, activity.samples
                 text = f"no progress for {idle:.0f} s"
