@@ -163,8 +163,8 @@ class SnapshotStore:
             reverse=True,
         )
         pinned = self._pinned().intersection(indices)
-        # The second of two old pins takes the place of the snapshot before the newest.
-        kept = 1 if len(pinned.difference(history[: self.kept])) > 1 else self.kept
+        # An old pin takes the place of the snapshot before the newest.
+        kept = 1 if pinned.difference(history[: self.kept]) else self.kept
         return {indices[name] for name in (*history[:kept], *holds.among(history), *pinned)}
 
     def _pinned(self) -> set[Name]:

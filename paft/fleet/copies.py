@@ -122,6 +122,9 @@ class Copies:
                 self._keeping, self._count = {}, self._count + 1
                 self._exposure.end()
         if not self._keeping and state.now - self._doubled < COPIES_AFTER:
+            # Replicas that have each lost a host hold a whole state between them.
+            if life and not life.contributed and len(state.reports[life.number].hosts) > 1:
+                return self._orders(self._view(), {})
             return dict.fromkeys(state.audible(), CopyOrders())
         view = self._view()
         neighbours = pair_off(view.places)
@@ -230,11 +233,14 @@ class Copies:
             self._exposure.anchored()
             return replace(keeping, anchor=target, target=None)
         for host, report in view.reports.items():
-            if text := next((why for name, why in report.troubles if name == target), ""):
-                self._exposure.failed(f"{self._state.name(host)} {text}")
+            if trouble := next((each for each in report.troubles if each.name == target), None):
+                self._exposure.failed(f"{self._state.name(host)} {trouble.text}")
                 self._rests_until = self._state.now + self._pause
                 self._pause = min(2 * self._pause, COPY_PAUSES[1])
-                return replace(keeping, target=None)
+                # Where memory is short, the ranks need the anchor's buffer for newer snapshots.
+                return replace(
+                    keeping, target=None, anchor=None if trouble.full else keeping.anchor
+                )
         return keeping
 
     def _is_undone(self, job: int, name: StateName) -> bool:

@@ -124,11 +124,19 @@ class Stock(Struct, frozen=True, omit_defaults=True):
     emptied: bool = False  # the rank has run here, and has none left
 
 
+class Trouble(Struct, frozen=True):
+    """Why a host cannot fetch a state."""
+
+    name: StateName
+    text: str
+    full: bool = False  # it has no room
+
+
 class Stocks(Struct, frozen=True, omit_defaults=True):
     address: Address  # where the host serves them
     shards: tuple[Stock, ...] = ()
     keeping: dict[int, Keeping] = {}  # as it was last told
-    troubles: tuple[tuple[StateName, str], ...] = ()  # why it cannot fetch a state
+    troubles: tuple[Trouble, ...] = ()
 
 
 class Running(Struct, frozen=True, omit_defaults=True):

@@ -14,7 +14,16 @@ from functools import partial
 
 from paft.checkpoint.internal import DamagedError, Holders, Name, folder, limits, wire
 from paft.control import addresses, sockets
-from paft.fleet.messages import CopyOrders, Fetch, Keeping, Orders, StateName, Stock, Stocks
+from paft.fleet.messages import (
+    CopyOrders,
+    Fetch,
+    Keeping,
+    Orders,
+    StateName,
+    Stock,
+    Stocks,
+    Trouble,
+)
 from paft.launch.host.machine import Machine
 from paft.launch.loop import Loop
 from paft.system import threads
@@ -39,7 +48,8 @@ class _Transfer:
         self.fetch, self.since = fetch, since  # when the first try began to fail
         self.download = wire.Download(fetch.source, key, fetch.job, fetch.rank)
         self.thread: threading.Thread | None = None
-        self.done, self.error, self.lasting, self.retry_at = False, "", False, 0.0
+        self.trouble: Trouble | None = None
+        self.done, self.lasting, self.retry_at = False, False, 0.0
 
 
 class Copies:
@@ -53,7 +63,7 @@ class Copies:
         self._serving = threading.Semaphore(_MOST_SERVED)
         self._orders, self._launch, self._key = CopyOrders(), "", b""
         self._transfers: dict[Shard, _Transfer] = {}
-        self._troubles: dict[Shard, tuple[StateName, str]] = {}
+        self._troubles: dict[Shard, Trouble] = {}
         self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Without this, a new snapshot is found at the next heartbeat.
         self._changes = _LIBC.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -135,14 +145,14 @@ class Copies:
             if not transfer.done:
                 if not ordered:
                     transfer.download.cancel()
-            elif not (ordered and transfer.error):
+            elif not (ordered and transfer.trouble):
                 del self._transfers[shard]
                 self._troubles.pop(shard, None)
             elif not transfer.retry_at:
                 transfer.retry_at, transfer.since = now + COPY_PAUSES[0], min(transfer.since, now)
                 # A lost host is no trouble to tell of: the supervisor finds it sooner.
                 if transfer.lasting or now - transfer.since > COPY_TRIED_FOR:
-                    self._troubles[shard] = transfer.fetch.name, transfer.error
+                    self._troubles[shard] = transfer.trouble
 
     def _fetch(self, shards: dict[Shard, Stock]) -> None:
         """One at a time for each rank, so that none takes more than one buffer in flight."""
@@ -171,9 +181,12 @@ class Copies:
                 header = download.into(file, name, partial(self._require_room, buffers))
                 copies.publish(index, name, header)
         except _NoRoomError as error:
-            transfer.error, transfer.lasting = f"has no room for a copy of {whose}: {error}", True
+            text, transfer.lasting = f"has no room for a copy of {whose}: {error}", True
+            transfer.trouble = Trouble(name, text, full=True)
         except (OSError, DamagedError, MemoryError) as error:
-            transfer.error = f"cannot fetch {whose} from {fetch.source[0]}: {error}"
+            transfer.trouble = Trouble(
+                name, f"cannot fetch {whose} from {fetch.source[0]}: {error}"
+            )
             transfer.lasting = isinstance(error, DamagedError)
         transfer.done = True
         os.eventfd_write(self._bell, 1)

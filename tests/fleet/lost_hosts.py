@@ -16,7 +16,7 @@ from paft.checkpoint.memory.folder import SnapshotFolder, oldest_from
 from paft.checkpoint.memory.snapshots import SnapshotStore
 from paft.checkpoint.store.format import Branch, Name
 from paft.checkpoint.store.retention import NO_HOLDS
-from paft.fleet.messages import CopyOrders, Keeping, Stock, Stocks
+from paft.fleet.messages import CopyOrders, Keeping, Stock, Stocks, Trouble
 from paft.fleet.supervisor import Supervisor
 from paft.protocol import signals
 from paft.protocol.coordinator.recovery import ProtocolRecord
@@ -71,7 +71,8 @@ class Machine(Host):
                 newest = max(store.names().values(), default=None)
                 marked = mark and oldest_from(mark, pinned)
             shards.append(Stock(0, rank, tuple(sorted(held)), newest, marked))
-        troubles = tuple((each.name, self.refuses) for each in self.told.fetches if self.refuses)
+        refused = self.told.fetches if self.refuses else ()
+        troubles = tuple(Trouble(each.name, self.refuses, full=True) for each in refused)
         stocks = Stocks(self.address, tuple(shards), self.told.keeping, troubles)
         return replace(super().report(settings), stocks=stocks)
 

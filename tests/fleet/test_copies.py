@@ -82,6 +82,17 @@ def test_replicas_on_hosts_of_their_own_send_nothing_until_one_has_no_slots():
     assert world.of(events.AtRisk)[-1].steps == 0
 
 
+def test_replicas_that_both_restart_are_told_of_each_others_shards():
+    world = World(**QUICK, replicas=2, replica_size=2, hosts=4).train()
+    world.wait(2)
+    assert not world.hosts[2].orders.copies.sources
+    world.is_held = True
+    world.exit(0, wait=0)
+    world.exit(1, wait=2)
+    assert world.hosts[2].orders.copies.sources == {0: [world.hosts[0].address]}
+    assert not world.sent
+
+
 def stores(host):
     return host.stores.values()
 
@@ -104,9 +115,11 @@ def test_a_sharded_job_with_no_second_host_says_once_what_its_loss_would_cost():
 
 
 def test_a_neighbour_with_no_room_is_named_once_and_tried_again():
-    world = World(**QUICK | LONE)
-    world.hosts[1].refuses = "has no room"
+    world = protected()
+    world.hosts[1].refuses, world._check, world.safe = "has no room", lambda: None, None
     world.wait(10)
+    assert not world.hosts[0].told.keeping[0].anchor  # whose buffer may be needed
+    del world._check
     (text,) = said(world)
     assert text.startswith("host 1 (node1) has no room. A lost host would cost the steps since")
     assert world.of(events.AtRisk)[-1].steps == 1000

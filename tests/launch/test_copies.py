@@ -139,8 +139,8 @@ def test_a_damaged_snapshot_is_refused_on_arrival(hosts):
     home, neighbour = hosts(2)
     save(home.rank(), 1)
     flip(home.own)
-    ((_, why),) = neighbour.copy(home, 1).troubles
-    assert "checksum" in why and not neighbour.copied.names()
+    (trouble,) = neighbour.copy(home, 1).troubles
+    assert "checksum" in trouble.text and not neighbour.copied.names()
 
 
 def test_a_sender_that_dies_midway_leaves_the_last_copy_whole(hosts, monkeypatch):
@@ -152,7 +152,7 @@ def test_a_sender_that_dies_midway_leaves_the_last_copy_whole(hosts, monkeypatch
     monkeypatch.setattr(copies, "COPY_TRIED_FOR", -1)
     with monkeypatch.context() as patch:
         patch.setattr(wire.os, "sendfile", lambda out, file, at, _: sendfile(out, file, at, 99) * 0)
-        assert "closed the connection" in neighbour.copy(home, 2, anchor=1).troubles[0][1]
+        assert "closed the connection" in neighbour.copy(home, 2, anchor=1).troubles[0].text
         home.close()
     spare.order(sources=[neighbour])
     assert spare.restore() == (1, "memory")
@@ -205,5 +205,5 @@ def test_a_host_takes_no_copy_that_would_leave_its_own_ranks_short(hosts, monkey
     home, neighbour = hosts(2)
     save(home.rank(), 1)
     monkeypatch.setattr(copies.shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * 8000))
-    ((_, why),) = neighbour.copy(home, 1).troubles
-    assert "has no room" in why and "--shm-size" in why and not neighbour.copied.names()
+    (trouble,) = neighbour.copy(home, 1).troubles
+    assert trouble.full and "--shm-size" in trouble.text and not neighbour.copied.names()
