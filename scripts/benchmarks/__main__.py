@@ -52,6 +52,7 @@ WITHOUT_PEERS = {"audit-catches", "buildings-loss", "commits", "failover", "requ
 PROGRAMS = {
     "checkpoints": "checkpoints",
     "gpu": "gpu",
+    "lost-host": "lost_host",
     "racks": "racks",
     "snapshots": "snapshots",
     "soak": "soak",

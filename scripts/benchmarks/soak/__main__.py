@@ -68,6 +68,10 @@ def soak(top: Path, seed: int, faults: int, rate: float) -> Counter[str]:
             tell(delivered, f"in {time.monotonic() - started:.0f} s")
             story.tell()
         problems = list(leaks(rough, censuses))
+    sources = story.after_lost_hosts
+    # Other faults wipe copies, so some of these rollbacks do need storage.
+    if setup.replicas == 1 and sources.total() >= 4 and sources["memory"] < sources.total() / 2:
+        problems.append("most lost hosts sent the job back to storage")
     state = rough.final_state()
     with closing(Run(top / "undisturbed", setup, setup.smallest, [], min(state)[0], 0)) as calm:
         while calm.goes_on():

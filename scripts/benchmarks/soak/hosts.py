@@ -14,7 +14,6 @@ import psutil
 from paft.control.addresses import LOOPBACK, reserve_port
 from scripts.benchmarks.soak.setups import Setup
 
-SCRIPT = Path(__file__).with_name("job.py")
 MARK = "PAFT_SOAK"  # in the environment of every process of the run, however it is orphaned
 
 
@@ -74,7 +73,8 @@ class Run:
         folder.mkdir()
         self.folder, self._port = folder, reserve_port(LOOPBACK)
         start = [sys.executable, "-m", "paft", "run", f"--run-dir={folder}", *flags]
-        script = [str(SCRIPT), str(folder), str(steps), str(pause), json.dumps(asdict(setup))]
+        file = Path(__file__).with_name("trainer_job.py" if setup.loop == "trainer" else "job.py")
+        script = [str(file), str(folder), str(steps), str(pause), json.dumps(asdict(setup))]
         port = self._port.getsockname()[1]
         self.hosts = [
             Host([*start, *on.flags(number, port), *script], folder, number)

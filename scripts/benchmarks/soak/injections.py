@@ -18,12 +18,15 @@ MIX = {  # and each fault's share. A flipped bit is left out: a lone survivor wo
     "cut": 4,
     "fail:for=1s": 3,
 }
+BETWEEN_REPLICAS = "cut", "kill:phase=heal", "kill:phase=donate"
 WITH_BUILDINGS = {"fail:building={building},for=1s": 2}
 
 
 def flags(setup: Setup, rate: float, seed: int) -> Iterator[str]:
     """Each fault at its own rate, so that they add up to ``rate``."""
     mix = MIX | (WITH_BUILDINGS if setup.buildings else {})
+    if setup.replicas == 1:
+        mix = {fault: share for fault, share in mix.items() if fault not in BETWEEN_REPLICAS}
     for fault, share in mix.items():
         text = fault.format(building="building1" if setup.hosts > 1 else 1)
         own = rate * share / sum(mix.values())

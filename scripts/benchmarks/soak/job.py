@@ -78,6 +78,13 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
     between = setup["between_buildings"]
     if between == "diloco":
         between = paft.DiLoCo(every=7, compression="bf16")
+
+    @torch.no_grad()
+    def roll_out(item: int) -> torch.Tensor:
+        """It depends on the weights and on its seed, and items take unequal times."""
+        time.sleep(pause * item / 4)
+        return model(torch.randn(1, 16)).tanh() / 50  # type: ignore[no-any-return]
+
     with paft.Job(
         model,
         optimizer,
@@ -92,8 +99,9 @@ def main(folder: Path, steps: int, pause: float, setup: dict[str, Any]) -> None:
         audit_every=setup["audit_every"],
     ) as job:
         for step in job.steps(steps):
+            rollouts = job.map(roll_out, range(5)) if setup["loop"] == "map" else []
             for batch, targets in step:
-                loss = nn.functional.mse_loss(model(batch), targets)
+                loss = nn.functional.mse_loss(model(batch), targets + sum(rollouts))
                 loss.backward()
                 step.record(loss=loss)
             optimizer.step()

@@ -16,6 +16,7 @@ class Setup:
     audit_every: int | None = None
     snapshot_every: int | None = None
     large: bool = False  # so that replicas on different hosts share the writing of checkpoints
+    loop: str = "plain"  # or "map", or "trainer"
 
     def flags(self, host: int, port: int) -> list[str]:
         flags: dict[str, object] = {
@@ -29,6 +30,8 @@ class Setup:
             flags["buildings"] = self.buildings
         if self.buildings and self.hosts > 1:
             flags["building"] = f"building{self.building_of(host)}"
+        if self.loop == "trainer":
+            flags["preload"] = "transformers.trainer"
         if self.audit_every:
             flags["min-replicas"] = 3  # it takes three to tell who is wrong
         return [f"--{name}={value}" for name, value in flags.items()]
@@ -39,7 +42,9 @@ class Setup:
     @property
     def smallest(self) -> "Setup":
         """The least that must give the same bits."""
-        return Setup(self.name, self.buildings or 1, self.ranks, buildings=self.buildings)
+        return Setup(
+            self.name, self.buildings or 1, self.ranks, buildings=self.buildings, loop=self.loop
+        )
 
 
 SETUPS = (
@@ -51,6 +56,9 @@ SETUPS = (
     Setup("audits", replicas=4, spares=40, audit_every=5),
     Setup("DiLoCo on hosts", replicas=2, hosts=2, buildings=2, between_buildings="diloco"),
     Setup("shared writing", replicas=3, hosts=3, large=True),
+    Setup("neighbours' copies", replicas=1, ranks=2, hosts=3, spares=1),
+    Setup("job.map", replicas=3, loop="map"),
+    Setup("transformers' Trainer", replicas=2, loop="trainer"),
 )
 
 

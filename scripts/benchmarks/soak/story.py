@@ -21,6 +21,7 @@ class Story:
         self._slowed: set[object] = set()
         self.delivered, self._kinds = Counter[str](), Counter[type]()
         self._losses, self._rollbacks = Counter[str](), Counter[str]()
+        self.after_lost_hosts, self._host_lost = Counter[str](), False  # rollbacks, by source
         self.step, self.moved = 0, time.monotonic()
         self._last_commit = self._longest_stall = 0.0
 
@@ -42,6 +43,7 @@ class Story:
                     self._awaited.pop("any loss", None)
                 case events.ReplicaLost():
                     self._losses[event.cause.kind] += 1
+                    self._host_lost |= event.cause.kind == "host"
                     if event.cause.injected:
                         self._confirm(event.replica) or self._confirm("any loss")
                 case events.ReplicaStarted():
@@ -49,12 +51,15 @@ class Story:
                     self._slowed.discard(event.replica)
                 case events.CoordinatorStarted():
                     self._confirm("coordinator")
-                case events.Began(rollback=True):
-                    self._rollbacks[event.source] += 1
+                case events.Began():
+                    self._rollbacks[event.source] += event.rollback
+                    self.after_lost_hosts[event.source] += self._host_lost and event.rollback
+                    self._host_lost = False
 
     def tell(self) -> None:
         print(f"replicas lost: {self._losses.total()}", dict(self._losses.most_common()))
-        print(f"rollbacks: {self._rollbacks.total()}", dict(self._rollbacks.most_common()))
+        print(f"rollbacks: {self._rollbacks.total()}", dict((+self._rollbacks).most_common()))
+        print("of those, after a lost host:", dict(+self.after_lost_hosts))
         told = events.Committed, events.Retried, events.Healed, events.CoordinatorStarted
         for kind in (*told, events.RunStarted):
             print(f"{kind.__name__}: {self._kinds[kind]}")

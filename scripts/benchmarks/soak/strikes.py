@@ -52,9 +52,8 @@ class Striker:
             return
         self._due = time.monotonic() + self._dice.expovariate(RATE)
         (strike,) = self._dice.choices(self._strikes, [each.share for each in self._strikes])
-        if strike.costly and (
-            commits < self._last_costly + COMMITS_BETWEEN or not self._all_work()
-        ):
+        between = COMMITS_BETWEEN // (3 if self._setup.replicas == 1 else 1)
+        if strike.costly and (commits < self._last_costly + between or not self._all_work()):
             return
         if strike.deliver():
             self.delivered[strike.name] += 1
@@ -73,7 +72,11 @@ class Striker:
         return not self._timers and self._all_work()
 
     def _all_work(self) -> bool:
-        return all("worker" in dict(host.processes()) for host in self._run.hosts)
+        """Every host is up, and all but the spare ones have workers."""
+        setup, roles = self._setup, [dict(host.processes()) for host in self._run.hosts]
+        spare = setup.hosts * setup.spares // (setup.replicas * setup.ranks + setup.spares)
+        idle = sum("worker" not in each for each in roles)
+        return idle <= spare and all("fork server" in each for each in roles)
 
     def _mix(self) -> Iterator[Strike]:
         for role, kills, brief, long in (
@@ -94,8 +97,9 @@ class Striker:
             places["the coordinator's host"] = self._coordinating
         if self._setup.hosts > self._setup.buildings > 0:
             places["a building"] = self._any_building
+        losses = 8 if self._setup.replicas == 1 else 0.5  # what a lone replica's copies are for
         for name, place in places.items():
-            yield Strike(f"lose {name}", 0.5, partial(self._lose, place), costly=True)
+            yield Strike(f"lose {name}", losses, partial(self._lose, place), costly=True)
             yield Strike(f"pause {name}", 3, partial(self._suspend, place, BRIEF))
             yield Strike(f"freeze {name}", 0.7, partial(self._suspend, place, LONG))
         yield Strike("wipe a host's snapshots", 6, self._wipe)
