@@ -9,13 +9,15 @@ from torch.utils.data import DataLoader
 from paft.training.arguments import whole
 from paft.training.data import coordinates
 from paft.training.data.loader import Loader
+from paft.training.data.samplers import batch_size_of
 from paft.training.data.seed import Seed
 from paft.training.data.source import Data, DataSource
 
 
-def as_data(data: Any, microbatches: int | None, by_default: Callable[[], int]) -> Data:
+def as_data(data: Any, microbatches: int | None, by_default: Callable[[int | None], int]) -> Data:
     if isinstance(data, DataLoader):
-        return Loader(data, by_default() if microbatches is None else microbatches)
+        size = batch_size_of(data)
+        return Loader(data, by_default(size) if microbatches is None else microbatches, size)
     if not isinstance(data, Data | SupportsIndex):
         raise TypeError(
             "data must be paft.Batches, paft.Stream, a DataLoader or a number of microbatches, "

@@ -11,33 +11,52 @@ from paft.training import fingerprints
 from paft.training.connection.environment import Environment
 
 
-def of_first_launch(accumulation: int, options: Mapping[str, Any]) -> int:
-    """``options`` are those of the ``Job``."""
+def of_first_launch(accumulation: int, options: Mapping[str, Any], size: int | None) -> int:
+    """``options`` are those of the ``Job``. At another batch ``size``, a step keeps its samples."""
     env, storage_options = Environment(), options.get("storage_options")
     urls = [
         os.fspath(url) for name in ("checkpoint_dir", "resume_from") if (url := options.get(name))
     ]
     # A replica must be able to restart while storage is away.
-    memo = env.memory_dir and env.memory_dir / f"microbatches-{fingerprints.of_value(urls)}"
+    name = f"microbatches-{fingerprints.of_value([urls, size])}"
+    memo = env.memory_dir and env.memory_dir / name
     if memo and memo.is_symlink():
         stored = int(memo.readlink().name)
     else:
-        stored = next(filter(None, (_stored(Storage(u, options=storage_options)) for u in urls)), 0)
+        metas = (_newest(Storage(url, options=storage_options)) for url in urls)
+        stored = _at_size(next(filter(None, metas), {}), size, env.replicas)
         with suppress(OSError):  # another worker may have come first
             if memo:
                 memo.symlink_to(str(stored))  # a link appears whole
     asked = accumulation * env.replicas
     if stored not in (0, asked):
         warnings.warn(
-            f"the job goes on with the {stored} microbatches a step of its first launch, and not "
-            f"with {accumulation} on each of {env.replicas} replicas",
+            f"the job goes on with {stored} microbatches a step, the global batch of its first "
+            f"launch, and not with {accumulation} on each of {env.replicas} replicas; "
+            "microbatches= sets another",
             stacklevel=2,
         )
     return stored or asked
 
 
-def _stored(storage: Storage) -> int:
+def _at_size(meta: Mapping[str, Any], size: int | None, replicas: int) -> int:
+    """0 if no number gives the samples that a step had."""
+    count, before = int(meta.get("microbatches", 0)), meta.get("data", {}).get("batch_size")
+    if not (before and size) or before == size:
+        return count
+    if count * before % size == 0 and count * before >= size * replicas:
+        return int(count * before // size)
+    warnings.warn(
+        f"steps had {count} batches of {before}, which {replicas} replicas cannot take in batches "
+        f"of {size}, so the global batch changes",
+        stacklevel=3,
+    )
+    return 0
+
+
+def _newest(storage: Storage) -> Mapping[str, Any]:
     for name in reversed(catalog.names(storage)):
         with suppress(DamagedError):  # the restore will say so
-            return int(catalog.read_manifest(storage, name).meta.get("microbatches", 0))
-    return 0
+            meta = catalog.read_manifest(storage, name).meta
+            return meta if meta.get("microbatches") else {}
+    return {}

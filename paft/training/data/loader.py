@@ -13,26 +13,32 @@ from paft.training import accelerated, fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, seeding
 from paft.training.data.generators import Generators
-from paft.training.data.prefetch import Prefetch
+from paft.training.data.prefetch import OF_WORKERS, Prefetch
 from paft.training.data.samplers import Orders
 from paft.training.data.seed import Seed
 from paft.training.data.source import Data, DataSource
+from paft.training.data.used import Tally, listed, without
 from paft.training.errors import JobError
 
-_OF_WORKERS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
 _Key = tuple[int, int, Any]  # a seed, that of the data's own generators, and the indices to load
 
 
 class Loader(Data):
-    def __init__(self, loader: DataLoader[Any], microbatches: int, most: int | None = None) -> None:
-        """``most`` cuts each epoch short, after so many microbatches."""
+    def __init__(
+        self, loader: DataLoader[Any], microbatches: int, size: int | None, most: int | None = None
+    ) -> None:
+        """``size`` is the batch size that the script gave.
+
+        ``most`` cuts each epoch short, after so many microbatches.
+        """
         if isinstance(loader.dataset, IterableDataset):
             raise TypeError(
                 f"this DataLoader reads an iterable, a {type(loader.dataset).__name__}, so another "
                 "replica could not load its batches by index; make it a shard of a paft.Stream"
             )
-        self.loader, self.most = loader, most
+        self.loader, self.size, self.most = loader, size, most
         self.microbatches = whole("microbatches", microbatches)
+        self.epochs: int | None = None  # after which a trainer's job ends
 
     def _open(
         self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
@@ -55,7 +61,10 @@ class _Epochs(DataSource):
             )
         self._stride = where.data_ranks // shards  # batches of the order in one microbatch
         self._epoch = self._start = 0  # the one under way, and the number of its first microbatch
-        self._epochs: int | None = None
+        self._skipped: dict[int, int] = {}  # by epoch: samples used in batches of another size
+        self._rest: tuple[list[Any], list[Any]] = [], []  # such an order, and what is left of it
+        self._tally = Tally()
+        self._epochs = data.epochs
         self._checksums: dict[int, str] = {}
         self._expected = ""  # the checksum of that epoch's order in the process that began it
         self.order = {"batch_size": loader.batch_size, "ranks": where.data_ranks}
@@ -68,10 +77,11 @@ class _Epochs(DataSource):
         if not self._length(0):
             raise ValueError("the DataLoader gives no batch")
         self.contents["first order"] = self._checksums[0]  # under seed 0, so that all can compare
+        self._given, self._first_size = data.size, len(listed(self._orders.of(0)[0]))
         self._start_again()
         self._prefetch: Prefetch | None = None
         if workers := loader.num_workers:
-            options = {name: getattr(loader, name) for name in (*_OF_WORKERS, "pin_memory")}
+            options = {name: getattr(loader, name) for name in OF_WORKERS}
             self._prefetch = Prefetch(self._batches, num_workers=workers, **options)
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
@@ -86,11 +96,11 @@ class _Epochs(DataSource):
 
     def samples(self, microbatch: int) -> tuple[int, ...]:
         indices = self._indices(microbatch, self.coordinates.data_rank)
-        return tuple(i for i in _listed(indices) if type(i) is int)
+        return tuple(i for i in listed(indices) if type(i) is int)
 
     def size(self, microbatches: Iterable[int]) -> int:
         ranks = range(self.coordinates.data_ranks)
-        return sum(len(_listed(self._indices(m, rank))) for m in microbatches for rank in ranks)
+        return sum(len(listed(self._indices(m, rank))) for m in microbatches for rank in ranks)
 
     def close(self) -> None:
         self._prefetch = None
@@ -108,20 +118,45 @@ class _Epochs(DataSource):
             return 0
         return len(cursor.orphans) + start + self._length(epoch) - cursor.fresh
 
+    def place(self, microbatch: int) -> tuple[int, int, int]:
+        epoch, start = self._locate(microbatch)
+        whole = self._count(len(self._orders.of(epoch)))
+        return epoch, microbatch - start + whole - self._length(epoch), whole
+
     def commit(self, cursor: Cursor, notes: Sequence[bytes]) -> None:
         if (place := self._locate(cursor.microbatch(0))) != (self._epoch, self._start):
             (self._epoch, self._start), self._expected = place, ""
 
     def state_dict(self) -> dict[str, Any]:
         order = self._checksums.get(self._epoch, self._expected)
-        return {"epoch": self._epoch, "start": self._start, "order": order}
+        state = {"epoch": self._epoch, "start": self._start, "order": order}
+        return state | ({"skipped": n} if (n := self._skipped.get(self._epoch)) else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if "epoch" in state:
             self._epoch, self._start = state["epoch"], state["start"]
-            self._expected = state["order"]
+            self._expected, self._rest = state["order"], ([], [])
+            self._skipped = {self._epoch: state.get("skipped", 0)}
+
+    def position(self, cursor: Cursor) -> dict[str, Any]:
+        epoch, start = self._locate(cursor.fresh)
+        before = (cursor.fresh - start) * self._stride
+        order = self._orders.of(epoch)
+        skipped = self._skipped.get(epoch, 0)
+        used = self._tally.of(order, self._order(epoch), before, skipped)
+        return super().position(cursor) | {
+            "used": [*used, self._first_size],
+            "batch_size": self._given,
+        }
 
     def restore(self, position: dict[str, Any]) -> Cursor:
+        if "used" in position and position["used"][2] != self._first_size:
+            order = position["order"] | {"batch_size": self.order["batch_size"]}
+            cursor = super().restore(position | {"order": order})
+            self._resize(cursor, *position["used"])
+            if position["batch_size"] != self._given:  # or the script may not know of a change
+                self.contents.pop("first order", None)
+            return cursor
         cursor = super().restore(position)
         if self.seed.reordered and not self.seed.now.explicit:
             self._expected = ""
@@ -129,11 +164,27 @@ class _Epochs(DataSource):
         return cursor
 
     def start_at(self, step: int) -> Cursor:
-        self._epoch, self._start, self._expected = 0, 0, ""
+        self._epoch, self._start, self._expected, self._skipped = 0, 0, "", {}
         while step >= (steps := -(-self._length(self._epoch) // self.microbatches)):
             self._start += self._length(self._epoch)
             self._epoch, step = self._epoch + 1, step - steps
         return Cursor(self._start + step * self.microbatches)
+
+    def _resize(self, cursor: Cursor, samples: int, checksum: int, size: int) -> None:
+        """The rest of the epoch is the new order, without as many samples as were used."""
+        order, reordered = self._orders.of(self._epoch), self.seed.reordered
+        same = reordered or self._tally.of(order, [], 0, samples) == (samples, checksum)
+        if cursor.orphans or not same:
+            raise JobError(
+                f"the loader's {self._orders.names} gives another order for epoch {self._epoch} "
+                f"in batches of {self._first_size} than in batches of {size}, so the {samples} "
+                "samples that were used would come again. Change the batch size back until the "
+                "epoch ends, or start a new run with resume_from= and another checkpoint_dir"
+            )
+        self._start, self._expected = cursor.fresh, ""
+        self._skipped, self._rest = {self._epoch: samples}, ([], [])
+        if self._length(self._epoch) <= 0:  # the loader drops what is left
+            self._epoch += 1
 
     def _take_seed(self) -> None:
         if self._orders.seed != self.seed.now.order:
@@ -161,16 +212,28 @@ class _Epochs(DataSource):
         if epoch == self._epoch and self._expected not in ("", self._checksums[epoch]):
             raise JobError(
                 f"the loader's {self._orders.names} gives another order for epoch {epoch} than it "
-                "gave when that began. Seed any generator of its own, and leave it unchanged "
-                "during the run; or start a new run with resume_from= and another checkpoint_dir"
+                "gave when that began. Seed any generator of its own, and keep it and its batch "
+                "size unchanged; or start a new run with resume_from= and another checkpoint_dir"
             )
-        length = -(-len(order) // self._stride)
-        return length if self._most is None else min(length, self._most)
+        left = -(-len(self._order(epoch)) // self._stride)
+        return self._count(len(order)) - -(-len(order) // self._stride) + left
+
+    def _count(self, batches: int) -> int:
+        count = -(-batches // self._stride)
+        return count if self._most is None else min(count, self._most)
+
+    def _order(self, epoch: int) -> list[Any]:
+        order = self._orders.of(epoch)
+        if not (skipped := self._skipped.get(epoch)):
+            return order
+        if self._rest[0] is not order:
+            self._rest = order, without(order, skipped)
+        return self._rest[1]
 
     def _indices(self, microbatch: int, rank: int) -> Any:
         """Ranks for which the epoch has no batch left take its first ones again."""
         epoch, start = self._locate(microbatch)
-        order = self._orders.of(epoch)
+        order = self._order(epoch)
         return order[((microbatch - start) * self._stride + rank % self._stride) % len(order)]
 
     def _key(self, microbatch: int) -> _Key:
@@ -196,7 +259,3 @@ class _Batches(Dataset[Any]):
         if together := getattr(self._dataset, "__getitems__", None):
             return self._collate(together(indices))
         return self._collate([self._dataset[index] for index in indices])
-
-
-def _listed(indices: Any) -> Sequence[Any]:
-    return indices if isinstance(indices, list | tuple | range) else [indices]

@@ -6,6 +6,15 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+# A loader's options that go with its workers.
+OF_WORKERS = (
+    "worker_init_fn",
+    "prefetch_factor",
+    "multiprocessing_context",
+    "timeout",
+    "pin_memory",
+)
+
 
 class Prefetch:
     """Bets that the forecast holds, and starts over when it has not."""
@@ -19,7 +28,7 @@ class Prefetch:
             microbatches,
             batch_size=None,
             sampler=self._sampler,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             persistent_workers=True,
             **options,
         )
@@ -39,5 +48,5 @@ class _Sampler:
         return self.keys
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch

@@ -78,6 +78,11 @@ class Orders:
                 sampler.set_epoch(epoch)
 
 
+def batch_size_of(loader: Any) -> int | None:
+    sizes = (getattr(each, "batch_size", None) for each in layers(loader))
+    return next((size for size in sizes if type(size) is int), None)
+
+
 def layers(outer: Any, names: tuple[str, ...] = SAMPLERS) -> Iterator[Any]:
     """``outer``, and all that it wraps under those names."""
     yield outer

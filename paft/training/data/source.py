@@ -82,6 +82,10 @@ class DataSource(ABC):
         """The most microbatches that such a step may take. With 0 the job ends."""
         return None
 
+    def place(self, microbatch: int) -> tuple[int, int, int] | None:
+        """Its epoch, the microbatches before it in that, and all that the epoch has."""
+        return None
+
     # For a source with a state, which heals and checkpoints carry.
 
     def note(self, plan: TrainPlan) -> bytes:

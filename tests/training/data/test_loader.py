@@ -71,6 +71,40 @@ def test_a_resume_with_another_order_is_refused(tmp_path):
         run(DataLoader(range(23), batch_sampler=other), checkpoints=tmp_path, n=9)
 
 
+def test_a_resume_at_another_batch_size_goes_on_from_the_same_sample(tmp_path):
+    def samples(size, microbatches=2, **options):
+        loader = DataLoader(range(23), batch_size=size, shuffle=True)
+        steps = run(loader, microbatches=microbatches, epochs=2, **options)
+        return [[n for batch in batches for n in batch] for *_, batches in steps]
+
+    whole = samples(4, 1)
+    sizes = (4, 1), (2, 2), (3, 3), (3, 4), (5, 99)
+    parts = [step for size, n in sizes for step in samples(size, checkpoints=tmp_path, n=n)]
+    assert [n for step in parts for n in step] == [n for step in whole for n in step]
+    assert list(map(len, parts[:4])) == [8, 4, 6, 5]
+
+
+def test_and_its_steps_keep_their_samples_unless_microbatches_is_given(tmp_path):
+    def sizes(size, n, microbatches=None):
+        loader = DataLoader(range(99), batch_size=size)
+        return [s[2] for s in run(loader, microbatches=microbatches, checkpoints=tmp_path, n=n)]
+
+    assert sizes(4, 1) == [4]
+    with pytest.warns(UserWarning, match="goes on with 2 microbatches a step"):
+        assert sizes(2, 2) == [4]
+    with pytest.warns(UserWarning, match="the global batch changes"):
+        assert sizes(3, 4) == [1, 3]
+
+
+def test_but_not_if_the_order_depends_on_the_size(tmp_path):
+    def strided(size):
+        return DataLoader(range(12), batch_sampler=[range(n, 12, 12 // size) for n in range(3)])
+
+    run(strided(4), microbatches=1, checkpoints=tmp_path, n=1)
+    with pytest.raises(paft.JobError, match="in batches of 2 than in batches of 4"):
+        run(strided(2), microbatches=1, checkpoints=tmp_path, n=2)
+
+
 class Endless(IterableDataset):
     def __iter__(self):
         return iter(int, 1)
