@@ -1,5 +1,7 @@
-"""What `datasets` does not publish about its datasets."""
+"""What `datasets`, WebDataset and Mosaic do not publish about their datasets."""
 
+import random
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -10,12 +12,62 @@ def is_plain_table(dataset: Any) -> bool:
     return dataset._format_type is None
 
 
-def has_shuffle_buffer(dataset: object) -> bool:
-    """Its state leaves the buffer out, which shows only once the first buffer is used up."""
+def comes_from(value: object, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def restore_shuffles(dataset: object) -> list[Any]:
+    """Let each ``shuffle()`` of a stream from `datasets` restore. Return their generators."""
     pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     for part in pending:
         if type(part).__name__ == "BufferShuffledExamplesIterable" and part.buffer_size > 1:
-            return True
+            from paft.compat.shuffle_buffer import RestoringBuffer
+
+            part.__class__ = RestoringBuffer
         pending += [part.ex_iterable] if hasattr(part, "ex_iterable") else []
         pending += getattr(part, "ex_iterables", [])
-    return False
+    return [part.generator for part in pending if type(part).__name__ == "RestoringBuffer"]
+
+
+def seed_pipeline(dataset: Any, seed: int, epoch: int) -> None:
+    """WebDataset's shuffles go by the clock, or by a seed that each process has drawn itself."""
+    draw = random.Random(seed)
+    for stage, drawn in _stages(dataset):
+        name, options = type(stage).__name__, getattr(stage, "kw", {})
+        if getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle":
+            if options.get("seed") in (None, drawn) and not options.get("rng"):
+                options |= {"seed": None, "rng": random.Random(draw.getrandbits(63))}
+        elif name == "detshuffle":
+            stage.epoch = epoch - 1
+            stage.seed = draw.getrandbits(63) if stage.seed == drawn else stage.seed
+        elif name == "ResampledShards":
+            stage.epoch = epoch - 1
+            stage.seed = stage.seed if stage.deterministic else draw.getrandbits(31)
+            stage.deterministic = True
+
+
+def _stages(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    if comes_from(dataset, "webdataset"):
+        for stage in (*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())):
+            yield stage, getattr(dataset, "seed", None)
+            yield from _stages(getattr(stage, "dataset", stage))
+
+
+def is_mosaic(dataset: object) -> bool:
+    return comes_from(dataset, "streaming") and hasattr(dataset, "_shm_prefix_int")
+
+
+def read_mosaic(loader: Any, epoch: int, samples: int) -> Iterator[Any]:
+    """From that place on. All copies of its dataset have one place, which is in shared memory."""
+    dataset = loader.dataset
+    dataset.next_epoch = epoch
+    state = dataset.state_dict(samples * dataset._parallel_rank_world.num_ranks, True)
+    dataset.load_state_dict(state | {"epoch": epoch})
+    threads = None
+    try:
+        for batch in loader:
+            threads = threads or getattr(dataset, "_iterator", None)
+            yield batch
+    finally:
+        if threads:
+            threads.exit()

@@ -1,56 +1,46 @@
 """A trainer's loader as a job's data, and the base of sources that add to another."""
 
-import copy
-import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from paft.training.data.generators import Generators
+from paft.compat.datasets import comes_from, is_mosaic
+from paft.protocol.history import Cursor
+from paft.training.data.iterables import Resumable, as_shard, copy_of, has_state
 from paft.training.data.loader import Loader
 from paft.training.data.source import Data, DataSource, open_source
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
+from paft.training.inner_loop import InnerLoop
 
 
-def data_of(loader: Any, microbatches: int, ranks: int, most: int | None = None) -> Data:
-    """An iterable dataset becomes a stream of one shard, which keeps its order."""
+def is_indexed(loader: Any) -> bool:
+    """Whether any batch can be loaded by its indices."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def data_of(
+    loader: Any, microbatches: int, ranks: int, most: int | None = None, size: int | None = None
+) -> Data:
+    """What can only be read in order becomes a stream of one shard, which keeps that order.
+
+    ``most`` is the longest that an epoch may be, and ``size`` the batch size that the script gave.
+    """
     if isinstance(loader, Stream):
         return loader
-    if not isinstance(loader.dataset, IterableDataset):
-        return Loader(loader, microbatches, most)
-    if not hasattr(loader.dataset, "load_state_dict"):
-        raise JobError(
-            f"the training data is an iterable, a {type(loader.dataset).__name__}, with no "
-            "state_dict and load_state_dict, so no other replica could go on from its position; "
-            "give it those, or give a paft.Stream"
-        )
-    return Stream(lambda *_: _Collated(loader), shards=1, microbatches=microbatches * ranks)
+    if is_indexed(loader):
+        return Loader(loader, microbatches, size, most)
+    return _Iterable(getattr(loader, "base_dataloader", loader), microbatches * ranks, size)
 
 
-class _Collated:
-    def __init__(self, loader: Any) -> None:
-        self.dataset, self._loader = copy.deepcopy(loader.dataset), loader
-        self._generators = Generators(loader.collate_fn)
-        self.state_dict, self.load_state_dict = (
-            self.dataset.state_dict,
-            self.dataset.load_state_dict,
-        )
-
-    def __iter__(self) -> Iterator[Any]:
-        size, samples = self._loader.batch_size, iter(self.dataset)
-        if size is None:
-            yield from map(self._collate, samples)
-        while size and (batch := list(itertools.islice(samples, size))):
-            if len(batch) == size or not self._loader.drop_last:
-                yield self._collate(batch)
-
-    def _collate(self, samples: Any) -> Any:
-        self._generators.seed(torch.initial_seed())  # which the stream has just set for this batch
-        return self._loader.collate_fn(samples)
+def place_after(loop: InnerLoop | None, source: DataSource) -> tuple[int, int, int] | None:
+    """As ``source.place``, for the first microbatch that is yet to be committed."""
+    if not loop:
+        return None
+    return source.place(loop.microbatches[-1] + 1 if loop.committed else loop.microbatches[0])
 
 
 class Wrapped(Data, DataSource):
@@ -70,3 +60,41 @@ class Wrapped(Data, DataSource):
             if callable(method) and name not in overridden and not name.startswith("_"):
                 setattr(self, name, getattr(inner, name))
         return self
+
+
+class _Iterable(Wrapped):
+    def __init__(self, loader: Any, microbatches: int, given: int | None) -> None:
+        super().__init__(Stream(self._open_shard, shards=1, microbatches=microbatches))
+        self._loader, self._size = loader, getattr(loader, "batch_size", None)
+        self._workers = getattr(loader, "num_workers", 0)  # the order depends on it
+        self._given = given
+
+    def position(self, cursor: Cursor) -> dict[str, Any]:
+        return self.inner.position(cursor) | {"batch_size": self._given}
+
+    def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
+        return self.inner.load(microbatch, ahead)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self.inner.state_dict(), "workers": self._workers, "batch_size": self._size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._workers, size = state.get("workers", 0), state.get("batch_size", self._size)
+        if size != self._size and not isinstance(self._open_shard(0, 1), Resumable):
+            raise JobError(
+                f"the checkpoint has the state of a {type(self._loader).__name__} with batches of "
+                f"{size}, which means nothing for batches of {self._size}; change the size back"
+            )
+        self.inner.load_state_dict({**state, "resized": size != self._size})
+
+    def _open_shard(self, index: int, shards: int) -> Any:
+        loader, dataset = self._loader, getattr(self._loader, "dataset", None)
+        if has_state(dataset) or is_mosaic(dataset):
+            return as_shard(loader, self._workers)
+        if has_state(loader):
+            return copy_of(loader)
+        if comes_from(dataset, "litdata"):  # only its own loader can say how far it has come
+            names = "batch_size", "collate_fn", "num_workers", "drop_last", "pin_memory"
+            options = {name: value for name in names if (value := getattr(loader, name))}
+            return sys.modules["litdata"].StreamingDataLoader(copy_of(dataset), **options)
+        return as_shard(loader, self._workers)

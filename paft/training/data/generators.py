@@ -21,7 +21,7 @@ class Generators:
     def __init__(self, *holders: object) -> None:
         self._holders, self._search = holders, Search(holders)
         first = {path: each for path, each in self.found.items() if id(each) not in _LAZY}
-        seeds = [0 if _is_unseeded(each) else fingerprint(each) for each in first.values()]
+        seeds = [0 if is_unseeded(each) else fingerprint(each) for each in first.values()]
         self.own = seeding.derive(0, "own", *seeds) if seeds else 0  # stands for their seeds
         # Each one's number, and that of the first with its seed: the script means those to agree.
         twins: dict[int, int] = {}
@@ -87,7 +87,7 @@ def fingerprint(generator: Any) -> int:
         return int(generator.random() * 2**53)
 
 
-def _is_unseeded(generator: Any) -> bool:
+def is_unseeded(generator: Any) -> bool:
     """Of the libraries, only numpy shows that: it has then taken 128 bits from the system."""
     sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
     return isinstance(entropy := getattr(sequence, "entropy", 0), int) and entropy >= 2**64

@@ -94,19 +94,11 @@ class Forgetful(Numbers):
 @pytest.mark.parametrize(
     "faulty",
     [
-        lambda: StatefulDataLoader(rows(0, 1).shuffle(seed=1, buffer_size=20), collate_fn=numbers),
         lambda: StatefulDataLoader(Jitter(range(50)), num_workers=1),
-        lambda: StatefulDataLoader(rows(0, 1).shuffle(seed=1), num_workers=2, collate_fn=numbers),
         lambda: Forgetful(range(50)),
         lambda: Numbers(random.SystemRandom().sample(range(10**6), 50)),
     ],
-    ids=[
-        "a shuffle buffer",
-        "random workers",
-        "a shuffle in workers",
-        "no restore",
-        "an unseeded order",
-    ],
+    ids=["random workers", "no restore", "an unseeded order"],
 )
 @pytest.mark.slow
 def test_a_shard_that_does_not_restore_is_named_before_the_first_step(faulty):
