@@ -176,11 +176,14 @@ def of_call(options: Mapping[str, Any], finished: int) -> Mapping[str, Any]:
     return {**options, "checkpoint_dir": own, "resume_from": None}
 
 
-def microbatches_of(data: object, accumulation: int, ranks: int, options: Mapping[str, Any]) -> int:
+def microbatches_of(
+    data: object, accumulation: int, ranks: int, options: Mapping[str, Any], size: int | None = None
+) -> int:
+    """``size`` is the batch size that the script gave."""
     given = options.get("microbatches")
     if not isinstance(data, Stream):
         return (
-            of_first_launch(accumulation, options)
+            of_first_launch(accumulation, options, size)
             if given is None
             else whole("microbatches", given)
         )

@@ -24,6 +24,8 @@ from paft.integrations.lightning.steps import Held, Steps
 from paft.system.shortage import summary
 from paft.timing import LONG_WAIT
 from paft.training.connection.environment import Environment
+from paft.training.data.iterables import has_state
+from paft.training.data.samplers import batch_size_of
 from paft.training.data.stream import Stream
 from paft.training.state.attributes import Partly
 
@@ -89,14 +91,18 @@ class Fit:
             {
                 "several training loaders": (self._loader is not None, "join their datasets"),
                 f"training data of type {type(loader).__name__}": (
-                    not isinstance(loader, DataLoader | Stream),
-                    "give a DataLoader or a paft.Stream",
+                    not (
+                        isinstance(loader, DataLoader | IterableDataset | Stream)
+                        or has_state(loader)
+                    ),
+                    "give a DataLoader, a paft.Stream, or a loader with state_dict",
                 ),
             }
         )
         self._loader, accumulation = loader, trainer.accumulate_grad_batches
         ranks = trainer.distributed_sampler_kwargs["num_replicas"]
-        count = driver.microbatches_of(loader, accumulation, ranks, self._options)
+        self._size = batch_size_of(loader)
+        count = driver.microbatches_of(loader, accumulation, ranks, self._options, self._size)
         self._spread = count > accumulation  # DDP would have more processes than a replica has
         counted = {
             name: getattr(trainer, name) for name in ("limit_train_batches", "val_check_interval")
@@ -107,7 +113,7 @@ class Fit:
             if type(n) is int and n
         }
         self._resources.enter_context(replaced(trainer, accumulate_grad_batches=count, **scaled))
-        if not isinstance(loader, Stream) and not isinstance(loader.dataset, IterableDataset):
+        if sources.is_indexed(loader):
             length = len(loader)
             if trainer.world_size > 1:
                 processes = max(1, count // accumulation)
@@ -146,9 +152,10 @@ class Fit:
 
     def _epoch_of_stream(self, loader: Any, count: int) -> int:
         steps: int = self._trainer.max_steps
-        if isinstance(loader, DataLoader):
-            if isinstance(loader.dataset, Sized) and not len(loader) % count:
-                return len(loader)
+        if not isinstance(loader, Stream):
+            is_sized = isinstance(getattr(loader, "dataset", loader), Sized)
+            if is_sized and (steps < 0 or not len(loader) % count):
+                return len(loader) + -len(loader) % count
             if steps > 0:
                 self._one_epoch = True
                 warnings.warn(
@@ -253,6 +260,7 @@ class Fit:
     def _begin_epoch(self, begin: Callable[[Any], None], fetcher: Any) -> None:
         if not self.joined:
             self._join()
+        self._progress.follow(sources.place_after(self._driver.loop, self._data))
         begin(fetcher)
 
     def _join(self) -> None:
@@ -263,8 +271,8 @@ class Fit:
             trainer.current_epoch,
             trainer.fit_loop.epoch_loop.batch_idx + 1,
         )
-        data = sources.data_of(self._loader, count, 1, length)
-        iterable = isinstance(getattr(self._loader, "dataset", None), IterableDataset)
+        data = sources.data_of(self._loader, count, 1, length, self._size)
+        iterable = not (isinstance(self._loader, Stream) or sources.is_indexed(self._loader))
         self._data = Held(data, epoch * -(-length // count) + -(-batch // count), own=iterable)
         refusals.of_job(trainer, spread=self._spread, one_epoch=self._one_epoch)
         self._files.look()

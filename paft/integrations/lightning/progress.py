@@ -60,6 +60,23 @@ class FitProgress:
         updates = loop.automatic_optimization.optim_progress.optimizer.step.total
         updates.ready = updates.completed = loop._batches_that_stepped = step
 
+    def follow(self, place: tuple[int, int, int] | None) -> None:
+        """Count an epoch's batches as the data does, whose length or batch size may be new."""
+        trainer, (epoch, batch) = self._trainer, self.place
+        count, loop = trainer.accumulate_grad_batches, trainer.fit_loop
+        if not place:  # a stream's epochs are all alike
+            place = *divmod(trainer.global_step * count, loop.max_batches), loop.max_batches
+        if not place[0] == epoch == trainer.current_epoch:
+            return
+        _, before, length = place
+        if batch != (taken := before - before % count):
+            self.place, batches = (epoch, taken), loop.epoch_loop.batch_progress.current
+            vars(batches).update(dict.fromkeys(vars(batches), taken))
+        if loop.max_batches != (length := taken + length - before):
+            loop.max_batches = length
+            if not isinstance(interval := trainer.val_check_interval, int):
+                trainer.val_check_batch = max(1, int(length * interval))
+
     def reopen(self) -> None:
         """Go on after an end, for a job that was given more steps or epochs."""
         (epoch, batch), fit_loop, self.final = self.place, self._trainer.fit_loop, False

@@ -79,7 +79,7 @@ class Steps:
         if not fits or (not self._held and batch % size):
             raise JobError(
                 f"batch {batch} of epoch {trainer.current_epoch} is not where the data is: the "
-                "loader's len() must be true in every epoch, it must not yield None, "
+                "loader must not yield None, "
                 "on_train_batch_start must not return -1, and accumulate_grad_batches must stay"
             )
         return self._pending.popleft()

@@ -49,6 +49,7 @@ class Counted(Wrapped):
         return self._count(self.inner.load(microbatch, ahead))[0]
 
     def note(self, plan: TrainPlan) -> bytes:
+        note = self.inner.note(plan)  # first, as a stream may read the next step in it
         cursor = plan.state.cursor.after(plan.count)
         count = min(self.microbatches, self.room(cursor) or self.microbatches)
         # Nobody has a share of what lies past a short step.
@@ -57,7 +58,7 @@ class Counted(Wrapped):
         own = list(map(cursor.microbatch, share))
         self._hold(own, forecast(cursor.after(count), count, share))
         counts = {each: self._counts[each] for each in own if self._counts_items}
-        return msgspec.msgpack.encode((self.inner.note(plan), counts))
+        return msgspec.msgpack.encode((note, counts))
 
     def commit(self, cursor: Cursor, notes: Sequence[bytes]) -> None:
         heard = list(map(_NOTE.decode, notes))

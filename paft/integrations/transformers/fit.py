@@ -16,7 +16,7 @@ import torch
 from accelerate import DistributedType
 from transformers import PreTrainedConfig
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import driver, sources
@@ -30,6 +30,7 @@ from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release
 from paft.training import accelerated
+from paft.training.data.loader import Loader
 from paft.training.data.source import Data
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
@@ -64,7 +65,9 @@ class Fit:
         self._trainer, args = trainer, trainer.args
         data, accumulation = trainer.train_dataset, args.gradient_accumulation_steps
         self._data_ranks = args.world_size // trainer.get_tp_size()
-        self._count = driver.microbatches_of(data, accumulation, self._data_ranks, options)
+        self._count = driver.microbatches_of(
+            data, accumulation, self._data_ranks, options, args.train_batch_size
+        )
         self._processes = max(1, self._count // accumulation)  # that torchrun would have started
         self._progress, self._saving = TrainerProgress(trainer), False
         seed = {"seed": args.seed} if options.get("seed") is None else {}
@@ -154,7 +157,11 @@ class Fit:
             return self._own._prepare_for_training(*args, **kwargs)
 
     def _data_of(self, loader: Any) -> Data:
-        return sources.data_of(loader, self._count, self._data_ranks)
+        args, most = self._trainer.args, len(loader) if has_length(loader) else None
+        data = sources.data_of(loader, self._count, self._data_ranks, most, args.train_batch_size)
+        if isinstance(data, Loader):  # whose epochs may be shorter than its len() says
+            data.epochs = self._trainer.state.num_train_epochs
+        return data
 
     def _join(self, model: Any, loader: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
@@ -194,7 +201,15 @@ class Fit:
             self._join(model, train_dataloader)
         steps = given["num_update_steps_per_epoch"]
         epoch, taken = divmod(trainer.state.global_step, steps)
+        if place := sources.place_after(self._driver.loop, self._data):
+            epoch, before, length = place
+            taken = before // self._count
+            steps = taken - (before - length) // self._count
+        else:  # a step goes on across the end of a stream
+            given["steps_in_epoch"] = steps * self._count
+        last = trainer.state.global_step + steps - taken
         given |= {
+            "num_update_steps_per_epoch": steps,
             "epoch": epoch,
             "epochs_trained": epoch,
             "steps_trained_in_current_epoch": taken * self._count,
@@ -203,11 +218,13 @@ class Fit:
         with suppress(Over):
             if self._driver.loop and not trainer.control.should_training_stop:
                 self._own._run_epoch(model=model, train_dataloader=(), **given)
+            place = sources.place_after(self._driver.loop, self._data)
+            is_last = place and place[0] >= trainer.state.num_train_epochs
+            if is_last and not trainer.control.should_training_stop:
+                self._driver.advance()  # which ends the job
         control = trainer.control
         control.should_training_stop |= not self._driver.loop
-        cut_short = (
-            trainer.state.global_step < (epoch + 1) * steps and not control.should_training_stop
-        )
+        cut_short = trainer.state.global_step < last and not control.should_training_stop
         driver.refuse({"should_epoch_stop": (cut_short, "a job takes every batch of an epoch")})
 
     def _set_training(self, model: Any) -> None:
@@ -218,13 +235,12 @@ class Fit:
     def _begin_step(self, _: Iterator[Any], count: int, device: torch.device) -> tuple[Any, Any]:
         self._set_training(self._model)
         loop = self._driver.advance()
-        if (loop.number, len(loop.microbatches)) != (self._trainer.state.global_step + 1, count):
+        if loop.number != (number := self._trainer.state.global_step + 1):
             raise JobError(
-                f"the Trainer expects {count} microbatches in step "
-                f"{self._trainer.state.global_step + 1}, but the data has "
-                f"{len(loop.microbatches)} in step {loop.number}: the sampler's len() must be "
-                "true in every epoch, and a resume must keep the microbatches of a step"
+                f"the Trainer is at step {number} and the job at step {loop.number}; leave "
+                "state.global_step to the Trainer"
             )
+        count = len(loop.microbatches)  # the Trainer goes by len(), which may be an estimate
         self._waiting, total = count, self._data.total(loop.microbatches)
         return [{}] * count, None if total is None else torch.tensor(total, device=device)
 

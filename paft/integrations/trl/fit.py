@@ -101,7 +101,7 @@ class GeneratingFit(Fit):
             setattr(kind, name, own)
 
     def _data_of(self, loader: Any) -> Data:
-        self._prompts = Prompts(super()._data_of(loader))
+        self._prompts = Prompts(super()._data_of(loader), self._trainer.args.train_batch_size)
         return self._prompts
 
     def _share(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[list[Any]]:

@@ -11,7 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paft.integrations.driver import replaced
 from paft.integrations.sources import Wrapped
+from paft.protocol.history import Cursor
 from paft.training.data.samplers import layers
+from paft.training.data.source import Data
+from paft.training.errors import JobError
 
 _OF_LOADER = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 
@@ -53,8 +56,20 @@ class _Sliced:
 class Prompts(Wrapped):
     """A batch is only its number, since it trains on completions and not on rows of the data."""
 
+    def __init__(self, data: Data, size: int) -> None:
+        super().__init__(data)
+        self._size = size
+
     def load(self, microbatch: int, ahead: Iterator[int]) -> dict[str, int]:
         return {"microbatch": microbatch}
+
+    def restore(self, position: dict[str, Any]) -> Cursor:
+        if position.get("batch_size", size := self._size) != size:
+            raise JobError(
+                "the checkpoint's generations are cut for per_device_train_batch_size="
+                f"{position['batch_size']}, not {size}; change that back"
+            )
+        return self.inner.restore(position)
 
     def rows(self, microbatches: range) -> list[Any]:
         later = (iter(microbatches[done:]) for done in range(1, len(microbatches) + 1))
