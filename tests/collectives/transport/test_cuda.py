@@ -26,6 +26,7 @@ from tests.collectives.steps import (
     compute,
     expected,
     gradient_bits,
+    inputs,
     mlp,
     share_out,
     step,
@@ -184,6 +185,33 @@ def shards(member):
 
 def test_fsdp2_hooks_on_their_own_stream_are_summed_in_order():
     run(2, shards, "nccl")
+
+
+def in_order(member):
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model, group, sent = mlp("cuda"), member.group(device="cuda"), []
+    group.in_order, reducer, traffic = True, reducer_of(model, exact=True), Traffic(group)
+
+    def collective(grad):
+        dist.all_reduce(grad.clone())
+        sent.append(traffic.buckets)
+
+    def work(model, position):
+        hidden = inputs(position, "cuda").requires_grad_()
+        for layer in model:
+            (hidden := hidden.clone()).register_hook(collective)
+            hidden = layer(hidden)
+        hidden.square().sum().backward()
+
+    for _ in range(2):
+        step(reducer, group, model, share_out(2, 2), work)
+        assert_gradients(model, expected(mlp("cuda"), 2))
+    return sent
+
+
+def test_nccl_buckets_leave_between_the_scripts_own_nccl_collectives():
+    assert run(2, in_order, "nccl") == [[0, 0, 0, 0, 5, 6, 7, 8]] * 2
 
 
 def digests(member):
