@@ -27,7 +27,7 @@ _DEATHS = itertools.count()
 _LAST_WORDS = 4000  # bytes of stderr
 _ECHO = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|gloo/transport|Dist(Network|Store)Error"
-    r"|ncclRemoteError"
+    r"|ncclRemoteError|remote process exited"  # since torch 2.15, the error's name is left out
 )
 _MESSAGES: msgspec.json.Decoder[wire.FromWorker] = msgspec.json.Decoder(wire.FromWorker)
 
