@@ -88,6 +88,8 @@ class Copies:
         state, job = self._state, self._job.job
         silent = [host for host in state.reports[life.number].hosts if state.hosts[host].silent]
         anchor = self._keeping.get(job, Keeping()).anchor
+        if state.record.preempting:  # Nobody would start again, so only this life can store a step.
+            return False
         if not (silent and anchor and self._is_whole(view := self._view(), job, anchor)):
             return False
         own = (stock.newest for rank in self._ranks for stock in view.stocks[job, rank].values())

@@ -135,6 +135,15 @@ def test_a_silent_host_is_awaited_if_nothing_can_take_its_place():
     assert world.of(signals.Silent) and not world.of(signals.Lost)
 
 
+def test_a_silent_host_is_awaited_by_a_job_that_is_being_preempted():
+    world = protected()
+    world.hosts[0].leaving, world.is_held = True, True
+    world.until(lambda: world.of(signals.Preempt), "the preemption")
+    world.lose(world.hosts[1])
+    world.wait(10)
+    assert world.of(signals.Silent) and not world.of(signals.Lost)
+
+
 def test_a_host_and_its_neighbour_together_cost_the_copies():
     world = protected(replica_size=3, spares=2, hosts=5)
     world.lose(world.hosts[1])

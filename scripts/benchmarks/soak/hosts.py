@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from paft.control.addresses import LOOPBACK, reserve_port
+from paft.fleet.messages import PREEMPTED
 from scripts.benchmarks.soak.setups import Setup
 
 MARK = "PAFT_SOAK"  # in the environment of every process of the run, however it is orphaned
@@ -84,7 +85,9 @@ class Run:
     def goes_on(self) -> bool:
         for host in self.hosts:
             if (code := host.launcher.poll()) in host.may_exit:
+                owed = host.may_exit & {PREEMPTED} - {code}  # its successor may yet hear of that
                 host.start()
+                host.may_exit |= owed
             elif code:
                 raise Failure(f"the launcher of host {host.number} exited with {code}")
         return any(host.launcher.poll() is None for host in self.hosts)

@@ -97,12 +97,13 @@ class Striker:
             places["the coordinator's host"] = self._coordinating
         if self._setup.hosts > self._setup.buildings > 0:
             places["a building"] = self._any_building
-        losses = 8 if self._setup.replicas == 1 else 0.5  # what a lone replica's copies are for
+        # A lone replica's copies are for lost hosts, and each wipe takes some away.
+        losses, wipes = (8, 1) if self._setup.replicas == 1 else (0.5, 6)
         for name, place in places.items():
             yield Strike(f"lose {name}", losses, partial(self._lose, place), costly=True)
             yield Strike(f"pause {name}", 3, partial(self._suspend, place, BRIEF))
             yield Strike(f"freeze {name}", 0.7, partial(self._suspend, place, LONG))
-        yield Strike("wipe a host's snapshots", 6, self._wipe)
+        yield Strike("wipe a host's snapshots", wipes, self._wipe)
         yield Strike("take storage away", 6, partial(self._break_storage, "away:for=500ms,"))
         yield Strike("damage a checkpoint", 1, partial(self._break_storage, "damage:"))
         # Gross errors only: a small one slips through if its worker is killed before an audit.
