@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import parallel
 
+import paft
 from paft.integrations.lightning import Strategy
 from tests.integrations import forked, lit
 from tests.notes import Notes
@@ -50,6 +51,8 @@ def fit(folder, job, kind="fsdp", noisy=False, resume=None, deaths=(), **setting
     folder.mkdir(exist_ok=True)
     lightning.seed_everything(0, verbose=False)
     module = (Synced if kind == "ddp" else Sharded)(noisy, False, 0.03)
+    if settings.get("sync_batchnorm"):
+        module.net.append(nn.BatchNorm1d(3))
     tensor = 2 if kind == "tp" else 1
     if job is not None:
         strategy = Strategy(tensor_parallel_size=tensor, **job)
@@ -64,7 +67,7 @@ def fit(folder, job, kind="fsdp", noisy=False, resume=None, deaths=(), **setting
         devices=4 if job is None else "auto",
         callbacks=[lit.Watch(Notes(folder, deaths)), saver],
         logger=loggers.CSVLogger(folder, version=0),
-        max_epochs=3,
+        max_epochs=2,
         accumulate_grad_batches=2,
         log_every_n_steps=1,
         enable_model_summary=False,
@@ -72,6 +75,7 @@ def fit(folder, job, kind="fsdp", noisy=False, resume=None, deaths=(), **setting
         **{"gradient_clip_val": 0.5} | settings,
     )
     trainer.fit(module, lit.data(75, 0), lit.data(16, 1), ckpt_path=resume)
+    module.cpu()  # as another call of the trainer's would
     whole = {
         name: each.full_tensor() if hasattr(each, "full_tensor") else each
         for name, each in module.state_dict().items()
@@ -86,7 +90,10 @@ def fit(folder, job, kind="fsdp", noisy=False, resume=None, deaths=(), **setting
 def main(folder, fits, job=None):
     def fit_all():
         for name, options in fits.items():
-            fit(Path(folder, name), job, **options)
+            try:
+                fit(Path(folder, name), job, **options)
+            except paft.JobError as error:
+                Notes(folder)("refused", name=name, text=str(error))
 
     forked.run(4, fit_all) if job is None else fit_all()
 

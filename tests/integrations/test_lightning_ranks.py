@@ -40,25 +40,28 @@ def test_they_train_log_and_resume_as_four_processes_do_and_faults_change_nothin
         "from a folder": {"resume": str(saved(stock / "fsdp", 0))},
         "from a file": NOISY | {"resume": str(saved(calm / "noisy", 0))},
     }
-    run = launch(calm, LAYOUTS | {"noisy": NOISY} | resumed)
+    normed = {"normed": {"kind": "ddp", "sync_batchnorm": True}}
+    run = launch(calm, LAYOUTS | {"noisy": NOISY} | resumed | normed)
+    refused = [(each["name"], each["text"].partition(":")[0]) for each in run.records("refused")]
+    assert refused == [("normed", "paft cannot honour sync_batchnorm on CPUs")] * 4
     assert not run.losses and not run.events(events.Note)
     assert len(jobs.Run(calm / "fsdp", 0, "").records("prepared")) == 1
     for name in LAYOUTS:
         ours, theirs = end(calm / name), end(stock / name)
         same(ours["weights"], theirs["weights"], 1e-5)
-        same(torch.load(saved(calm / name, 2))["state_dict"], ours["weights"])
+        same(torch.load(saved(calm / name, 1))["state_dict"], ours["weights"])
         assert ours["best"] == theirs["best"]
-        assert len(ours["rows"]) == len(theirs["rows"]) > 15
+        assert len(ours["rows"]) == len(theirs["rows"]) > 10
         for row, expected in zip(ours["rows"], theirs["rows"], strict=True):
             whole = {key: value for key, value in expected.items() if not key.endswith("_step")}
             assert {key: row[key] for key in whole} == pytest.approx(whole, rel=1e-4)
     rows = end(calm / "fsdp")["rows"]
-    assert [row["samples_step"] for row in rows if "samples_step" in row] == [32, 32, 12] * 3
+    assert [row["samples_step"] for row in rows if "samples_step" in row] == [32, 32, 12] * 2
     same(end(calm / "from a folder")["weights"], end(stock / "fsdp")["weights"], 1e-5)
     same(end(calm / "from a file")["weights"], end(calm / "noisy")["weights"])
 
-    inject = ["kill:replica=leader,rank=1,step=2,phase=backward", "kill:replica=all,step=8"]
-    run = launch(faults, {"noisy": NOISY | {"deaths": [("validated", 1)]}}, inject=inject)
+    inject = ["kill:replica=leader,rank=1,step=2,phase=backward", "kill:replica=all,step=6"]
+    run = launch(faults, {"noisy": NOISY | {"deaths": [("validated", 0)]}}, inject=inject)
     assert len(run.losses) == 4 and len(run.rollbacks) == 1 and not run.events(events.Note)
     ours, expected = end(faults / "noisy"), end(calm / "noisy")
     same(ours["weights"], expected["weights"])

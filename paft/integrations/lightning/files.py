@@ -69,7 +69,7 @@ class Files:
         return [each for each in self._loggers if isinstance(each, kinds)]
 
 
-class _Continued(library.FIRST.loggers.csv_logs.ExperimentWriter):  # type: ignore[misc,name-defined]
+class _Continued(library.FIRST.loggers.csv_logs.ExperimentWriter):  # type: ignore[misc]
     def __init__(self, log_dir: str, rows: int) -> None:
         super().__init__(log_dir)
         path, copy = self.metrics_file_path, f"{self.metrics_file_path}.new"

@@ -1,6 +1,5 @@
 """One call of ``fit()``: Lightning's own loops, with a few of their methods replaced."""
 
-import copy
 import os
 import sys
 import warnings
@@ -11,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning_utilities import apply_to_collection
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from paft.integrations import driver, resuming, sources
@@ -197,7 +198,8 @@ class Fit:
             self._rows.append((number, partial(log, *args, **kwargs)))
             self._write_rows()
         elif self._driver.loop:
-            self._rows.append((number, partial(log, *copy.deepcopy(args), **copy.deepcopy(kwargs))))
+            args, kwargs = apply_to_collection((args, kwargs), Tensor, lambda t: t.detach().clone())
+            self._rows.append((number, partial(log, *args, **kwargs)))
         elif self._has_files:
             log(*args, **kwargs)
             self._files.rows[number] += 1

@@ -28,8 +28,8 @@ def of_rank(trainer: Any, loader: DataLoader[Any], processes: int) -> tuple[Data
     place, batches = trainer.distributed_sampler_kwargs, loader.batch_sampler
     ranks = place["num_replicas"]
     sampler: _Own | _Shares
-    if Orders(loader).shards > 1:  # the script shares the data among the ranks itself
-        return loader, len(loader)
+    if isinstance(loader.sampler, DistributedSampler) or Orders(loader).shards > 1:
+        return loader, len(loader)  # the script shares the data among the ranks itself
     if not trainer._accelerator_connector.use_distributed_sampler:
         sampler = _Own(loader.sampler if batches is None else batches, ranks)
     elif type(batches) is BatchSampler:
@@ -53,7 +53,7 @@ class _Own:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.sampler)
+        yield from self.sampler
 
 
 class _Shares:

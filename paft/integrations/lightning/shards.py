@@ -33,6 +33,10 @@ def gathered(checkpoint: Any, *, keeps: bool) -> Any:
     return apply_to_collection(checkpoint, DTensor, gather, allow_frozen=True)
 
 
+def is_folder(path: Any) -> bool:
+    return Path(path, "meta.pt").is_file()
+
+
 def read(path: Path, weights_only: bool | None) -> dict[str, Any]:
     """Mapped, so that the ranks of a host share one copy of a file."""
     file = path / "meta.pt" if path.is_dir() else path

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from paft.compat.modules import is_fsdp
 from paft.fleet.worker import launch_spec
 from paft.integrations import driver
 from paft.integrations.driver import replaced
@@ -130,7 +129,8 @@ class Strategy(DDPStrategy):
         # Under bare torchrun, a group would make a job of each process.
         if configures and not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") == "1":
             backend, self._lends_group = self._get_process_group_backend(), True
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         if dist.is_initialized() and (configures or self.world_size > 1) and not self.device_mesh:
             self.device_mesh = init_device_mesh(
                 self.root_device.type,
@@ -200,12 +200,6 @@ class Strategy(DDPStrategy):
         training = self.lightning_module.trainer.training
         return self._fit.stand_in(dataloader) if self._fit and training else dataloader
 
-    def on_validation_end(self) -> None:
-        """FSDP2 keeps a root's whole weights after a forward pass, and no heal would reach them."""
-        assert self.lightning_module
-        for module in filter(is_fsdp, self.lightning_module.modules()):
-            module.reshard()  # type: ignore[operator]
-
     def broadcast(self, obj: T, src: int = 0) -> T:
         """Callbacks that go by the clock must decide alike on every replica."""
         obj = self.among_ranks(obj, src)
@@ -235,6 +229,8 @@ class Strategy(DDPStrategy):
             first = not self.global_rank
             state = shards.gathered(checkpoint, keeps=first) if self._sharded else checkpoint
             if first:
+                if shards.is_folder(filepath):  # such as the last.ckpt that the job began from
+                    self.checkpoint_io.remove_checkpoint(filepath)
                 self.checkpoint_io.save_checkpoint(state, filepath, storage_options)
 
         self._write(filepath, True, save)

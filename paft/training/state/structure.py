@@ -39,6 +39,10 @@ class Structure:
         self._first = {kind: list(map(ref, things)) for kind, things in numbered.items()}
         self.watch()
 
+    def close(self) -> None:
+        """``Module.to`` cannot move a sharded parameter to which there is a weak reference."""
+        self._first["parameters"] = []
+
     def watch(self) -> None:
         modules = dict.fromkeys(part for root in self._roots for part in root.modules())
         tables: list[dict[str, Any]] = [children_of(module) for module in modules]

@@ -150,6 +150,10 @@ class TrainState:
             if first != self._steps or optimizer in self.inventory.earlier:
                 self._lasting.add(optimizer)
 
+    def close(self) -> None:
+        self._structure.close()
+        self._held.close()
+
     def versions(self) -> list[int]:
         return versions(self.parameters)
 
