@@ -20,12 +20,12 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 
 from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import driver, sources
+from paft.integrations.counted import Counted
 from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.holders import attributes_of
 from paft.integrations.resuming import Settings
 from paft.integrations.transformers import imported
 from paft.integrations.transformers.beside import Beside
-from paft.integrations.transformers.counted import Counted
 from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
 from paft.integrations.transformers.reporters import Reporter, is_reporter, release

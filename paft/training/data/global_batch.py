@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,21 +13,8 @@ from paft.training.connection.environment import Environment
 
 def of_first_launch(accumulation: int, options: Mapping[str, Any], size: int | None) -> int:
     """``options`` are those of the ``Job``. At another batch ``size``, a step keeps its samples."""
-    env, storage_options = Environment(), options.get("storage_options")
-    urls = [
-        os.fspath(url) for name in ("checkpoint_dir", "resume_from") if (url := options.get(name))
-    ]
-    # A replica must be able to restart while storage is away.
-    name = f"microbatches-{fingerprints.of_value([urls, size])}"
-    memo = env.memory_dir and env.memory_dir / name
-    if memo and memo.is_symlink():
-        stored = int(memo.readlink().name)
-    else:
-        metas = (_newest(Storage(url, options=storage_options)) for url in urls)
-        stored = _at_size(next(filter(None, metas), {}), size, env.replicas)
-        with suppress(OSError):  # another worker may have come first
-            if memo:
-                memo.symlink_to(str(stored))  # a link appears whole
+    env = Environment()
+    stored = of_checkpoint(options, f"size {size}", lambda meta: _at_size(meta, size, env.replicas))
     asked = accumulation * env.replicas
     if stored not in (0, asked):
         warnings.warn(
@@ -37,6 +24,26 @@ def of_first_launch(accumulation: int, options: Mapping[str, Any], size: int | N
             stacklevel=2,
         )
     return stored or asked
+
+
+def of_checkpoint(
+    options: Mapping[str, Any], name: str, read: Callable[[Mapping[str, Any]], int]
+) -> int:
+    """What ``read`` made of the newest checkpoint's record, or of an empty one, at the launch."""
+    folder, storage_options = Environment().memory_dir, options.get("storage_options")
+    urls = [
+        os.fspath(url) for key in ("checkpoint_dir", "resume_from") if (url := options.get(key))
+    ]
+    # A replica must be able to restart while storage is away.
+    memo = folder and folder / f"microbatches-{fingerprints.of_value([urls, name])}"
+    if memo and memo.is_symlink():
+        return int(memo.readlink().name)
+    metas = (_newest(Storage(url, options=storage_options)) for url in urls)
+    stored = read(next(filter(None, metas), {}))
+    with suppress(OSError):  # another worker may have come first
+        if memo:
+            memo.symlink_to(str(stored))  # a link appears whole
+    return stored
 
 
 def _at_size(meta: Mapping[str, Any], size: int | None, replicas: int) -> int:
@@ -49,7 +56,7 @@ def _at_size(meta: Mapping[str, Any], size: int | None, replicas: int) -> int:
     warnings.warn(
         f"steps had {count} batches of {before}, which {replicas} replicas cannot take in batches "
         f"of {size}, so the global batch changes",
-        stacklevel=3,
+        stacklevel=5,
     )
     return 0
 

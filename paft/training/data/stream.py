@@ -44,6 +44,8 @@ class Stream(Data):
         microbatches: How many a step takes, over the whole job.
     """
 
+    _where: coordinates.Coordinates | None = None  # if the model's mesh does not say
+
     def __init__(
         self, open_shard: Callable[[int, int], Iterable[Any]], *, shards: int, microbatches: int
     ) -> None:
@@ -58,7 +60,7 @@ class Stream(Data):
     def _open(
         self, seed: int | None, parameters: Sequence[Tensor], rank: int, size: int
     ) -> DataSource:
-        where = coordinates.of_model(parameters, rank, size)
+        where = self._where or coordinates.of_model(parameters, rank, size)
         if self._microbatches % where.data_ranks:
             raise ValueError(
                 f"microbatches={self._microbatches} is not a multiple of the replica's "

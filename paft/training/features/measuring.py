@@ -57,6 +57,7 @@ class Measuring:
 
     def close(self) -> None:
         self._hooks.close()
+        self._hooked.clear()  # or ``Module.to`` could not move a sharded parameter
 
     def _watch(self, module: nn.Module, _: object) -> None:
         """FSDP2 shows its whole parameters only in a pass. Their gradients are this rank's own."""
