@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..errors import listing
-from ..state import values
+from ..state import subclasses, values
 from ..state.layout import Node, TensorInfo
 from ..state.objects import optimizers_in
 
@@ -95,6 +95,7 @@ def load(optimizer: Optimizer, loaded: dict[str, Any], same_type: Mapping[int, b
     # torch makes new groups and a new state, and wrappers and scripts still hold the old ones.
     holders = [each for each in {optimizer, *optimizers_in(optimizer)} if "state" in vars(each)]
     held = [(each, each.param_groups, each.state) for each in holders]
+    loaded = subclasses.closed(loaded, parameters_of(optimizer))
     stored = dict(loaded["state"])
     optimizer.load_state_dict(loaded)
     for each, groups, state in held:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from .. import private
 from ..errors import CheckpointError
-from . import objects, sharding, values
+from . import objects, sharding, subclasses, values
 from .layout import DTYPES, OWN, Node, Role, Shard, StateLayout, TensorInfo
 
 GRADIENTS = "gradients"
@@ -185,9 +185,12 @@ class _Walk:
             (self.written if moves else self._stepped).update(map(id, group["params"]))
         for parameter, moments in optimizer.state.items():
             if isinstance(moments, dict):
-                self._stepped.update(map(id, () if moves else moments.values()))
-                self._parameter_of.update(dict.fromkeys(map(id, moments.values()), id(parameter)))
-        state = optimizer.state_dict()
+                parts = [
+                    id(part) for each in moments.values() for part in subclasses.parts_of(each)
+                ]
+                self._stepped.update(() if moves else parts)
+                self._parameter_of.update(dict.fromkeys(parts, id(parameter)))
+        state = subclasses.opened(optimizer.state_dict())
         if isinstance(state.get("state"), dict):
             # Moments are listed in the order of first use, which may differ between replicas.
             order = sorted(state["state"], key=lambda key: (len(str(key)), str(key)))

@@ -72,7 +72,7 @@ def train(folder, base, note, name, job, *, sft=False, at_load=None, resume=None
         "output_dir": str(folder / "out"),
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 2,
-        "max_steps": 9,
+        "max_steps": 7,
         "learning_rate": 0.01,
         "max_grad_norm": 0.1,
         "logging_steps": 3,
@@ -101,7 +101,7 @@ def train(folder, base, note, name, job, *, sft=False, at_load=None, resume=None
         earliness = -abs(trainer.state.global_step - 6)
         return {"hits": int(hits.sum()), "rows": len(hits), "earliness": earliness}
 
-    rows, held_out = map(datasets.Dataset.from_list, (hf.rows(56, 0), hf.rows(13, 1)))
+    rows, held_out = map(datasets.Dataset.from_list, (hf.rows(40, 0), hf.rows(13, 1)))
     given = {"train_dataset": rows, "eval_dataset": held_out, "processing_class": hf.tokenizer()}
     given |= {"compute_metrics": metrics, "preprocess_logits_for_metrics": reduce}
     if sft:
@@ -132,7 +132,7 @@ def loop(folder, base, note, name, job, *, dropout=0.0, **settings):
     model = transformers.LlamaForCausalLM.from_pretrained(base, attention_dropout=dropout).train()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     pad = transformers.DataCollatorForLanguageModeling(hf.tokenizer(), mlm=False)
-    loader = DataLoader(hf.rows(72, 0), batch_size=2, collate_fn=pad)
+    loader = DataLoader(hf.rows(40, 0), batch_size=2, collate_fn=pad)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
 

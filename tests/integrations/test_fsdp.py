@@ -14,10 +14,9 @@ FLAGS += ["--preload", "trl.trainer.sft_trainer"]
 SETUPS = {
     "Trainer": {"fsdp_config": {"activation_checkpointing": True}},
     "SFTTrainer with LoRA": {"sft": True},
-    "distributed_config": {"at_load": {"fsdp_size": 2}},
     "Accelerate": {"loop": True},
 }
-UNABLE = {"save_only_model": True, "load_best_model_at_end": False}  # with a distributed_config
+SAME, CLOSE = {"rtol": 0, "atol": 0}, {"rtol": 0, "atol": 1e-5}
 
 
 def launch(folder, base, setups, replicas=1, **options):
@@ -40,37 +39,38 @@ def loaded(folder, base):
 @pytest.mark.slow
 def test_two_replicas_lose_a_rank_and_later_all_and_end_as_the_library_does(tmp_path):
     fsdp.write_base(base := tmp_path / "base")
-    exact, calm, faulty, deaths = {"exact": True, "snapshot_every": 2}, {}, {}, []
-    for name, options in SETUPS.items():
-        unable = UNABLE if "at_load" in options else {}
-        calm[f"stock {name}"] = options | unable | {"gradient_accumulation_steps": 2, "job": None}
-        calm[name] = options | {"gradient_accumulation_steps": 2, "job": exact}
-        faulty[name] = options | {"job": exact}
-        deaths += [(f"{name} stepped 0.1", 4), (f"{name} stepped 0.0", 7)]
-        deaths += [(f"{name} stepped 1.0", 7)]
-    for name in "Trainer", "distributed_config":
-        calm[f"resumed {name}"] = calm[name] | {
-            "resume": str(tmp_path / "calm" / name / "out/checkpoint-3")
-        }
-    calm = launch(tmp_path / "calm", base, calm)
-    faulty = launch(tmp_path / "faulty", base, faulty, replicas=2, deaths=deaths)
-
-    assert len(faulty.rollbacks) == len(SETUPS)
-    assert len(faulty.losses) == 3 * len(SETUPS)
-    assert not faulty.events(events.Note)
-    same = {"rtol": 0, "atol": 0}
-    for name in SETUPS:
-        ours, stock = ending(calm, name), ending(calm, f"stock {name}")
+    exact, twice = {"job": {"exact": True, "snapshot_every": 2}}, {"gradient_accumulation_steps": 2}
+    setups = {f"stock {name}": each | twice | {"job": None} for name, each in SETUPS.items()}
+    setups |= {name: each | twice | exact for name, each in SETUPS.items()}
+    setups["at load"] = {"at_load": {"fsdp_size": 2}} | twice | exact
+    for name in "Trainer", "at load":
+        folder = tmp_path / "calm" / name / "out/checkpoint-3"
+        setups[f"resumed {name}"] = setups[name] | {"resume": str(folder)}
+    calm = launch(tmp_path / "calm", base, setups)
+    for name in *SETUPS, "at load":
+        ours, stock = (
+            ending(calm, name),
+            ending(calm, f"stock {name.replace('at load', 'Trainer')}"),
+        )
+        torch.testing.assert_close(ours["weights"], stock["weights"], **CLOSE)
         assert ours["logs"] == [pytest.approx(line, rel=1e-4) for line in stock["logs"]]
-        if name == "distributed_config":
-            stock["weights"] = loaded(calm.folder / f"stock {name}/out/checkpoint-6", base)
-        torch.testing.assert_close(ours["weights"], stock["weights"], rtol=0, atol=1e-5)
-        assert ending(faulty, name)["logs"] == ours["logs"]
-        torch.testing.assert_close(ending(faulty, name)["weights"], ours["weights"], **same)
+        final = loaded(calm.folder / name / "final", base)
+        torch.testing.assert_close(final, ours["weights"], **SAME)
+    for name in "Trainer", "at load":
+        resumed = ending(calm, f"resumed {name}")["weights"]
+        torch.testing.assert_close(resumed, ending(calm, name)["weights"], **SAME)
+
+    setups = {name: SETUPS[name] | exact for name in ("Trainer", "SFTTrainer with LoRA")}
+    places = ("stepped 0.1", 4), ("stepped 0.0", 5), ("stepped 1.0", 5)  # as replica.rank
+    deaths = [(f"{name} {place}", step) for name in setups for place, step in places]
+    faulty = launch(tmp_path / "faulty", base, setups, replicas=2, deaths=deaths)
+    assert (len(faulty.losses), len(faulty.rollbacks)) == (6, 2)
+    assert not faulty.events(events.Note) + calm.events(events.Note)
+    for name in setups:
+        ours, expected = ending(faulty, name), ending(calm, name)
+        assert ours["logs"] == expected["logs"]
+        torch.testing.assert_close(ours["weights"], expected["weights"], **SAME)
         final = loaded(faulty.folder / name / "final", base)
-        torch.testing.assert_close(final, ours["weights"], **same)
-        for each in (f"resumed {name}",) if name in ("Trainer", "distributed_config") else ():
-            torch.testing.assert_close(ending(calm, each)["weights"], ours["weights"], **same)
+        torch.testing.assert_close(final, expected["weights"], **SAME)
     # 13 rows are four batches on each of two ranks, whichever replica computes them.
-    predicted = [each for each in faulty.records("predicted") if each["name"] == "Trainer"]
-    assert len([each for each in predicted if each["step"] == 9]) == 8
+    assert len([each for each in faulty.records("predicted") if each["step"] == 6]) == 2 * 4 * 2

@@ -10,10 +10,11 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate import DistributedType
+from torch.utils.data import DataLoader
 from transformers import PreTrainedConfig
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
@@ -24,7 +25,7 @@ from paft.integrations.counted import Counted
 from paft.integrations.driver import Driver, Over, replaced
 from paft.integrations.holders import attributes_of
 from paft.integrations.resuming import Settings
-from paft.integrations.transformers import imported
+from paft.integrations.transformers import imported, sentences
 from paft.integrations.transformers.beside import Beside
 from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
@@ -53,6 +54,7 @@ _NOT_THE_SCRIPTS = (
     "push_in_progress",
     "hub_model_id",
 )
+_NO_BATCHES = DataLoader[Any](cast(Any, ()), generator=torch.Generator())  # or it draws a seed
 _OF_LEADER = ("is_world_process_zero", "is_local_process_zero", "stateful_callbacks")
 
 
@@ -88,11 +90,12 @@ class Fit:
             "evaluation_loop": self._evaluation.loop,
             "_save_checkpoint": self._save,
             "_finalize_training": self._finalize,
-            "get_resumed_dataloader": lambda loader, _: loader,
             "_load_rng_state": lambda _: None,
             "floating_point_ops": lambda _: 0,
             "_track_num_input_tokens": lambda _: None,
         }
+        if hasattr(trainer, "get_resumed_dataloader"):  # earlier versions have none
+            methods["get_resumed_dataloader"] = lambda loader, _: loader
         if isinstance(data, Stream):
             methods["get_train_dataloader"] = lambda: data
         elif trainer.accelerator.split_batches:
@@ -165,8 +168,9 @@ class Fit:
 
     def _join(self, model: Any, loader: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
+        sentences.set_up(trainer, model)
         source = self._data_of(loader)
-        skips = not (self._ignores_skip and isinstance(source, Stream))  # others skip at no cost
+        skips = not self._ignores_skip or isinstance(source, Loader)  # which skips at no cost
         self._data = Counted(source, self._count_items, skips=skips)
         data = trainer.train_dataset, trainer.eval_dataset, trainer.data_collator
         watched = {
@@ -217,7 +221,7 @@ class Fit:
         }
         with suppress(Over):
             if self._driver.loop and not trainer.control.should_training_stop:
-                self._own._run_epoch(model=model, train_dataloader=(), **given)
+                self._own._run_epoch(model=model, train_dataloader=_NO_BATCHES, **given)
             place = sources.place_after(self._driver.loop, self._data)
             is_last = place and place[0] >= trainer.state.num_train_epochs
             if is_last and not trainer.control.should_training_stop:

@@ -35,7 +35,7 @@ _MARSHALLED = frozenset({type(None), bool, int, float, complex, str, bytes})
 # These run the loop, load its data or report on it, and each process has its own.
 _SERVICES = {"lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "datasets"}
 _SERVICES |= {"wandb", "mlflow", "tensorboard", "tensorboardX", "tqdm", "rich", "matplotlib"}
-_SERVICE_BASES = {"Trainer", "PreTrainedTokenizerBase", "ProcessorMixin"}
+_SERVICE_BASES = {"Trainer", "PreTrainedTokenizerBase", "ProcessorMixin", "CardData"}
 _RESOURCES = (type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Event)
 _HANDLES = (*_RESOURCES, io.IOBase, socket.socket)
 
@@ -325,7 +325,7 @@ def _serves_the_process(value: object, table: Mapping[str, object]) -> bool:
 def _home(kind: type) -> tuple[bool, bool]:
     """Return whether the class is one of the services, and whether it is from an installed
     package."""
-    libraries = {*_SERVICES, "transformers"}
+    libraries = {*_SERVICES, "transformers", "huggingface_hub"}
     bases = {base.__name__ for base in kind.__mro__ if encoding.package_of(base) in libraries}
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_service = encoding.package_of(kind) in _SERVICES or not bases.isdisjoint(_SERVICE_BASES)
