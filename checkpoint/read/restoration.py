@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .. import private
 from ..errors import CheckpointError, DamagedError, listing
 from ..memory import pages
-from ..state import objects, sharding, values
+from ..state import objects, sharding, subclasses, values
 from ..state.capture import GRADIENTS
 from ..state.layout import KEPT, OWN, Node, StateLayout, TensorInfo
 from . import modules, moments
@@ -213,7 +213,7 @@ class Restoration:
         )
 
     def _bind_optimizer(self, node: Node, optimizer: Optimizer, path: str) -> Finish:
-        live = optimizer.state_dict()
+        live = subclasses.opened(optimizer.state_dict())
         nodes = values.children(node) or {}
         if not {"state", "param_groups"} <= live.keys():
             return _then(self._bind(node, live, path, False), optimizer)

@@ -76,7 +76,8 @@ class _Epochs(DataSource):
             )
         if not self._length(0):
             raise ValueError("the DataLoader gives no batch")
-        self.contents["first order"] = self._checksums[0]  # under seed 0, so that all can compare
+        if shards == 1 or not where.data_rank:  # a checkpoint has rank 0's
+            self.contents["first order"] = self._checksums[0]  # under seed 0, for all to compare
         self._given, self._first_size = data.size, len(listed(self._orders.of(0)[0]))
         self._start_again()
         self._prefetch: Prefetch | None = None
