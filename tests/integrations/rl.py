@@ -17,7 +17,7 @@ from tokenizers import pre_tokenizers
 from trl import GRPOTrainer, RLOOTrainer
 
 from paft.integrations.transformers import FaultTolerant
-from tests.integrations import hf
+from tests.integrations import fsdp, hf
 from tests.notes import Notes, fingerprint
 
 
@@ -118,10 +118,13 @@ def figures(trainer):
 
 
 def main(folder, **options):
+    if options.get("fsdp"):
+        fsdp.shard_on_cpus()
     trainer = make(folder, **options)
     trainer.train()
     parts = trainer.model.state_dict()
     whole = {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in parts.items()}
+    assert any(whole[k] is not parts[k] for k in parts) == bool(options.get("fsdp"))
     if trainer.is_world_process_zero():
         torch.save(whole, Path(folder, "weights.pt"))
     if trainer.args.process_index == 0:

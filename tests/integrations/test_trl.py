@@ -109,7 +109,7 @@ def test_kills_the_loss_of_all_and_a_preemption_change_neither_weights_nor_logs(
 
 
 @pytest.mark.slow
-def test_replicas_of_two_ranks_train_as_trl_does_through_a_heal_and_a_rollback(tmp_path):
+def test_sharded_replicas_train_as_trl_does_through_a_heal_and_a_rollback(tmp_path):
     """With one width for all prompts, it does not matter which of them are padded together."""
     options = {"canned": True, "pad_to_multiple_of": 8, "num_iterations": 2, "beta": 0.1}
     options |= {"scale_rewards": "batch", "max_steps": 7, "logging_steps": 1}
@@ -121,6 +121,7 @@ def test_replicas_of_two_ranks_train_as_trl_does_through_a_heal_and_a_rollback(t
         inject=["kill:replica=1,rank=1,step=2", "kill:replica=all,step=7"],
         job={"exact": True, "snapshot_every": 1},
         gradient_accumulation_steps=2,
+        fsdp=True,
         **options | EVALUATES,
     )
     assert run.rollbacks and run.events(events.Healed) and not run.events(events.Note)

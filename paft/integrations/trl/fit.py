@@ -57,12 +57,6 @@ class GeneratingFit(Fit):
 
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
         args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
-        methods: dict[str, Callable[..., Any]] = {
-            "get_train_dataloader": lambda own: loader_of(trainer, own),
-            "evaluation_loop": self._evaluate_together,
-            "log": self._log,
-        }
-        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
         super().__init__(trainer, resources, options)
         self._progress: _Progress = _Progress(trainer)
         self._slices, size = settings.sizes(trainer, accumulation, self._count)
@@ -76,6 +70,12 @@ class GeneratingFit(Fit):
         trainer._logs = _new_table(trainer, rows)
         self._rollouts = Rollouts(trainer, self._share, size)
         self._own.training_step = partial(self._train_on_slice, self._own.training_step)
+        methods: dict[str, Callable[..., Any]] = {
+            "get_train_dataloader": lambda own: loader_of(trainer, own),
+            "evaluation_loop": self._evaluate_together,
+            "log": self._log,
+        }
+        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
         resources.enter_context(replaced(trainer, **wrapped))
         resources.enter_context(settings.steady_checkpointing(trainer.model))
         self._prepare_inputs = settings.library_class(trainer)._prepare_inputs
@@ -194,7 +194,7 @@ class GeneratingFit(Fit):
             return output
 
         trainer, results = self._trainer, deque[list[Any]]()
-        if not self._driver.loop:
+        if not (self._driver.loop and self._evaluation.by_all):
             return own(loader, *args, **kwargs)
         for each in layers(loader):  # a loader that is kept has been through earlier evaluations
             if isinstance(getattr(each, "generator", None), torch.Generator):

@@ -85,6 +85,10 @@ def refuse(trainer: Any, processes: int, weights_differ: bool) -> None:
                 weights_differ,
                 "buildings would train on completions of one another's weights",
             ),
+            "tensor parallelism in a trainer that generates": (
+                trainer.get_tp_size() > 1,
+                "shard with fsdp=True instead",
+            ),
             "split_batches in a trainer that generates": (
                 trainer.accelerator.split_batches,
                 "set generation_batch_size to size the whole job's batch",
