@@ -20,7 +20,6 @@ from paft.checkpoint.internal import CheckpointError, image
 from paft.integrations.driver import Driver, replaced
 from paft.integrations.transformers.progress import TrainerProgress
 from paft.training.data.generators import Generators
-from paft.training.state.tracker import Tracker
 
 _LIBRARYS_LOOP = inspect.unwrap(transformers.Trainer.evaluation_loop).__code__
 
@@ -77,10 +76,10 @@ class _Ahead:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        self.waiting = waiting = deque()
+        self.waiting.clear()
         for batch in self._loader:
-            waiting.append((batch, last := getattr(self._loader, "end_of_dataloader", False)))
-            if last or len(waiting) == self._window:
+            self.waiting.append((batch, last := getattr(self._loader, "end_of_dataloader", False)))
+            if last or len(self.waiting) == self._window:
                 yield from self._drain()
         yield from self._drain()
 
@@ -105,7 +104,7 @@ class _Shared:
         self.batches, self.exits, self._setup = batches, ExitStack(), driver.runtime.setup
         self._own, self._preprocess = trainer.prediction_step, trainer.preprocess_logits_for_metrics
         self._outputs: deque[Any] = deque()  # of the batches that are waiting
-        self._writes: Tracker | None = None
+        self._tracker = self._setup.state.tracker
         self._shares = self._computes = True
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -123,14 +122,12 @@ class _Shared:
         return outputs
 
     def _share(self, predict: Callable[[Any], Any]) -> None:
-        if not self._writes:
-            # Logits are often large, so they are reduced before they are sent, and not by the loop.
-            self.exits.enter_context(replaced(self._trainer, preprocess_logits_for_metrics=None))
-            state, self._writes = self._setup.state, Tracker(lambda *_: None)
-            holders = {path: each.holder for path, each in state.tracker.tracked.items()}
-            self._writes.follow(holders, state.inventory.named())
-        self._writes.settle()
-        outputs = self._driver.map(partial(self._item, predict), range(len(self.batches.waiting)))
+        items = range(len(self.batches.waiting))
+        self.exits.close()
+        self._tracker.settle()
+        outputs = self._driver.map(partial(self._item, predict), items)
+        # Logits are often large, so they are reduced before they are sent, and not by the loop.
+        self.exits.enter_context(replaced(self._trainer, preprocess_logits_for_metrics=None))
         self.batches.turn_to(0)
         self._outputs, self._shares = deque(outputs), all(outputs)
 
@@ -138,11 +135,10 @@ class _Shared:
         """What each rank has computed, or nothing if that cannot stand in for computing it."""
         if not self._computes:
             return []
-        assert self._writes
         with self._progress.additions("eval") as added:
             outputs = predict(copy.copy(self.batches.turn_to(index)))
         data = b""
-        if not self._writes.take():
+        if not self._tracker.take():
             with suppress(CheckpointError):
                 data = image.to_bytes((outputs, added))
         ranks = self._setup.ranks.gather(data, bytes)

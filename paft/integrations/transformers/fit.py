@@ -4,6 +4,7 @@ The loop is given placeholders for a step's microbatches. When it asks to train 
 job's inner loop runs the real ``training_step`` on this replica's share.
 """
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -53,6 +54,7 @@ _NOT_THE_SCRIPTS = (
     "_mixed_mesh_grads",
     "push_in_progress",
     "hub_model_id",
+    "prediction_step",
 )
 _NO_BATCHES = DataLoader[Any](cast(Any, ()), generator=torch.Generator())  # or it draws a seed
 _OF_LEADER = ("is_world_process_zero", "is_local_process_zero", "stateful_callbacks")
@@ -179,6 +181,8 @@ class Fit:
             if not isinstance(each, Reporter)
         }
         local = *_NOT_THE_SCRIPTS, *vars(self._own), *self._local
+        if inspect.isfunction(trainer.compute_metrics):  # which subclasses set aside to evaluate
+            local += ("compute_metrics",)
         watched["trainer"] = attributes_of(trainer, *local, data=data)
         watched["trainer.args"] = attributes_of(args)
         watched["trainer.state"] = attributes_of(trainer.state, *OF_STATE, *_OF_LEADER)

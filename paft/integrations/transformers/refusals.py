@@ -23,7 +23,10 @@ def of_arguments(args: Any) -> None:
                 accelerated.FSDP1,
             ),
             "fsdp_config's xla": (args.fsdp and fsdp.get("xla"), "paft does not run on XLA"),
-            f"parallelism_config's {', '.join(split)}": (split, "use a loop of your own for that"),
+            f"parallelism_config's {', '.join(split)}": (
+                split,
+                "give tp_size to the model's DistributedConfig, or use a loop of your own",
+            ),
             f"optim={getattr(args.optim, 'value', args.optim)!r}": (
                 any(word in args.optim for word in _IN_BACKWARD),
                 "it updates during the backward pass, before the replicas' gradients are summed",

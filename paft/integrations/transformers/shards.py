@@ -7,7 +7,7 @@ save the optimizer. Here a folder holds whole tensors, as an unsharded model's d
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -50,7 +50,7 @@ def giving_whole_tensors(trainer: Any) -> Iterator[None]:
     def whole(value: Any) -> Any:
         if not isinstance(value, DTensor):
             return value
-        value = value.to(value.device_mesh.device_type).full_tensor()
+        value = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
         return value.cpu() if trainer.args.should_save else None
 
     if not is_sharded(trainer.model):

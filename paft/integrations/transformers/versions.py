@@ -2,7 +2,7 @@
 
 import transformers
 
-OLDEST, NEWEST = "5.3", "5.27"  # that have been tried
+OLDEST, NEWEST = "5.10", "5.27"  # that have been tried
 _REPLACED = (
     "_init_training_state",
     "_prepare_for_training",
