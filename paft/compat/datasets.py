@@ -1,6 +1,10 @@
 """What `datasets`, WebDataset and Mosaic do not publish about their datasets."""
 
+import atexit
+import functools
 import random
+import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,17 +20,26 @@ def comes_from(value: object, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
-def restore_shuffles(dataset: object) -> list[Any]:
-    """Let each ``shuffle()`` of a stream from `datasets` restore. Return their generators."""
+def prepare_stream(dataset: object) -> list[Any]:
+    """Let one from `datasets` be opened again at any place. Return its shuffles' generators."""
     pending: list[Any] = [getattr(dataset, "_ex_iterable", None)]
     for part in pending:
         if type(part).__name__ == "BufferShuffledExamplesIterable" and part.buffer_size > 1:
             from paft.compat.shuffle_buffer import RestoringBuffer
 
             part.__class__ = RestoringBuffer
+        if getattr(part, "_sleep_on_threads_shutdown", False):
+            part._sleep_on_threads_shutdown = False
+            _pause_at_exit()
         pending += [part.ex_iterable] if hasattr(part, "ex_iterable") else []
         pending += getattr(part, "ex_iterables", [])
     return [part.generator for part in pending if type(part).__name__ == "RestoringBuffer"]
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """`datasets` pauses whenever it closes interleaved Parquet files, in case Python exits next."""
+    atexit.register(time.sleep, sys.modules["datasets.config"].SLEEP_TIME_ON_THREADS_SHUTDOWN)
 
 
 def seed_pipeline(dataset: Any, seed: int, epoch: int) -> None:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from paft.checkpoint.internal import image
-from paft.compat.datasets import restore_shuffles
+from paft.compat.datasets import prepare_stream
 from paft.timing import LONG_WAIT
 from paft.training import fingerprints
 from paft.training.data import seeding
@@ -253,7 +253,7 @@ class ShardReader:
         parts = list(layers(self._loader, ("dataset", *SAMPLERS)))
         inner = [set_shard(part, shard.index) for part in parts if isinstance(part, Shuffled)]
         for dataset in (*inner, *layers(self._loader, _WRAPPED)):
-            if any(map(is_unseeded, restore_shuffles(dataset))):
+            if any(map(is_unseeded, prepare_stream(dataset))):
                 raise JobError(
                     f"{shard} is shuffled with no seed, so each process would have another "
                     "order; write shuffle(seed=...)"

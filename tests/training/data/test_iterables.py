@@ -2,6 +2,7 @@
 
 import random
 import threading
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -54,12 +55,25 @@ def test_the_shuffle_of_datasets_keeps_its_order_and_restores_from_its_state(nam
 
 def test_its_restore_reads_only_a_few_buffers_again():
     read = []
-    table = rows(0, 1, 3000).map(lambda row: read.append(row) or row)
+    table = datasets.IterableDataset.from_generator(lambda: ({"n": n} for n in range(3000)))
+    table = table.map(lambda row: read.append(row) or row)
     data = stream(lambda: DataLoader(table.shuffle(seed=1, buffer_size=16), 100, collate_fn=len))
     (members := Members(data)).take(20)
     read.clear()
     Members(data, state=members.state, step=20).take(1)
     assert len(read) < 400
+
+
+def test_shuffled_parquet_files_restore_and_pause_only_at_the_exit(tmp_path, monkeypatch):
+    files, calls = [str(tmp_path / f"{n}.parquet") for n in range(3)], []
+    for at, file in enumerate(files):
+        datasets.Dataset.from_dict({"n": range(at, 60, 3)}).to_parquet(file, batch_size=4)
+    table = datasets.IterableDataset.from_parquet(files, cache_dir=str(tmp_path))
+    monkeypatch.setattr("datasets.iterable_dataset.time", SimpleNamespace(sleep=calls.append))
+    monkeypatch.setattr("paft.compat.datasets._pause_at_exit", lambda: calls.append("at exit"))
+    data = stream(lambda: DataLoader(table.shuffle(seed=1, buffer_size=8), 12, collate_fn=numbers))
+    assert sorted(n for batch in resumes_anywhere(data, 5) for n in batch) == list(range(60))
+    assert set(calls) == {"at exit"}
 
 
 def test_a_shuffle_with_no_seed_is_refused():
