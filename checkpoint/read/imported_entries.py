@@ -1,7 +1,7 @@
 """Find each of a script's objects in an import, whose author named and nested them in any way."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -106,11 +106,11 @@ class _Search:
         kind = self._wanted[path]
         return self._unused(path) if kind and (kind != "model" or path[0] == "model") else []
 
-    def _has_shapes_of(self, path: Path) -> Any:
+    def _has_shapes_of(self, path: Path) -> Callable[[Path], bool]:
         if isinstance(live := self._live[path], nn.Module):
             tensors = list(objects.module_state(live).values())
         else:
-            tensors = [p for group in live.param_groups for p in group["params"]]
+            tensors = [p for group in getattr(live, "param_groups", ()) for p in group["params"]]
         real = (t for t in tensors if isinstance(t, Tensor) and not nn.parameter.is_lazy(t))
         shapes = {(), *(tuple(tensor.shape) for tensor in real)}
 

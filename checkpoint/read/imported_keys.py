@@ -104,7 +104,8 @@ class Fitting:
             else:
                 nodes[new if new in live else key] = stored[key]
         for first, sources in parts.items():
-            rule = copy.deepcopy(next(c for c in converters if sources[0][1] in c.source_patterns))
+            shared = next(each for each in converters if sources[0][1] in each.source_patterns)
+            rule: Any = copy.deepcopy(shared)  # It collects tensors.
             tensors = self._read([values.untag(stored[key])[1] for key, _ in sources])
             for key, pattern in sources:
                 rule.add_tensor(first, key, pattern, tensors[values.untag(stored[key])[1]])
@@ -134,7 +135,7 @@ class Fitting:
             by_name.setdefault(owner, {})[field] = node
         models = objects.parameters_by_path(self._state).values()
         names = {id(parameter): key for model in models for key, parameter in model.items()}
-        groups, moments, count = [], {}, 0
+        groups, moments, count = [], dict[int, Node](), 0
         for group in optimizer.param_groups:
             own = dict(enumerate((names.get(id(p)) for p in group["params"]), count))
             described = (by_name.get(f"param_groups.{name}") for name in own.values())
@@ -163,7 +164,7 @@ def _host(module: nn.Module) -> tuple[str, nn.Module | None]:
 
 def _adapted(stored: dict[str, Node], model: Any) -> dict[str, Node]:
     """An import gives the keys of an adapter from a subfolder as `FOLDER/KEY`."""
-    names = {}
+    names: dict[str, str] = {}
     for adapter in model.peft_config:
         own = adapters.saved_keys(model, adapter)
         names |= {f"{adapter}/{saved}": key for saved, key in own.items()}

@@ -228,8 +228,10 @@ def import_(
                 tell=tell,
                 found_step=found.append,
             )
-        if step is None and not (step := folders.step_of(path) or sum(found)):
-            importing.tell_of_counters(state, tell)
+        if step is None:
+            step = folders.step_of(path) or sum(found)
+            if not step:
+                importing.tell_of_counters(state, tell)
         with byte_bar("Storing"), Importer(url) as saver:
             # A restore proves that there is none, and then the save supersedes none that appears.
             if saver.restore({}) is not None:
