@@ -83,6 +83,7 @@ class Machine:
         """Return the fork server's variables, which every worker inherits."""
         defaults, settings = {"OMP_NUM_THREADS": "1"}, self._options.settings
         defaults["WANDB_RESUME"] = "allow"  # a new leader goes on with the same run
+        defaults["WANDB__TRANSACTION_LOG_FLUSH_INTERVAL"] = "0.02"  # a kill loses what waits
         defaults["HYDRA_FULL_ERROR"] = "1"  # else an exception reaches paft as a bare exit code
         defaults["PAFT_HOST_SLOTS"] = str(settings.slots_a_host)
         if self._devices.any:
