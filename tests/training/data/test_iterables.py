@@ -60,7 +60,8 @@ def test_its_restore_reads_only_a_few_buffers_again():
     data = stream(lambda: DataLoader(table.shuffle(seed=1, buffer_size=16), 100, collate_fn=len))
     (members := Members(data)).take(20)
     read.clear()
-    Members(data, state=members.state, step=20).take(1)
+    members.sources[0].load_state_dict(members.state)
+    members.take(1)
     assert len(read) < 400
 
 
