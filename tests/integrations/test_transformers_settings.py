@@ -90,6 +90,20 @@ def test_a_loss_with_parameters_trains_as_under_the_library_and_resumes(tmp_path
     torch.testing.assert_close(train(4, checkpoint_dir=tmp_path / "stored"), train(4))
 
 
+@pytest.mark.parametrize("architecture", ["gpt_neox", "mixtral"], ids=["renamed", "split"])
+def test_a_folder_gives_back_the_weights_that_saving_converts(tmp_path, architecture):
+    def train(resume=None):
+        plain = hf.make(tmp_path, max_steps=2, save_strategy="steps", save_steps=1)
+        sizes = {"vocab_size": hf.WORDS, "hidden_size": 8, "intermediate_size": 8}
+        sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+        config = transformers.AutoConfig.for_model(architecture, **sizes)
+        plain.model = transformers.AutoModelForCausalLM.from_config(config)
+        like(plain, Trainer).train(resume)
+        return fingerprint(plain.model)
+
+    assert train() == train(str(tmp_path / "out/checkpoint-1"))
+
+
 def test_a_checkpoint_on_a_signal_is_the_jobs_own_in_the_output_folder(tmp_path):
     def train(steps, resume=None, **options):
         trainer = hf.make(tmp_path, job={}, max_steps=steps, **options)

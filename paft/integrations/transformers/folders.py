@@ -2,15 +2,20 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerState
+from safetensors import safe_open
+from transformers import PreTrainedModel, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import sort_checkpoints
 
 from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import resuming
+from paft.integrations.driver import replaced
+from paft.integrations.transformers import shards
 
 
 def is_whole(folder: Any) -> bool:
@@ -20,6 +25,28 @@ def is_whole(folder: Any) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+@contextmanager
+def loading_weights(trainer: Any, folder: Any) -> Iterator[None]:
+    """Around the library's loading of a folder into the model.
+
+    ``save_pretrained`` renames and splits some architectures' weights. Only ``from_pretrained``
+    undoes that, and the ``Trainer`` would go on without them.
+    """
+    model, stored = trainer.model, set[str]()
+    if isinstance(model, PreTrainedModel) and not trainer.is_fsdp_enabled:
+        for file in Path(folder).glob("model*.safetensors"):
+            with safe_open(file, "pt") as opened:
+                stored.update(opened.keys())
+    converted = stored and not stored <= model.state_dict().keys()
+    quiet = {"_issue_warnings_after_load": lambda _: None} if converted else {}
+    with shards.taking_whole_tensors(model), replaced(trainer, **quiet):
+        yield
+        if converted:
+            loaded, notes = type(model).from_pretrained(folder, output_loading_info=True)
+            weights, lacking = loaded.state_dict().items(), notes["missing_keys"]
+            model.load_state_dict({k: v for k, v in weights if k not in lacking}, strict=False)
 
 
 def to_resume(given: Any, args: Any) -> tuple[Any, str]:

@@ -101,12 +101,12 @@ class FaultTolerant(_Base):
             self.init_hf_repo()
         super()._push_from_checkpoint(*args, **kwargs)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with shards.taking_whole_tensors(self.model):
-            super()._load_from_checkpoint(*args, **kwargs)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        with folders.loading_weights(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     def _load_best_model(self) -> None:
-        with shards.taking_whole_tensors(self.model):
+        with folders.loading_weights(self, self.state.best_model_checkpoint):
             super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
