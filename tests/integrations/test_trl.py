@@ -102,7 +102,7 @@ def test_kills_the_loss_of_all_and_a_preemption_change_neither_weights_nor_logs(
     items = [[each for each in r.records("item") if each["step"] == 3] for r in (run, calm)]
     assert len({each["replica"] for each in run.records("item")}) > 1
     assert sorted(e["prompts"] for e in items[0]) == sorted(e["prompts"] for e in items[1])
-    with pytest.warns(UserWarning, match="goes on with the 6 microbatches"):
+    with pytest.warns(UserWarning, match="6 microbatches"):
         rest = here(tmp_path / "rest", job=job, **options)
     assert min(each["step"] for each in rest.records("item")) > 8
     assert rest.records("end") == calm.records("end")

@@ -6,7 +6,7 @@ step has made. A microbatch then trains on a slice of one, so any replica can co
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -104,13 +104,15 @@ class GeneratingFit(Fit):
         self._prompts = Prompts(super()._data_of(loader), self._trainer.args.train_batch_size)
         return self._prompts
 
-    def _share(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[list[Any]]:
-        def run(item: Any) -> list[Any]:
+    def _share(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[list[Any]]:
+        """The job is given only their numbers, since each rank has rows of its own."""
+
+        def run(item: int) -> list[Any]:
             rank = self._trainer.accelerator.process_index  # ranks must not sample alike
             seeding.seed_all(seeding.derive(torch.initial_seed(), "rank", rank))
-            return self._of_ranks(function(item))
+            return self._of_ranks(function(items[item]))
 
-        return list(map(unpacked, self._driver.map(run, items)))
+        return list(map(unpacked, self._driver.map(run, range(len(items)))))
 
     def _of_ranks(self, value: Any) -> list[Any]:
         """What each rank of this replica has, as plain values and tensors of their own."""

@@ -8,7 +8,7 @@ whole job's batch.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -20,7 +20,7 @@ from torch import Tensor
 from paft.integrations.driver import replaced
 
 # As `Job.map`, but an item gives a list of what each rank returned.
-Share = Callable[[Callable[[Any], Any], Iterable[Any]], list[list[Any]]]
+Share = Callable[[Callable[[Any], Any], Sequence[Any]], list[list[Any]]]
 
 
 class _Scored(Exception):
