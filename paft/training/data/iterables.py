@@ -70,7 +70,9 @@ class _Batches(Resumable):
     def __init__(self, dataset: Any, loader: DataLoader[Any] | None, workers: int) -> None:
         self.dataset, self._workers = copy_of(dataset), workers
         self._part = _Part(self.dataset, loader)
-        self._options = {name: getattr(loader, name) for name in OF_WORKERS if workers}
+        self._options: dict[str, Any] = {
+            name: getattr(loader, name) for name in OF_WORKERS if workers
+        }
         self._direct = has_state(dataset) and not workers  # the dataset's own state says all
         self._state: dict[str, Any] = {}
         self._loaded = False
@@ -96,7 +98,9 @@ class _Batches(Resumable):
         self._loaded, self._part.start, seed = False, self._state, self._state["seed"]
         datasets.seed_pipeline(self.dataset, seed, self.epoch)
         if self._workers:
-            options = self._options | {"generator": torch.Generator().manual_seed(seed)}
+            options: dict[str, Any] = self._options | {
+                "generator": torch.Generator().manual_seed(seed)
+            }
             batches = DataLoader(
                 batches, None, num_workers=self._workers, collate_fn=unchanged, **options
             )
