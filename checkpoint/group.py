@@ -8,8 +8,10 @@ from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import msgspec
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 
 from . import private, timing
 from .errors import CheckpointError, DamagedError, MissingError, StorageError, cause_of, listing
@@ -34,9 +36,7 @@ class ReplicaRanks:
         """Every rank's value. It travels as JSON, since torch's object collectives use pickle."""
         if self.size == 1:
             return [value]
-        on_cpu = "cpu:" in dist.get_backend_config(self._group)
-        device = torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
-        data = msgspec.json.encode(value)
+        data, device = msgspec.json.encode(value), self._device
         length = torch.tensor([len(data)], device=device)
         dist.all_reduce(length, dist.ReduceOp.MAX, self._group)
         padded = bytearray(data.ljust(int(length)))
@@ -44,6 +44,20 @@ class ReplicaRanks:
         everyone = [torch.empty_like(ours) for _ in range(self.size)]
         dist.all_gather(everyone, ours, self._group)
         return [msgspec.json.decode(item.cpu().numpy().tobytes(), type=kind) for item in everyone]
+
+    def broadcast(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Rank 0's bytes."""
+        if self.size == 1 or not (length := self.gather(len(data), int)[0]):
+            return data if self.size == 1 else data[:0]
+        own = np.empty(length, np.uint8) if self.rank else data.copy()
+        tensor = torch.from_numpy(own).to(self._device)
+        dist.broadcast(tensor, group=self._group, group_src=0)
+        return tensor.cpu().numpy()
+
+    @property
+    def _device(self) -> torch.device | None:
+        on_cpu = "cpu:" in dist.get_backend_config(self._group)
+        return torch.device("cpu") if on_cpu else torch.accelerator.current_accelerator()
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on any, it fails alike on all."""

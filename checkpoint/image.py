@@ -1,19 +1,25 @@
 """One rank's state as a header and a list of tensors, to hand to a rank with the same layout."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .errors import CheckpointError, listing
 from .memory.buffers import views
 from .read.restoration import Restoration
 from .state import values
-from .state.capture import Changes, flatten
+from .state.capture import Captured, Changes, flatten
 from .state.layout import OWN, StateLayout
+
+LARGE = 1 << 20  # bytes
+
+Memory = NDArray[np.uint8]
 
 
 class Image(NamedTuple):
@@ -35,28 +41,47 @@ def capture(state: Mapping[str, object], *, copy: bool = True) -> Image:
     return Image(msgspec.json.encode(captured.layout), tensors)
 
 
+def _fresh(nbytes: int) -> Memory:
+    return np.empty(nbytes, np.uint8)
+
+
 def to_bytes(value: object) -> bytes:
     """A small value with its tensors, in one piece."""
-    captured = flatten({"": value})
+    return pack(flatten({"": value})).tobytes()
+
+
+def pack(captured: Captured, allocate: Callable[[int], Memory] = _fresh) -> Memory:
+    """One entry with its tensors. Equal values give equal bytes."""
     layout = captured.layout
-    memory = torch.zeros(layout.addresses[-1], dtype=torch.uint8, device="cpu")
-    for view, tensor in zip(views(memory, layout), captured.tensors, strict=True):
-        view.copy_(tensor)
     header = msgspec.json.encode(layout)
-    return struct.pack("<Q", len(header)) + header + memory.numpy().tobytes()
+    header += b" " * (-(8 + len(header)) % 64)
+    data = allocate((end := 8 + len(header)) + layout.addresses[-1])
+    data[:end] = np.frombuffer(struct.pack("<Q", len(header)) + header, np.uint8)
+    for shard, (start, stop) in zip(layout.shards, pairwise(layout.addresses), strict=True):
+        data[end + start + shard.nbytes : end + stop] = 0
+    places = views(torch.from_numpy(data)[end:], layout)
+    for view, tensor in zip(places, captured.tensors, strict=True):
+        view.copy_(tensor)
+    return data
 
 
-def from_bytes(data: bytes) -> Any:
-    end = 8 + struct.unpack_from("<Q", data)[0]
-    layout = msgspec.json.decode(data[8:end], type=StateLayout)
-    memory = torch.empty(len(data) - end, dtype=torch.uint8, device="cpu")
-    memory.numpy()[:] = np.frombuffer(data, np.uint8, offset=end)
-    device = torch.accelerator.current_accelerator() or "cpu"
-    tensors = {
-        shard.tensor.name: view.to(device if shard.tensor.accelerator else "cpu", copy=True)
-        for shard, view in zip(layout.shards, views(memory, layout), strict=True)
-    }
-    return values.decode(layout.entries[""], tensors.__getitem__)
+def from_bytes(data: bytes | Memory, allocate: Callable[[int], Memory] = _fresh) -> Any:
+    """The value shares nothing with ``data``. Its large tensors lie in what ``allocate`` gives."""
+    memory = np.frombuffer(data, np.uint8)
+    end = 8 + struct.unpack_from("<Q", memory.data)[0]
+    layout = msgspec.json.decode(memory.data[8:end], type=StateLayout)
+    tensors = {}
+    for shard, start in zip(layout.shards, layout.addresses, strict=False):
+        if shard.nbytes >= LARGE:
+            raw = torch.from_numpy(allocate(shard.nbytes))
+        else:
+            raw = torch.empty(shard.nbytes, dtype=torch.uint8, device="cpu")
+        raw.numpy()[:] = memory[end + start : end + start + shard.nbytes]
+        tensor = raw.view(getattr(torch, shard.tensor.dtype)).view(shard.shape).detach()
+        device = shard.tensor.accelerator and torch.accelerator.current_accelerator()
+        tensors[shard.tensor.name] = tensor.to(device or "cpu")
+    (entry,) = layout.entries.values()
+    return values.decode(entry, tensors.__getitem__)
 
 
 def sink(header: bytes, own: Image) -> list[torch.Tensor]:

@@ -35,7 +35,7 @@ class Accountant:
         self._pace = StepPace()
         self._parts = dict.fromkeys(PART_NAMES, 0.0)
         self._blame = Blame(listed)
-        self._history = ProductiveTime()
+        self._history, self._generating = ProductiveTime(), ProductiveTime()
         self._report = RunReport()  # its counts are kept up, and the rest is filled in at the close
         self._outcome: events.Outcome | None = None
         self._exit_code: int | None = None
@@ -107,7 +107,8 @@ class Accountant:
             state = run_state(False, self._outcome, self._exit_code)
             if state == "done":
                 # Its work stands whatever comes next, and nobody waited for the next launch.
-                self._history, self._booked = ProductiveTime(), self._now
+                self._history, self._generating = ProductiveTime(), ProductiveTime()
+                self._booked = self._now
                 self._blame.forget_fresh()
             else:
                 if not self._blame.troubled:
@@ -128,7 +129,8 @@ class Accountant:
             self._roll_back(event)
         self._pass(self._now, self._first)
         if self._outcome and not event.rollback:  # the script's next job
-            self._history, self._outcome = ProductiveTime(), None
+            self._history, self._generating = ProductiveTime(), ProductiveTime()
+            self._outcome = None
         self._move_to(event.step)
         self._blame.returning(event.replicas)
         self._phase = "under_way"
@@ -149,6 +151,7 @@ class Accountant:
 
     def _move_to(self, step: int) -> None:
         steps, seconds = self._history.move_to(step)
+        self._report.generating_seconds -= self._generating.move_to(step)[1]
         self._report.lost_steps += steps
         self._parts["productive"] -= seconds
         self._parts["lost_work"] += seconds
@@ -207,19 +210,24 @@ class Accountant:
             self._move_to(step.step - 1)
         self._phase = "under_way"
         seconds = self._advance(self._now)
+        seconds -= (generating := min(step.generating, seconds))
+        taken: dict[Part, float] = {}
         for part, overhead in overheads(step).items():
-            taken = min(overhead, seconds)
-            seconds -= taken
-            self._parts[part] += taken
-            if part == "checkpoint":
-                self._held_by_saves += taken
+            taken[part] = min(overhead, seconds)
+            seconds -= taken[part]
+            self._parts[part] += taken[part]
+        self._held_by_saves += taken["checkpoint"]
+        self._blame.charge_fresh(taken["redone"])
+        self._blame.charge_absent(taken["short_handed"])
         if expected is None:
-            self._step.add(seconds)
+            self._step.add(seconds + generating + taken["waiting"])
             self._refundable = 0.0
         else:
             seconds -= self._book_delay(step, seconds - expected)
-        self._parts["productive"] += seconds
-        self._history.extend(step.step, seconds)
+        self._parts["productive"] += seconds + generating
+        self._history.extend(step.step, seconds + generating)
+        self._generating.extend(step.step, generating)
+        self._report.generating_seconds += generating
         self._report.commits += 1
         self._report.crossed_bytes += step.crossed
         self._report.retried_steps += min(step.retries, 1)
@@ -275,6 +283,7 @@ class Accountant:
             goodput=parts["productive"] / wall if wall else 0.0,
             wall_seconds=wall,
             parts=parts,
+            generating_seconds=max(report.generating_seconds, 0.0),
             ended=self._now,
             step=self._history.step,
             undisturbed_steps=self._step.count,

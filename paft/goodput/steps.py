@@ -19,7 +19,14 @@ Paced = tuple[events.Event, float | None]
 
 def overheads(step: events.Committed) -> dict[Part, float]:
     """Return the seconds of a step that the replicas reported as not spent on training."""
-    return {"checkpoint": step.stall, "audit": step.audit, "capped": step.capped}
+    return {
+        "checkpoint": step.stall,
+        "audit": step.audit,
+        "capped": step.capped,
+        "waiting": step.waiting,
+        "redone": step.redone,
+        "short_handed": step.absent,
+    }
 
 
 class StepPace:
@@ -78,7 +85,9 @@ class StepPace:
         """Learn from the step, and say whether it was undisturbed."""
         troubled = self._troubled or step.retries or step.joiners
         self._troubled = False
-        each = max(step.seconds - sum(overheads(step).values()), 0.0) / max(step.microbatches, 1)
+        # Items differ in length, so their time is measured, and only the rest is estimated.
+        rest = step.seconds - step.generating - sum(overheads(step).values())
+        each = max(rest, 0.0) / max(step.microbatches, 1)
         if not troubled and step.replicas >= self._replicas:
             self._full.append(each)
             self._undisturbed += 1

@@ -6,6 +6,8 @@ import msgspec
 
 Part = Literal[
     "productive",
+    "waiting",
+    "redone",
     "startup",
     "detection",
     "retry",
@@ -22,6 +24,8 @@ Part = Literal[
 ]
 PART_NAMES: dict[Part, str] = {part: part.replace("_", " ") for part in get_args(Part)} | {
     "productive": "productive steps",
+    "waiting": "waiting for the slowest",
+    "redone": "items done twice",
     "startup": "start-up",
     "short_handed": "running short-handed",
     "checkpoint": "checkpoint stalls",
@@ -100,6 +104,7 @@ class RunReport(msgspec.Struct):
     skipped_steps: int = 0  # steps' worth of data that rollbacks were asked to leave out
     power_ceiling_watts: float | None = None  # the newest launch's last
     peak_draw_watts: float | None = None  # of those that were logged
+    generating_seconds: float = 0.0  # of the productive ones, those in the items of maps
 
     @property
     def interruption_count(self) -> int:

@@ -13,6 +13,7 @@ from paft.protocol.messages import (
     Dismiss,
     Grant,
     Introduction,
+    Made,
     Order,
     Recorded,
     Status,
@@ -54,6 +55,8 @@ class RankReport(Struct, frozen=True, tag=True, omit_defaults=True):
     activity: Activity = Activity()
     place: int = 0
     claim: Claim | None = None
+    shelf: str = ""
+    made: Made | None = None
     request: Request | None = None
     site: str = ""
     closed: bool = False
@@ -91,6 +94,7 @@ class Member:
         self._kept = {} if kept is None else kept
         self._reports: dict[int, RankReport] = {}
         self._sequence = self._answered = 0
+        self._doing = Grant(0, 0)  # the coordinator's last
         self._holds: StateId | None = None
         self._ready: PlanId | None = None
         self._stopping: Stopping | None = None
@@ -128,11 +132,11 @@ class Member:
                     del self._kept[claim.task]
         self._plan = order
         sums = [report.sums for report in self._in_order() if report.sums]
-        return [Planned(order, _pool_sums(sums) if commits and sums else None)]
+        return [Planned(order, _pool_sums(sums) if commits and sums else None), *self._redirect()]
 
     def report(self, report: RankReport) -> list[Notice]:
         self._reports[report.rank] = report
-        notices = self._answer_lone_claims()
+        notices = self._answer_lone_claims() or self._redirect()
         plan, reports = self._plan, self._reports.values()
         if isinstance(plan, GroupPlan) and self._ready != plan.id == report.healed:  # noqa: SIM102
             if all(each.healed == plan.id for each in reports):
@@ -145,7 +149,11 @@ class Member:
             together = all(each.quit == step for each in reports)
             # A rank that can go on does so as soon as another might be waiting for it.
             left = any(each.left for each in reports)
-            if together or any((each.started if left else each.entered) > step for each in reports):
+            reached = (
+                each.started if left and not (each.claim and each.quit is None) else each.entered
+                for each in reports
+            )
+            if together or max(reached) > step:
                 self._stopping = Stopping(step, together)
                 notices.append(self._stopping)
         return notices
@@ -180,6 +188,8 @@ class Member:
             job=self._job,
             place=min(each.place for each in reports),
             claim=self._claim(),
+            shelf=self._reports[0].shelf,
+            made=self._reports[0].made,
             request=next((each.request for each in reports if each.request), None),
             closed=self._reports[0].closed,
             kept=tuple(self._kept.values()) if stranger else (),
@@ -213,15 +223,23 @@ class Member:
                 return [Grant(self.epoch, claim.serial)]
         return []
 
+    def _redirect(self) -> list[Notice]:
+        """All ranks take up a new plan between the same two items."""
+        plan, claim = self._plan, self._claim()
+        if not (plan and claim and claim.open) or claim.plan in (None, plan.id):
+            return []
+        self._answered = claim.serial
+        return [Grant(self.epoch, claim.serial, plan=plan.id)]
+
     def _hear_grant(self, grant: Grant) -> list[Notice]:
         if not (claim := self._claim()) or not claim.open or claim.serial != grant.serial:
             return []
         if grant.task not in ("", claim.task):
             return []
-        self._answered = grant.serial
+        self._answered, self._doing = grant.serial, grant
         for task in grant.freed:
             self._kept.pop(task, None)
-        if grant.results and not grant.offer:
+        if grant.results and not grant.sources:
             results = dict(enumerate(grant.results))
             self._kept[claim.task] = msgspec.structs.replace(claim, results=results)
         return [grant]
@@ -245,11 +263,9 @@ class Member:
             first.serial <= self._answered
             or sum(c.serial == first.serial for c in claims) < self._size
         ):
-            return msgspec.structs.replace(first, results={}, open=False)
-        results = {i: tuple(claim.results[i][0] for claim in claims) for i in first.results}
-        shelved = any(claim.shelved for claim in claims)
-        fetched = first.fetched if all(claim.fetched for claim in claims) else None
-        return msgspec.structs.replace(first, results=results, shelved=shelved, fetched=fetched)
+            doing = self._doing.items if self._doing.task == first.task else ()
+            return msgspec.structs.replace(first, results={}, copies={}, open=False, doing=doing)
+        return msgspec.structs.replace(first, fetched=all(claim.fetched for claim in claims))
 
     def _activity(self) -> Activity:
         """A rank that is inside a collective looks busy, but has begun more of them."""

@@ -25,6 +25,32 @@ class Dismiss(Struct, frozen=True, tag=True):
     planned: bool = False  # so the script exits in order
 
 
+class Parcel(Struct, frozen=True, array_like=True):
+    """Stands for a result that lies on shelves."""
+
+    digest: str
+    nbytes: int
+
+
+Label = bytes | Parcel  # a small result may be its own
+Version = tuple[int, int]  # an epoch, and a number that changes when results are lost or replaced
+
+
+class Given(Struct, frozen=True, array_like=True):
+    """What a replica brings to a map."""
+
+    length: int
+    digest: int  # of the items
+    basis: int = 0  # of the seed and the weights, where replicas may not have the same
+
+
+class Made(Struct, frozen=True, array_like=True):
+    """A member has computed items of maps from this state."""
+
+    state: StateId
+    seconds: float
+
+
 class Claim(Struct, frozen=True, omit_defaults=True):
     """A member is at a task that all share. It brings what it has done, and asks for more."""
 
@@ -32,17 +58,19 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     count: int  # of items; with none, it only asks whether it may leave the job's block
     serial: int
     place: int  # as in ``Status``
-    results: dict[int, tuple[bytes, ...]] = {}  # by item, with one part a rank
+    results: dict[int, Label] = {}  # by item; rank 0 speaks for all, and has the parcels
+    copies: dict[int, int] = {}  # by item: another life that has the parcel too
+    version: Version | None = None  # of the grant before
+    fetched: bool = False  # every rank has all the results of that version
     for_leader: bool = False  # others step in only if the leader is lost, or has gone past it
+    given: Given | None = None  # for a map, whose items go out one at a time
+    plan: PlanId | None = None  # its ranks' plan, if they can take up a newer one here
     open: bool = True  # it has had no answer
+    doing: tuple[int, ...] = ()  # the items that it was given, if it has
     job: int = 0
     holds: StateId | None = None
     lasting: bool = False  # outside the loop, where a restarted replica comes again
     leads: bool = False  # said only there
-    # Large results stay on their makers' shelves, and ``results`` has only their labels.
-    shelved: bool = False
-    fetched: tuple[int, int] | None = None  # the epoch and offer of which every rank has all
-    shelf: str = ""  # where others can then fetch that
 
     def is_stale(self, job: int, state: StateId) -> bool:
         """Whether nobody will come to this task any more, now that the job is at this state."""
@@ -55,11 +83,14 @@ class Grant(Struct, frozen=True, tag=True, omit_defaults=True):
     epoch: int
     serial: int
     items: tuple[int, ...] = ()
-    results: tuple[tuple[bytes, ...], ...] = ()
+    keepers: dict[int, str] = {}  # by life: the shelves that are to get copies of their results
+    results: tuple[Label, ...] = ()
+    sources: dict[int, str] = {}  # by item: where to fetch it, before the results count
+    version: Version | None = None
+    recount: bool = False  # claim again, with every result that the member has
+    plan: PlanId | None = None  # take up the plans until this one, and claim again
     leads: bool = False
     task: str = ""  # if the answer may be meant for an earlier connection of the same life
-    offer: int = 0  # the results count only once the member has fetched them, and says so
-    sources: dict[int, str] = {}  # by item: a shelf that stands in for that of a lost maker
     freed: tuple[str, ...] = ()  # tasks that every member has passed
 
 
@@ -114,6 +145,8 @@ class Status(Struct, frozen=True, tag=True, omit_defaults=True):
     job: int = 0
     place: int = 0  # rises when it begins a step's batches, and when it leaves that step's body
     claim: Claim | None = None
+    shelf: str = ""  # the address of its rank 0's
+    made: Made | None = None
     request: Request | None = None
     closed: bool = False  # its script has left the job's block
     # Only for a coordinator that has not given it a plan yet:

@@ -5,7 +5,7 @@ It commits nothing. The state is one that was committed, so it cannot begin a se
 
 from msgspec.structs import replace
 
-from paft.protocol.messages import Claim, Dismiss, Grant, Greeting, Order, Status
+from paft.protocol.messages import Claim, Dismiss, Grant, Greeting, Label, Order, Parcel, Status
 from paft.protocol.plans import GroupPlan, MergePlan, SavePlan
 
 
@@ -13,7 +13,7 @@ class Orphan:
     def __init__(self, epoch: int, reason: str, *, preempted: bool) -> None:
         """``epoch`` is the member's."""
         self._epoch, self._end = epoch + 1, Dismiss(epoch + 1, reason, preempted)
-        self._results: dict[str, dict[int, tuple[bytes, ...]]] = {}
+        self._results: dict[str, dict[int, Label]] = {}
 
     def answer(self, status: Status) -> Order | None:
         if status.epoch < self._epoch:
@@ -29,13 +29,19 @@ class Orphan:
             return SavePlan(*header, sites=sites, keep="storage", outcome="preempted")
         if status.vote or status.fatal:
             return self._end
-        return self._grant(status.claim) if status.claim and status.claim.open else None
+        claim = status.claim
+        return self._grant(claim, status.shelf) if claim and claim.open else None
 
-    def _grant(self, claim: Claim) -> Grant:
+    def _grant(self, claim: Claim, shelf: str) -> Grant:
         """A state is whole only once its step's body has ended, so it does all of a task itself."""
         results = self._results.setdefault(claim.task, {})
         results |= claim.results
+        grant = Grant(self._epoch, claim.serial, version=(self._epoch, 0))
+        if claim.version not in (None, grant.version):
+            return replace(grant, recount=True)
         if items := tuple(item for item in range(claim.count) if item not in results):
-            return Grant(self._epoch, claim.serial, items)
+            return replace(grant, items=items)
+        shelved = [item for item, label in results.items() if isinstance(label, Parcel)]
         whole = tuple(results[item] for item in range(claim.count))
-        return Grant(self._epoch, claim.serial, results=whole)
+        sources = {} if claim.fetched else dict.fromkeys(shelved, shelf)
+        return replace(grant, results=whole, sources=sources)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sized
 from typing import Any, SupportsFloat
 
 import msgspec
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from paft.training import fingerprints, metrics
@@ -86,8 +87,10 @@ class Evaluation:
                 for microbatch in range(first, end):
                     yield from self._batch(microbatch)
                 sums = metrics.add_up(self._records.entries()).metrics
-                self._task.done[item] = msgspec.msgpack.encode(sums)
-        parts = [_SUMS.decode(part) for result in self._task.results for part in result]
+                ranks = self._task.ranks.gather(msgspec.msgpack.encode(sums), bytes)
+                self._task.done[item] = np.frombuffer(msgspec.msgpack.encode(ranks), np.uint8)
+        items = (msgspec.msgpack.decode(result.data) for result in self._task.results)
+        parts = [_SUMS.decode(part) for ranks in items for part in ranks]
         self._metrics = metrics.means(metrics.pool(parts))
 
     def _batch(self, microbatch: int) -> Iterator[Any]:

@@ -132,7 +132,7 @@ class Job:
         Call this on every replica, outside the inner loop. Each item runs under a seed of its own,
         on all the ranks of one replica, and must leave the job's state unchanged.
         """
-        return self._tasks.map(function, list(items), int(self._setup.source.seed))
+        return self._setup.maps.run(self._tasks, function, list(items))
 
     def once(self, function: Callable[[], T], /) -> T | None:
         """Have the lead replica call ``function``, or another if that dies before it is done.

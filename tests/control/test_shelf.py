@@ -1,66 +1,70 @@
 import os
-from contextlib import closing
 
+import numpy as np
 import pytest
 
 from paft.control import shelf
 from paft.control.addresses import LOOPBACK
-from paft.control.shelf import Fetcher, Shelf
+from paft.control.shelf import Shelf
+from paft.control.stock import Stock
 from paft.protocol.messages import Claim
 
 CLAIM = Claim("task", 1, 0, 0)
-DATA = os.urandom(1 << 20)
+DATA = np.frombuffer(os.urandom(1 << 20), np.uint8)
 
 
 @pytest.fixture
 def shelves(monkeypatch):
     monkeypatch.setenv("PAFT_SECRET", "shared")
-    monkeypatch.setattr(shelf, "FETCH_AGAIN", 0.05)
+    monkeypatch.setattr(shelf, "FETCH_AGAIN", 0.1)
     made = [Shelf() for _ in range(3)]
+    for each in made:
+        each.open(LOOPBACK)
     yield made
     for each in made:
         each.forget([CLAIM.task])
         each.close_if_empty()
 
 
-def fetch(fetcher, label, source=""):
-    while (data := fetcher.get(label, source)) is None:
+def fetch(taker, parcel, source):
+    while taker.fetch(CLAIM, [(parcel, source.address)], bool):
         pass
-    return data
+    return taker.get(CLAIM, parcel)
 
 
-def test_a_small_result_is_its_own_label_and_opens_no_port(shelves):
-    maker, taker, _ = shelves
-    label = maker.label(CLAIM, b"small", LOOPBACK)
-    assert Fetcher(taker, CLAIM, LOOPBACK, bool).get(label) == b"small"
-    assert maker.address == taker.address == ""
-
-
-def test_a_fetch_that_loses_the_maker_goes_on_at_another_shelf(shelves):
+def test_a_keeper_takes_a_copy_by_itself_and_stands_in_for_the_maker(shelves):
     maker, keeper, taker = shelves
-    label, pieces = maker.label(CLAIM, DATA, LOOPBACK), []
-    assert len(label) < 100
-    with closing(Fetcher(keeper, CLAIM, LOOPBACK, bool)) as fetcher:
-        assert fetch(fetcher, label) == DATA
-
-    def lose_the_maker():
-        pieces.append(maker.forget([CLAIM.task]))
-
-    with closing(Fetcher(taker, CLAIM, LOOPBACK, lose_the_maker)) as fetcher:
-        while not pieces:
-            assert fetcher.get(label) is None
-        assert fetch(fetcher, label, keeper.address) == DATA
-
-
-def test_a_result_that_is_damaged_or_never_comes_is_an_error(shelves, monkeypatch):
-    maker, taker, other = shelves
-    label = maker.label(CLAIM, data := bytearray(DATA), LOOPBACK)
-    data[-1] ^= 1
-    damaged = pytest.raises(ConnectionError, match="failed its checksum")
-    with closing(Fetcher(taker, CLAIM, LOOPBACK, bool)) as fetcher, damaged:
-        fetch(fetcher, label)
+    parcel = maker.put(CLAIM, 5, DATA)
+    while (life := maker.spread(CLAIM, 5, parcel, {7: keeper.address}, bool)) is None:
+        pass
+    assert (life, keeper.listing(CLAIM)) == (7, {5: parcel})
+    assert not keeper.has_fetched()
     maker.forget([CLAIM.task])
-    monkeypatch.setattr(shelf, "RELAY_SILENCE", 0.1)
-    absent = pytest.raises(TimeoutError, match=maker.address)
-    with closing(Fetcher(other, CLAIM, LOOPBACK, bool)) as fetcher, absent:
-        fetch(fetcher, label)
+    assert taker.fetch(CLAIM, [(parcel, maker.address)], bool) == maker.address
+    assert np.array_equal(fetch(taker, parcel, keeper), DATA)
+
+
+def test_a_maker_does_not_wait_for_ever_for_a_keeper_that_is_gone(shelves):
+    maker, keeper, _ = shelves
+    keepers = {7: keeper.address}
+    keeper.close_if_empty()
+    assert maker.spread(CLAIM, 0, maker.put(CLAIM, 0, DATA), keepers, lambda: True) is None
+
+
+def test_a_result_that_is_damaged_is_an_error(shelves):
+    maker, taker, _ = shelves
+    parcel = maker.put(CLAIM, 0, data := DATA.copy())
+    data[-1] ^= 1
+    with pytest.raises(ConnectionError, match="failed its checksum"):
+        fetch(taker, parcel, maker)
+
+
+def test_memory_is_used_again_only_once_no_view_of_it_is_left():
+    stock = Stock()
+    view = stock.take(2 << 20)[5:][:7]
+    address = view.ctypes.data - 5
+    other = stock.take(2 << 20)
+    assert other.ctypes.data != address
+    del view
+    stock.trim()
+    assert stock.take(3 << 19).ctypes.data == address

@@ -333,3 +333,15 @@ def test_the_time_that_a_ceiling_costs_is_not_productive_nor_put_down_to_a_fault
     report = account(tmp_path)
     assert parts(report) == {"productive": 8, "startup": 2, "capped": 1.5, "retry": 0.5}
     assert (report.power_ceiling_watts, report.peak_draw_watts) == (900, 880)
+
+
+def test_maps_are_measured_and_waiting_and_lost_items_are_not_productive(tmp_path):
+    log = Log(tmp_path).launch().commit(count=5).commit(10, generating=7, waiting=2)
+    log.lose(1, after=1).restart(1).heal(1, after=2)
+    log.commit(21, retries=1, joiners=1, generating=16, waiting=1, redone=1, absent=2)
+    log.commit(6, generating=5).lose(0).begin(7, after=1).commit(count=5).finish()
+    report = account(tmp_path)
+    lost = {"waiting": 3, "redone": 1, "short_handed": 2, "lost_work": 6, "rollback": 1}
+    assert parts(report) == {"productive": 35, "startup": 2, **lost}
+    assert report.generating_seconds == approx(23)
+    assert costs(report)[0] == 3

@@ -1,10 +1,12 @@
 """The real `Rank` and `Member`, around a model of the tensors: a list of the sums applied."""
 
+from collections import defaultdict
+
 from msgspec.structs import replace
 
 from paft.protocol.history import start_after
 from paft.protocol.member import Member, RankReport
-from paft.protocol.messages import Claim, Dismiss
+from paft.protocol.messages import Claim, Dismiss, Given, Parcel
 from paft.protocol.plans import FinishPlan
 from paft.protocol.rank import Action, Ended, Fatal, Rank, Trouble, Voted
 from paft.protocol.votes import CheckVote, MergeVote, RestoreVote, SaveVote, TrainVote
@@ -20,7 +22,7 @@ class Life:
         self.member = Member(number, replica, world.size)
         self.workers = [Worker(world, self, index) for index in range(world.size)]
         self.alive, self.cut_off, self.finished, self.trusted = True, False, False, False
-        self.said, self.shelf = None, set()
+        self.said, self.shelf = None, defaultdict(dict)  # by task: each parcel's item
 
     def hear(self, order):
         epoch = self.member.epoch
@@ -55,7 +57,7 @@ class Worker:
     def __init__(self, world, life, index):
         self.world, self.life, self.index = world, life, index
         report = RankReport(index, f"host{life.replica % 2}", world.settings)
-        report = replace(report, site=world.building(life.replica))
+        report = replace(report, site=world.building(life.replica), shelf=str(life.number))
         self.rank = Rank(report, leads=life.number == 1)
         self.value = None  # one entry a step: who summed it, and which microbatches
         self.joining = None  # all buildings' values, in an outer round
@@ -81,6 +83,8 @@ class Worker:
         self.life.report(rank.report)
         try:
             while (yield from self.run(rank.next_step())):
+                for number, count in enumerate(self.world.maps.get(rank.plan.step, ())):
+                    yield from self.task(rank.plan.step, f"map {number}", count, is_map=True)
                 yield from self.step()
                 step = len(self.value)
                 yield from self.failpoint("optimizer", step)
@@ -120,6 +124,7 @@ class Worker:
         if self.staged == before and rank.plan.agreed:
             self.store(before)
         assert self.life not in world.differing, "a replica that differs has taken a step"
+        assert not world.spoiled(before), "a step has used the results of a refused replica"
         self.value = (*self.value, world.sum(plan, shares))
         if rank.holds:
             world.applied(self, rank.plan.state)
@@ -151,45 +156,74 @@ class Worker:
         more = (self.world.compute(self, at, True) for at in plan.replays[len(vote.replays) :])
         return Voted(replace(vote, plan=plan.id, replays=(*vote.replays, *more)))
 
-    def task(self, step, number, count, for_leader, large=False):
-        """A result tells who made it. A large one must be fetched from a life that has it."""
+    def task(self, step, label, count, for_leader=False, large=False, is_map=False):
+        """No two lives make the same result. A parcel must come from a life that has it."""
         rank, life, world = self.rank, self.life, self.world
-        name, place = f"{rank.holds} {number}", rank.report.place
-        claim = Claim(name, count, 0, place, for_leader=for_leader, holds=rank.holds)
-        claim = first = replace(claim, shelf=str(life.number))
-        while not (grant := (yield from self.run(rank.claim(claim)))).results or grant.offer:
-            done = {}
+        name, place, made = f"{rank.holds} {label}", rank.report.place, {}
+        given = Given(count := world.count(life, count), 0) if is_map else None
+        claim = Claim(name, count, 0, place, for_leader=for_leader, given=given, holds=rank.holds)
+        first = claim
+        while (grant := (yield from self.run(rank.claim(claim)))).sources or not grant.results:
+            world.handed_in(life, claim)
+            results, copies = {}, {}
+            if grant.recount:
+                results = {item: parcel for parcel, item in life.shelf[name].items()} | made
             for item in grant.items:
-                rank.work()
-                yield from self.failpoint("task", step)
-                yield from self.pause()
-                world.did(self, name, item)
-                done[item] = (bytes([item, self.index, life.number]),)
-                life.shelf.add((name, *done[item]))
-            whole = grant.offer and (yield from self.fetch(step, name, grant))
-            fetched = (grant.epoch, grant.offer) if whole else None
-            claim = replace(first, results=done, shelved=large, fetched=fetched)
+                if item not in made:
+                    made[item] = yield from self.make(step, name, item, large or is_map)
+                    if is_map:
+                        rank.note_item(world.item_seconds(self, item) or 0.01)
+                results[item] = made[item]
+                if grant.keepers and (keeper := (yield from self.spread(name, made[item], grant))):
+                    copies[item] = keeper
+            fetched = bool(grant.sources) and (yield from self.fetch(step, name, grant))
+            news = {"results": results, "copies": copies, "version": grant.version}
+            claim = replace(first, fetched=fetched, **news)
         rank.release()
-        whole = [[bytes([item, index]) for index in range(world.size)] for item in range(count)]
-        assert [[part[:2] for part in parts] for parts in grant.results] == whole, (
-            "parts are missing"
-        )
-        held = all((name, part) in life.shelf for parts in grant.results for part in parts)
-        assert held or not large, "a member goes on without a large result"
+        assert len(grant.results) == count, "results are missing"
+        held = all(each in life.shelf[name] for each in grant.results)
+        assert held or not (large or is_map), "a member goes on without a parcel"
         world.passed(life, name, grant.results)
         yield from self.failpoint("passed", step)
+
+    def make(self, step, name, item, large):
+        self.world.check_item(self, name, item)
+        self.rank.work()
+        yield from self.failpoint("task", step)
+        yield from self.pause(self.world.item_seconds(self, item))
+        self.world.did(self, name, item)
+        if not large:
+            return bytes([item, self.life.number])
+        self.life.shelf[name][parcel := Parcel(str(self.life.number), item)] = item
+        return parcel
+
+    def spread(self, name, parcel, grant):
+        """Return the first life that has a copy."""
+        life, world, keepers = self.life, self.world, []
+
+        def arrive(number):
+            keeper = world.lives.get(number)
+            if keeper and life.alive and not (life.cut_off or keeper.cut_off):
+                keeper.shelf[name][parcel] = life.shelf[name][parcel]
+                keepers.append(number)
+                self.wake()
+
+        for number in grant.keepers:
+            world.at(world.now + world.delay(), arrive, number)
+        over = next(self.pause(2.0))
+        yield lambda: keepers or over()
+        return next(iter(keepers), None)
 
     def fetch(self, step, name, grant):
         yield from self.failpoint("fetch", step)
         yield from self.pause()
-        for item, parts in enumerate(grant.results):
-            for part in parts:
-                source = self.world.lives.get(int(grant.sources.get(item, part[2])))
-                if source and not source.cut_off and (name, part) in source.shelf:
-                    self.life.shelf.add((name, part))
-                elif (name, part) not in self.life.shelf:
-                    yield from self.pause(1.0)
-                    return False
+        for item, address in grant.sources.items():
+            source, parcel = self.world.lives.get(int(address)), grant.results[item]
+            if source and not source.cut_off and parcel in source.shelf[name]:
+                self.life.shelf[name][parcel] = item
+            elif parcel not in self.life.shelf[name]:
+                yield from self.pause(1.0)
+                return False
         return True
 
     def run(self, script):

@@ -27,6 +27,7 @@ BEAT = 0.5
 GIVE_UP = 600.0
 # After these steps: their items, whether they are the leader's, and whether results are large.
 TASKS = {1: [(5, False), (1, True, True)], 2: [(1, True), (3, False, True), (1, True)]}
+MAPS = {1: [2], 2: [8, 1], 3: [5]}  # before the batches of these steps: their items
 
 
 class World:
@@ -56,6 +57,9 @@ class World:
         self.storage_is_broken = self.chance(0.03)
         self.epoch_length = pick([None, None, self.settings.microbatches + 1])
         self.tasks = pick([{}, {}, TASKS])
+        self.maps = MAPS if seed % 4 == 3 else {}
+        if self.maps and self.tasks:
+            self.tasks = TASKS | {3: [(4, False, True, True)]}  # a map after the batches
         self.faults_left = pick([1, 2, 3, 5])
         self.now, self.queue, self.immediate, self.order = 0.0, [], deque(), itertools.count()
         self.lives, self.dead, self.history, self.stored = {}, {}, {}, {}
@@ -63,6 +67,8 @@ class World:
         self.epoch, self.record, self.coordinator = 0, ProtocolRecord(), None
         self.leaders, self.corrupt, self.done = set(), set(), False
         self.results = defaultdict(dict)  # by task and life
+        self.finished_items = {}  # by task and item: the lives that had the result at once
+        self.refused = set()
         self.differing = set()  # lives whose script lacks some state
 
     def run(self):
@@ -221,6 +227,7 @@ class World:
                 life = self.lives[number]
                 self.check_dismissal(life, cause)
                 life.trusted = False
+                self.refused |= {str(number)} if cause.kind == "differs" else set()
                 # One that is cut off cannot be ended, and comes back with its old state.
                 self.at(self.now + (20 if life.cut_off else self.delay()), self.end, life, "out")
             case signals.Over(_, _, members):
@@ -230,7 +237,9 @@ class World:
                     self.lives[life].trusted = False
 
     def over(self, signal):
-        assert signal.outcome == "done" or self.storage_is_broken, signal
+        assert signal.outcome == "done" or self.storage_is_broken or "job.map" in signal.text, (
+            signal
+        )
         self.done |= signal.outcome != "done"
 
     # The script.
@@ -260,6 +269,28 @@ class World:
 
     def did(self, worker, task, item):
         pass
+
+    def count(self, life, items):
+        return items
+
+    def item_seconds(self, worker, item):
+        """None leaves it to chance."""
+
+    def handed_in(self, life, claim):
+        for item, keeper in claim.copies.items():
+            self.finished_items[claim.task, item] = {life.number, keeper}
+
+    def check_item(self, worker, task, item):
+        """A new coordinator knows only of the copies that it has been told of."""
+        holders = self.finished_items.get((task, item), set()) - {worker.life.number}
+        holders &= dict(self.record.members).keys() & self.lives.keys()
+        assert self.epoch > 1 or not holders, "a finished item is computed again"
+
+    def spoiled(self, state):
+        used = (each for task, each in self.results.items() if task.startswith(f"{state.id} map"))
+        members = dict(self.record.members)
+        parcels = (parcel for each in used for k in each if k in members for parcel in each[k])
+        return any(parcel.digest in self.refused for parcel in parcels)
 
     def passed(self, life, task, results):
         members = dict(self.record.members).keys() & self.lives.keys()

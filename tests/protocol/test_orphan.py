@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from paft.protocol.history import BranchInfo, Cursor, State
 from paft.protocol.member import Member, RankReport
-from paft.protocol.messages import Claim, Dismiss, Grant
+from paft.protocol.messages import Claim, Dismiss
 from paft.protocol.orphan import Orphan
 from paft.protocol.plans import Heal, RestorePlan, TrainPlan
 from paft.protocol.settings import JobSettings
@@ -68,6 +68,9 @@ def test_with_nothing_to_store_it_just_leaves(plan, report):
 def test_it_does_what_is_left_of_an_evaluation_alone():
     _, told = orphaned(TRAIN)
     told()
-    assert told(claim=Claim("evaluate", 3, 1, 0, {1: (b"b",)})) == [Grant(2, 1, (0, 2))]
-    (grant,) = told(claim=Claim("evaluate", 3, 2, 0, {0: (b"a",), 2: (b"c",)}))
-    assert grant.results == ((b"a",), (b"b",), (b"c",))
+    (grant,) = told(claim=Claim("evaluate", 3, 1, 0, version=(1, 5)))
+    assert grant.recount
+    (grant,) = told(claim=Claim("evaluate", 3, 2, 0, {1: b"b"}, version=grant.version))
+    assert grant.items == (0, 2)
+    (grant,) = told(claim=Claim("evaluate", 3, 3, 0, {0: b"a", 2: b"c"}, version=grant.version))
+    assert grant.results == (b"a", b"b", b"c")

@@ -13,8 +13,7 @@ import torch.distributed as dist
 
 import paft
 from paft import events
-from paft.control import shelf
-from paft.training import tasks
+from paft.training import task
 from tests.jobs import Run
 from tests.notes import Notes, fingerprint
 from tests.training.loops import fit, network, table
@@ -68,7 +67,7 @@ def late(note):
                     note.may_die("passed", 2)
                 if not is_late:
                     until(lambda: run.losses)
-        note("held", tasks=sum(not claim.lasting for claim in tasks._SHELF.claims()))
+        note("held", tasks=sum(not claim.lasting for claim in task.SHELF.claims()))
         draw("after")
         if is_late:
             until(lambda: sum(each["name"] == "large after" for each in run.records("got")) == 2)
@@ -91,8 +90,8 @@ def sharded(note):
             draw(f"step {step.number}", 1_000_000)
             evaluation = job.evaluate(range(12), microbatch_size=1)
             for batch in evaluation:
-                evaluation.record(**{f"m{at}": at + batch for at in range(shelf.INLINE_BYTES)})
-            assert evaluation.metrics == {f"m{at}": at + 5.5 for at in range(shelf.INLINE_BYTES)}
+                evaluation.record(**{f"m{at}": at + batch for at in range(task.INLINE_BYTES)})
+            assert evaluation.metrics == {f"m{at}": at + 5.5 for at in range(task.INLINE_BYTES)}
             if step.number == 2:
                 break
         draw("after", 10_000)

@@ -73,6 +73,8 @@ class _Collector:
 
         yield GaugeMetricFamily("paft_goodput", "Productive over wall time", report.goodput)
         yield GaugeMetricFamily("paft_step", "The newest committed step", report.step)
+        text = "The productive time that was spent in the items of maps"
+        yield GaugeMetricFamily("paft_generating_seconds", text, report.generating_seconds)
         if report.mtbi_slot_hours is not None:
             yield GaugeMetricFamily(
                 "paft_mtbi_slot_hours", "Mean time between interruptions", report.mtbi_slot_hours

@@ -77,6 +77,8 @@ def _parts(report: RunReport) -> str:
         if report.parts[part]
     )
     keys = [f'<i class="key {part}"></i>' for part in shown]
+    if report.generating_seconds:
+        keys.insert(1, '<i class="key"></i>')
     table = _table(tables.parts_table(report), keys)
     return f'<div class="bar">{bar}</div><div class="summed">{table}</div>'
 

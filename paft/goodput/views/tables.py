@@ -15,7 +15,14 @@ from paft.text import counted, duration, name_replicas, printable, shortened
 _FEW_STEPS = 5
 _MOST_ROWS = 30  # of interruptions, on the terminal
 _LONGEST_TEXT = 200  # characters
-_ONLY_IF_ANY: tuple[Part, ...] = ("audit", "capped", "between_launches", "under_way")
+_ONLY_IF_ANY: tuple[Part, ...] = (
+    "waiting",
+    "redone",
+    "audit",
+    "capped",
+    "between_launches",
+    "under_way",
+)
 _UNDOING = ("miscomputed", "asked")  # causes that undo steps by themselves, and not with others
 
 
@@ -47,6 +54,8 @@ def shown_parts(report: RunReport) -> list[Part]:
 
 def parts_table(report: RunReport) -> Table:
     timed = [(PART_NAMES[part], report.parts[part]) for part in shown_parts(report)]
+    if report.generating_seconds:
+        timed.insert(1, ("  of which generating", report.generating_seconds))
     rows = [
         (name, duration(seconds), f"{seconds / (report.wall_seconds or 1):.1%}")
         for name, seconds in [*timed, ("wall time", report.wall_seconds)]

@@ -208,6 +208,7 @@ class Commits:
                 crossed=self._crossed + sum(vote.crossed for vote in votes.values()),
                 audit=max(vote.replaying for vote in votes.values()),
                 capped=max(vote.capped for vote in votes.values()),
+                **state.maps.account(round_, now, state.config.replicas),
             )
         )
         self._crossed = 0

@@ -92,4 +92,6 @@ class HangDetector:
         )
         if peer.commits < 2:  # its first step's body comes after its first commit
             limit = max(limit, FIRST_FACTOR * chosen if chosen else FIRST_HANG_TIMEOUT)
+        if not chosen and (maps := self._state.maps).is_at_item(peer.status.life):
+            limit = max(limit, STEP_FACTOR * maps.longest or FIRST_HANG_TIMEOUT)
         return max(limit, peer.status.activity.allowance)

@@ -84,11 +84,13 @@ class Round:
         donors = self.donors.get(life, [])
         return Healed(replica, life, self.state.step, donors, now - self.joiners.pop(life))
 
-    def admit(self, lives: list[int], now: float) -> None:
+    def admit(self, lives: list[int], now: float, *, is_retry: bool) -> None:
         """In the middle of a step. Members must have captured their state."""
         for life in lives:
             self.shares[life], self.joiners[life] = (), now
-            self.void(now)
+            self.plans, self.votes = {}, {}
+            if is_retry:
+                self.void(now)
 
     def release(self, life: int) -> None:
         """Its part is done, so this is no loss to the step."""

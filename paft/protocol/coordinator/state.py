@@ -9,6 +9,7 @@ from paft import events
 from paft.events import Cause, Outcome
 from paft.protocol import signals
 from paft.protocol.coordinator.buildings import Buildings
+from paft.protocol.coordinator.maps import MapTime
 from paft.protocol.coordinator.recovery import Ending, ProtocolRecord
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.history import Request, Rollback
@@ -79,6 +80,7 @@ class CoordinatorState:
         self.awaited = {} if record.over else dict(record.members)
         self.peers: dict[int, Peer] = {}
         self.round: Round | None = None
+        self.maps = MapTime()
         self.stopped: set[int] = set()  # at the round's state, while others go on
         self.unstored = False  # a checkpoint was lost with its saver
         self.final_plans: dict[int, FinishPlan] = {}
@@ -190,6 +192,10 @@ class CoordinatorState:
             self.emit(events.Note(text))
 
     def dismiss(self, life: int, cause: Cause, now: float, replica: int | None = None) -> None:
+        made = self.peers[life].status.made if life in self.peers else None
+        is_used = made and self.round and self.round.state and made.state == self.round.state.id
+        if is_used and cause.kind in ("differs", "corrupt", "miscomputed"):
+            self.maps.spoil(cause)
         self._lose(life, self.peers[life].replica if replica is None else replica, cause, now)
         order = Dismiss(self.epoch, cause.text, planned=cause.kind == "drain")
         self.emit(Send(life, order), signals.Dismissed(life, cause))
@@ -230,6 +236,8 @@ class CoordinatorState:
         round_ = self.round
         step = round_.step if round_ else cause.step or 0
         member = round_ is not None and life in round_.shares
+        if (item := self.maps.lose(life, now)) is not None:
+            cause = replace(cause, item=item)
         self.emit(events.ReplicaLost(replica, life, step, cause, member))
         if round_ and member:
             if life not in round_.joiners:
@@ -312,7 +320,7 @@ class CoordinatorState:
 
     def count_losses(self) -> None:
         for cause in self._losses:
-            if cause.microbatch is not None:
+            if cause.microbatch is not None or cause.item is not None:
                 self._strike(cause)
             elif cause.kind not in ("rollback", "miscomputed"):
                 self._last_loss = cause  # all replicas meet it at once, so a rollback counts it

@@ -23,8 +23,8 @@ class Strikes:
         """Count a fault. Once its place has used up its tries, say why the job must stop."""
         if cause.kind not in TRIES or not cause.step or (cause.injected and cause.kind != "error"):
             return None
-        self._counts[cause.step, cause.microbatch] += 1
-        tries = self._counts[cause.step, cause.microbatch]
+        where = cause.step, cause.microbatch if cause.item is None else -1 - cause.item
+        tries = self._counts[where] = self._counts[where] + 1
         if tries < TRIES[cause.kind]:
             return None
         if cause.kind == "corrupt":
@@ -34,7 +34,7 @@ class Strikes:
                 "outside the inner loop changes the model, the optimizer or `state` differently on "
                 "each replica, or depends on an object that is missing from `state`"
             )
-        place = "outside its batches"
+        place = "outside its batches" if cause.item is None else f"in item {cause.item} of job.map"
         if cause.microbatch is not None:
             samples = f" (samples {', '.join(map(str, cause.samples))})" if cause.samples else ""
             place = f"in microbatch {cause.microbatch}{samples}"

@@ -22,9 +22,10 @@ class Story(World):
         self.settings = JobSettings(steps, 6, **({"snapshot_every": 2} | settings))
         self.config = signals.Configure(replicas, replicas, min_replicas)
         self.endings, self.storage_is_broken = {}, False
-        self.epoch_length, self.tasks = None, {}
+        self.epoch_length, self.tasks, self.maps = None, {}, {}
         self.loss = self.group_failures = 0
         self.paces, self.triggers, self.lines = {}, [], []
+        self.lengths = {}  # seconds, by item
 
     def when(self, phase, step, replica, then, *arguments, times=1):
         """``then(life, *arguments)``, as the replica (None: any) reaches that phase of the step."""
@@ -93,6 +94,9 @@ class Story(World):
 
     def pace(self, worker):
         return self.paces.get(worker.life.replica, 0.1)
+
+    def item_seconds(self, worker, item):
+        return self.lengths.get(item)
 
     def failpoint(self, worker, phase, step):
         here = [(phase, step, worker.life.replica), (phase, step, None)]

@@ -1,0 +1,219 @@
+"""``job.map``: what an item runs under, what it may not do, and what replicas compare."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import cycle, islice
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from paft.checkpoint.internal import CheckpointError, listing, values
+from paft.collectives.digest import digest
+from paft.compat.tensors import versions
+from paft.control.shelf import parcel_of
+from paft.control.stock import Memory
+from paft.protocol.messages import Given
+from paft.training.data import seeding
+from paft.training.errors import JobError
+from paft.training.state.attributes import spell
+from paft.training.task import Task, decode, encode
+from paft.training.tasks import Tasks
+
+if TYPE_CHECKING:
+    from paft.training.setup import Setup
+
+SAMPLED = 16  # the first items of a map, which show whether its function repeats itself
+_BEFORE_LOOP = 0
+
+
+class Trace(msgspec.Struct, frozen=True, array_like=True):
+    """Digests of one map, which are kept with the gradients that may depend on it."""
+
+    items: int
+    results: int
+    first: tuple[str, ...]
+
+
+class Maps:
+    def __init__(self, setup: "Setup") -> None:
+        self._setup, self._state = setup, setup.state
+        self.expected: Mapping[str, Trace] | None = None  # from before a rollback, on all ranks
+        self._early: dict[str, Trace] = {}  # of the maps before the loop
+        self._traces: dict[str, Trace] = {}
+        self._repeatable: set[str] = set()  # though they gave other results than were expected
+        self._place: object = None
+        self._calls: Counter[str] = Counter()
+
+    @property
+    def traces(self) -> dict[str, Trace]:
+        """Of the maps that the step under way may depend on."""
+        return self._early | self._traces
+
+    def end_step(self) -> None:
+        self._traces, self.expected, self._repeatable = {}, None, set()
+
+    def explain(self, before: Mapping[str, Trace]) -> bool:
+        """Whether the step may differ from then, as a function does not repeat its answers."""
+        return any(
+            was.items == now.items and was.results != now.results and key not in self._repeatable
+            for key, now in self.traces.items()
+            if (was := before.get(key))
+        )
+
+    def run(
+        self, tasks: Tasks, function: Callable[[Any], Any], items: Sequence[Any], name: str = ""
+    ) -> list[Any]:
+        """Calls of each ``name`` are counted apart."""
+        if not callable(function):
+            raise TypeError(f"job.map() takes a function and then its items, not {function!r:.80}")
+        step, phase = tasks.position()
+        if self._place != (place := (tasks.in_loop and tasks.holds, step, phase)):
+            self._place, self._calls = place, Counter()
+        self._calls[name] += 1
+        key, setup = f"map {name} {phase} {self._calls[name]}", self._setup
+        seed = seeding.derive(setup.source.seed, key, step)
+        # Only in the loop are replicas known to hold one state.
+        basis = 0 if tasks.in_loop else (seed >> 1) ^ digest(self._tensors())
+        given = Given(len(items), _fingerprint(items, exact=setup.settings.exact), basis)
+
+        def compute(task: Task, item: int) -> Memory:
+            task.progress()
+            try:
+                with self._isolated(task, seeding.derive(seed, "item", item), tasks.in_loop):
+                    return task.encode(function(items[item])) if items else encode(None)
+            except Exception as error:
+                error.add_note(f"in item {item} of job.map")
+                raise
+
+        if tasks.in_loop:  # on every replica, whether or not it gets an item
+            self._state.tracker.settle()
+        with tasks.mapping(key, given) as task:
+            for item in task:
+                start = time.perf_counter()
+                task.done[item] = compute(task, item)
+                task.note_item(time.perf_counter() - start)
+            if len(task.results) != max(len(items), 1):
+                raise JobError(
+                    f"rank {setup.env.rank} calls job.map with {len(items)} items, and rank 0 with "
+                    f"{len(task.results)}; every rank must pass the same items"
+                )
+            digests = task.digests
+            trace = Trace(given.digest, _hash(digests), tuple(digests[:SAMPLED]))
+            (self._early if phase == _BEFORE_LOOP else self._traces)[key] = trace
+            was = None if self.expected is None else self.expected.get(key, trace)
+            if was and self._repeats(was, trace, lambda item: compute(task, item)):
+                self._repeatable.add(key)
+            with task.unhurried():
+                return [decode(each) for each in task.results[: len(items)]]
+
+    def _repeats(self, was: Trace, now: Trace, compute: Callable[[int], Memory]) -> bool:
+        """After a rollback most results are new. That is either chance or some missing state.
+
+        A function that seldom strays could repeat itself by luck, so a few new ones show nothing.
+        """
+        gather = self._setup.ranks.gather
+        new = [
+            at
+            for at, pair in enumerate(zip(was.first, now.first, strict=False))
+            if len(set(pair)) > 1
+        ]
+        new = gather(new if was.items == now.items else [], list[int])[0]
+        return 2 * len(new) > len(now.first) and all(
+            gather(parcel_of(compute(at)).digest == now.first[at], bool)[0]
+            for at in islice(cycle(new), SAMPLED)
+        )
+
+    @contextmanager
+    def _isolated(self, task: Task, seed: int, in_loop: bool) -> Iterator[None]:
+        """Only one replica computes an item, so it must leave no trace there."""
+        state, draws, parameters = self._state, self._setup.work.draws, self._state.parameters
+        before, bare = versions(parameters), [p for p in parameters if p.grad is None]
+        with ExitStack() as undo:
+            undo.enter_context(seeding.preserved())
+            if in_loop:
+                undo.enter_context(self._writes_undone())
+            seeding.seed_all(seed)
+            draws.lend(seed)
+            undo.callback(draws.end_batch)
+            undo.enter_context(self._passes_as_progress(task))
+            yield
+        for parameter in bare:
+            parameter.grad = None
+        changed = zip(parameters, before, versions(parameters), strict=True)
+        keys = (state.inventory.keys.get(p) for p, was, now in changed if was != now)
+        _refuse([spell(key) if key else "a parameter" for key in keys])
+
+    @contextmanager
+    def _writes_undone(self) -> Iterator[None]:
+        """A forward pass may write buffers and caches, and a function may set a mode."""
+        state = self._state
+        statistics, writes = state.statistics.copy(), state.parameter_writes
+        writes.begin_step((), survey=False)
+        try:
+            yield
+            changed, written = list(writes.take()), state.tracker.take()
+        finally:
+            writes.end_step()
+        state.statistics.load(statistics)
+        changed += [key for key in written if key[0] in state.inventory.others]
+        _refuse(list(map(spell, changed)))
+
+    @contextmanager
+    def _passes_as_progress(self, task: Task) -> Iterator[None]:
+        """Wrappers call what they wrap, but hardly a pass leaves out the first layer."""
+
+        def moved(*_: object) -> None:
+            if not torch.compiler.is_compiling():
+                task.progress()
+
+        with ExitStack() as hooks:
+            for root in self._state.inventory.roots.values():
+                layers = (m for m in root.modules() if list(m.parameters(recurse=False)))
+                for module in {root, next(layers, root)}:
+                    if not isinstance(module, torch.jit.ScriptModule):
+                        hooks.callback(module.register_forward_pre_hook(moved).remove)
+            yield
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [p.detach() for p in self._state.parameters if not torch.nn.parameter.is_lazy(p)]
+
+
+def _refuse(changed: list[str]) -> None:
+    if changed:
+        raise JobError(
+            f"the function of job.map has changed {listing(changed, most=3)}, though only one "
+            "replica calls it. It must leave the weights and `state` as they are: return what it "
+            "has found, and make the change after the inner loop"
+        )
+
+
+def _fingerprint(items: Sequence[Any], *, exact: bool) -> int:
+    """Of what is plain in them. A GPU may round the same numbers differently on each replica."""
+
+    def other(value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            rounded = not (exact or value.is_cpu) and value.is_floating_point()
+            plain = type(value) is torch.Tensor and value.layout is torch.strided
+            return digest([value.detach()]) if plain and not (rounded or value.is_nested) else 0
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return xxh3_64_intdigest(value.tobytes())
+        if isinstance(value, Mapping | tuple):
+            return values.encode(dict(value) if isinstance(value, Mapping) else [*value], "", other)
+        if dataclasses.is_dataclass(value):
+            fields = [getattr(value, each.name, 0) for each in dataclasses.fields(value)]
+            return values.encode(fields, path, other)
+        return None
+
+    with suppress(CheckpointError, RecursionError):
+        return _hash(values.encode(list(items), "", other))
+    return 0
+
+
+def _hash(value: object) -> int:
+    return xxh3_64_intdigest(msgspec.json.encode(value)) >> 1

@@ -1,0 +1,149 @@
+"""`job.map`: through faults in real processes, and its refusals in this one."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import paft
+from paft import checkpoint, events
+from paft.goodput.accounting import account
+from paft.training import maps
+from tests import jobs
+from tests.notes import Notes
+from tests.training import rollouts
+
+SCRIPT = rollouts.__file__
+
+
+def began(run, step):
+    return [each for each in run.records("began") if each["step"] == step]
+
+
+def again(run, step):
+    return [item for item, n in Counter(each["item"] for each in began(run, step)).items() if n > 1]
+
+
+@pytest.mark.slow
+def test_a_loop_ends_with_the_same_bits_through_every_kind_of_fault(tmp_path):
+    (tmp_path / "alone").mkdir()
+    rollouts.train(Notes(tmp_path / "alone"), 10)
+    folder, common = tmp_path / "faults", {"script": SCRIPT, "replicas": 3, "steps": 10}
+    faults = [
+        "kill:replica=0,step=4,phase=backward",
+        "kill:replica=all,step=6",
+        "kill:coordinator,step=7",
+    ]
+    words = jobs.command(folder, inject=faults, deaths=[("item 5", 2)], preempt=8, **common)
+    launcher = jobs.start(words, folder)
+    (folder / "launcher").write_text(str(launcher.pid))
+    run = jobs.finish(launcher, folder, 143)
+    assert [again(run, step) for step in (2, 4, 8)] == [[5], [], []]
+    assert [each.cause.item for each in run.losses[:2]] == [5, None]
+    assert next(each for each in run.events(events.Committed) if each.step == 2).replicas == 3
+    assert len(run.rollbacks) == 1
+    assert "job.map gives other results" not in run.output
+
+    run = jobs.run(folder, **common)
+    assert run.hash == jobs.Run(tmp_path / "alone", 0, "").hash
+    report = account(folder / "run")
+    assert min(report.generating_seconds, report.parts["waiting"], report.parts["redone"]) > 0
+
+
+@pytest.mark.slow
+def test_sharded_replicas_agree_on_answers_that_do_not_repeat_and_no_recovery_is_refused(tmp_path):
+    faults = {"deaths": [("item 5", 2)], "inject": ["kill:replica=all,step=4,phase=optimizer"]}
+    options = {"flags": ["--replica-size=2"], "sharded": True, "outside": True, "steps": 5}
+    run = jobs.run(tmp_path, script=SCRIPT, replicas=2, **faults, **options)
+    assert again(run, 2) == [5]
+    rewards = defaultdict(list)
+    for each in run.records("rewards"):
+        rewards[each["step"]].append(tuple(each["values"]))
+    assert [len(set(rewards[step])) for step in (1, 2, 3, 4, 5)] == [1, 1, 1, 2, 1]
+    assert len(rewards[2]) == 4, "the joiner's ranks get that step's results"
+    assert {each.cause.kind for each in run.losses} == {"killed"}
+    assert "job.map gives other results" in run.output
+    assert run.hash
+
+
+@pytest.mark.slow
+def test_a_rollback_still_finds_state_that_only_the_function_depends_on(tmp_path):
+    faults = ["kill:replica=all,step=3,phase=optimizer"]
+    run = jobs.run(tmp_path, script=SCRIPT, replicas=1, inject=faults, steps=4, hidden=True, code=1)
+    assert "after the rollback, microbatch 8 does not give what it gave before" in run.output
+
+
+@pytest.mark.slow
+def test_an_item_that_raises_on_every_replica_stops_the_job_and_is_named(tmp_path):
+    run = jobs.run(tmp_path, script=SCRIPT, replicas=4, steps=4, poison=[2, 7], code=1)
+    assert "step 2 failed 3 times in item 7 of job.map: ValueError: no such prompt" in run.output
+    assert checkpoint.load(tmp_path / "checkpoints", 1)
+
+
+def in_a_step(function, items=(0, 1), *, after=False):
+    """The function gets the model, the job's `state` and the job."""
+    torch.manual_seed(0)
+    model, state = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), {"seen": 0}
+    optimizer, results = torch.optim.SGD(model.parameters(), 0.1), None
+    with paft.Job(model, optimizer, 1, state={"state": state}) as job:
+        for step in job.steps(1):
+            if not after:
+                results = job.map(lambda _: function(model, state, job), items)
+            for _ in step:
+                model(torch.randn(3, 2)).pow(3).sum().backward()
+            optimizer.step()
+            if after:
+                results = job.map(lambda _: function(model, state, job), items)
+    return results, model
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize(
+    ("function", "error", "text"),
+    [
+        (
+            lambda model, *_: nn.init.zeros_(model[0].weight),
+            paft.JobError,
+            "model/0.weight",
+        ),
+        (lambda model, *_: model[0].bias.data.add_(1), paft.JobError, "changed model/0.bias"),
+        (lambda _, state, job: state.update(seen=1), paft.JobError, "changed state/seen"),
+        (lambda *_: {"log": object()}, TypeError, "cannot send 'result/log': a builtins.object"),
+        (lambda _, state, job: job.once(int), paft.JobError, "cannot call job.map, job.once"),
+    ],
+    ids=["weights", "their data", "state", "an object", "nested"],
+)
+def test_what_a_function_may_not_do_is_refused_with_the_item(function, error, text, after):
+    with pytest.raises(error, match=text) as raised:
+        in_a_step(function, after=after)
+    assert raised.value.__notes__ == ["in item 0 of job.map"]
+
+
+def test_an_item_has_its_own_random_numbers_and_leaves_no_trace():
+    def function(model, *_):
+        model(inputs := torch.randn(3, 2)).sum().backward()
+        model.eval()
+        return inputs[0, 0].item()
+
+    (first, second), model = in_a_step(function)
+    nothing, plain = in_a_step(function, ())
+    assert first != second
+    assert in_a_step(function, [0])[0] == [first] != in_a_step(function, [0], after=True)[0]
+    assert nothing == [] and model.training
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_results_keep_their_types_and_share_no_memory():
+    value = {"large": torch.arange(1 << 19), 3: (torch.ones(0, 2), np.eye(2), b"x", {1.5}, None)}
+    value["half"] = torch.eye(3, dtype=torch.bfloat16).T[1:]
+    first, second = in_a_step(lambda *_: value)[0]
+    first["large"].zero_()
+    assert repr(second) == repr(value)
+
+
+def test_items_that_differ_anywhere_have_other_fingerprints():
+    items = [["a"], ["b"], [torch.ones(2)], [torch.zeros(2)], [{"x": np.ones(1)}], [{"x": 1}]]
+    assert len({maps._fingerprint(each, exact=False) for each in items}) == len(items)
+    assert maps._fingerprint([object()], exact=True) == maps._fingerprint([object()], exact=True)
