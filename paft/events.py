@@ -50,6 +50,7 @@ class Cause(msgspec.Struct, frozen=True, omit_defaults=True):
     traceback: str = ""
     unnoticed: float = 0.0  # seconds from the fault until it was noticed
     injected: bool = False
+    item: int | None = None  # of a map
 
 
 class Event(msgspec.Struct, kw_only=True, tag_field="event", omit_defaults=True):
@@ -114,6 +115,11 @@ class Committed(Event, tag="committed"):
     crossed: int = 0  # bytes that went from one building to another
     audit: float = 0.0  # seconds for which microbatches were computed again, to check them
     capped: float = 0.0  # seconds by which a power ceiling slowed its batches
+    # Each of these is the sum over the replicas, divided by their number at full strength.
+    generating: float = 0.0  # seconds in the items of maps
+    waiting: float = 0.0  # for slower replicas, in maps and for the sum
+    redone: float = 0.0  # in items that were lost with their replica
+    absent: float = 0.0  # for which replicas were missing from maps
 
 
 class ReplicaLost(Event, tag="replica_lost"):

@@ -122,10 +122,12 @@ class Driver:
         assert self.runtime
         return self.runtime.tasks.once(function, leads=self.leads)
 
-    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any]:
-        """As ``Job.map``, for a job that has been joined."""
+    def map(
+        self, function: Callable[[Any], Any], items: Iterable[Any], name: str = ""
+    ) -> list[Any]:
+        """As ``Job.map``, for a job that has been joined. Calls of each name are counted apart."""
         assert self.runtime
-        return self.runtime.tasks.map(function, list(items), int(self.runtime.setup.source.seed))
+        return self.runtime.setup.maps.run(self.runtime.tasks, function, list(items), name)
 
     def compute(self, run: Callable[[int, Any], Any]) -> list[Any]:
         """Commit the step. Gives every replica what ``run(position, batch)`` gave, in order."""

@@ -13,12 +13,13 @@ from msgspec.structs import replace
 
 from paft.protocol.history import Request, StateId
 from paft.protocol.member import MetricSums, Notice, Planned, RankReport, Ready, Stopping
-from paft.protocol.messages import Activity, Claim, Dismiss, Grant, Recorded
+from paft.protocol.messages import Activity, Claim, Dismiss, Grant, Made, Recorded
 from paft.protocol.plans import (
     FinishPlan,
     GroupPlan,
     MergePlan,
     Plan,
+    PlanId,
     RestorePlan,
     SavePlan,
     TrainPlan,
@@ -88,6 +89,7 @@ class Rank:
         self._stopping: Stopping | None = None
         self._grant: Grant | None = None
         self._claims, self._recorded = 0, ""
+        self.plans_heard = 0
         self._wants_to_stop = False
         self._allowance = 0.0
 
@@ -107,6 +109,7 @@ class Rank:
                 pass
             case Planned():
                 self._plans.append(notice)
+                self.plans_heard += 1
             case Ready():
                 self._ready = notice
             case Stopping():
@@ -152,6 +155,16 @@ class Rank:
     def release(self) -> None:
         """It has left its task, so others may take what it was granted."""
         self.report = replace(self.report, claim=None)
+
+    def note_shelf(self, address: str) -> None:
+        self.report = replace(self.report, shelf=address)
+
+    def note_item(self, seconds: float) -> None:
+        """It has computed an item of a map."""
+        if self.holds:
+            made = self.report.made
+            before = made.seconds if made and made.state == self.holds else 0.0
+            self.report = replace(self.report, made=Made(self.holds, before + seconds))
 
     def note_change(self) -> None:
         """The script has changed the model since it broke out of its loop."""
@@ -203,12 +216,7 @@ class Rank:
             self.holds = None if plan.heals else plan.state.id
             self.leads = plan.leads and not plan.heals
             return True
-        if not isinstance(plan, TrainPlan):  # the job has failed: help to store the state before it
-            yield Action.REWIND
-            yield from self._until_step()
-            raise Ended("the job ended in the middle of a step")
-        if not plan.attempt:
-            self.take((yield Action.HEAL_AGAIN if plan.heals else Action.DONATE_AGAIN))
+        yield from self._try_again()
         return False
 
     def await_record(self) -> Script[None]:
@@ -237,12 +245,31 @@ class Rank:
 
     def claim(self, claim: Claim) -> Script[Grant]:
         """Hand in what is done of a task that all members share, and get more, or its results."""
+        # Before the batches of a step, a map lets joiners heal and a failed job end.
+        follows = claim.given and claim.place % 2 and not claim.lasting
+        while (grant := (yield from self._ask(claim, self.plan.id if follows else None))).plan:
+            while self.plan.id != grant.plan:
+                yield from self._next_plan()
+                yield from self._try_again()
+        self.leads |= grant.leads
+        return grant
+
+    def _ask(self, claim: Claim, plan: PlanId | None) -> Script[Grant]:
         serial = self._claims = self._claims + 1
-        self._say(claim=replace(claim, serial=serial))
+        self._say(claim=replace(claim, serial=serial, plan=plan))
         yield from self._await(lambda: self._grant is not None and self._grant.serial == serial)
         assert self._grant
-        self.leads |= self._grant.leads
         return self._grant
+
+    def _try_again(self) -> Script[None]:
+        """Go on with the step under a new plan."""
+        plan = self.plan
+        if not isinstance(plan, TrainPlan):  # the job has failed: help to store the state before it
+            yield Action.REWIND
+            yield from self._until_step()
+            raise Ended("the job ended in the middle of a step")
+        if not plan.attempt:
+            self.take((yield Action.HEAL_AGAIN if plan.heals else Action.DONATE_AGAIN))
 
     def _leave_body(self) -> None:
         self.report = replace(self.report, place=self.report.place + 1)

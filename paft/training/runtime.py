@@ -118,7 +118,7 @@ class Runtime:
     def end_step(self) -> None:
         """The script has made all of this step's changes to the state."""
         assert self.loop
-        self.tasks.forget()
+        self.tasks.end_step()
         if self.left:  # another loop goes on with the steps
             self.left = None
             self.boundary.come_back()
@@ -130,6 +130,7 @@ class Runtime:
         with self.checking():
             for feature in self.features:
                 feature.after_step(self.loop)
+        self.setup.maps.end_step()
         self.loop = None
 
     def leave(self, raised: bool) -> None:

@@ -17,6 +17,7 @@ from paft.training.data.draws import Draws
 from paft.training.data.global_batch import of_first_launch
 from paft.training.data.source import DataSource, open_source
 from paft.training.features import buildings, chaos
+from paft.training.maps import Maps
 from paft.training.options import Options, has_sync_groups
 from paft.training.state import settings
 from paft.training.state.train_state import TrainState
@@ -57,7 +58,7 @@ class Setup:
         ramps = source.ramp is not None
         self.settings = replace(options.settings(source.microbatches, env.spec), ramps=ramps)
         env.number_job(stores=options.checkpoint_dir is not None)
-        self.tasks = Tasks(env, state.device, None)
+        self.tasks, self.maps = Tasks(env, state.device, None), Maps(self)
         self.work = Accumulation(
             state,
             self.settings,

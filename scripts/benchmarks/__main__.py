@@ -54,6 +54,7 @@ PROGRAMS = {
     "gpu": "gpu",
     "lost-host": "lost_host",
     "racks": "racks",
+    "rollouts": "rollouts",
     "snapshots": "snapshots",
     "soak": "soak",
     "report": "goodput_report",

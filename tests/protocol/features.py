@@ -64,7 +64,7 @@ class Featured(World):
 
     def run(self):
         super().run()
-        assert self.finishers, "nobody left the loop"
+        assert self.finishers or (self.maps and self.refused), "nobody left the loop"
 
     # A coordinator that is frozen, or cut off, and comes back without knowing of the election.
 

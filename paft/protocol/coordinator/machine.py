@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator
 from paft import events
 from paft.events import Cause
 from paft.protocol import signals
-from paft.protocol.coordinator import diloco, dismissals, recovery, rollbacks
+from paft.protocol.coordinator import diloco, dismissals, recovery, rollbacks, tasks
 from paft.protocol.coordinator.audits import Audits
 from paft.protocol.coordinator.commits import Commits
 from paft.protocol.coordinator.hangs import HangDetector
 from paft.protocol.coordinator.planning import Planner
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Effect, Peer, Send
-from paft.protocol.coordinator.tasks import Tasks
 from paft.protocol.messages import BEFORE_LOOP, Dismiss, Greeting, Status
 from paft.protocol.plans import FinishPlan
 from paft.protocol.rules import agreement
@@ -39,7 +38,7 @@ class Coordinator:
         name_branch: Callable[[], str],
     ) -> None:
         self._state, self._name_branch = CoordinatorState(epoch, record), name_branch
-        self._tasks = Tasks()
+        self._tasks = tasks.Tasks()
         self._learn_afresh()
         self._born = self._answered = self._watched = now
         self._greeted: dict[int, float] = {}
@@ -68,10 +67,10 @@ class Coordinator:
             # What it said before it promised to obey this epoch may be out of date.
             state.emit(Send(life, Greeting(state.epoch)))
         elif status.epoch == state.epoch and status.place == BEFORE_LOOP:
-            state.emit(*self._tasks.take(state, status))
+            state.emit(*self._tasks.take(state, status, now))
             self._greet(life, now)
         elif status.epoch == state.epoch and status.job in state.earlier:
-            state.emit(*self._tasks.take(state, status))
+            state.emit(*self._tasks.take(state, status, now))
             last = state.earlier[status.job]
             plan = FinishPlan(state.epoch, state.generation, 0, status.job, recall=last)
             state.emit(Send(life, plan))
@@ -85,7 +84,7 @@ class Coordinator:
             if state.round and life in state.round.shares:
                 self._take(state.round, status, now)
             if life in state.peers:
-                state.emit(*self._tasks.take(state, status))
+                state.emit(*self._tasks.take(state, status, now))
             due = state.final_plans.get(life) or (state.round and state.round.plans.get(life))
             if due and due.id != status.heard:
                 state.emit(Send(life, due))
@@ -238,6 +237,7 @@ class Coordinator:
         state = self._state
         if state.round and state.round.voted and not self._is_short(state.round):
             self._commit(state.round, now)
+        tasks.undo_spoiled(state, now)
         state.count_losses()
         if self._preempted and not state.over:
             state.end(state.round.step if state.round else 0, "preempted")
@@ -321,12 +321,14 @@ class Coordinator:
 
     def _reinforce(self, round_: Round, now: float) -> None:
         state = self._state
-        if self._is_short(round_) and round_.intact and state.settings:
+        wanted = self._is_short(round_) or self._tasks.has_work_for_joiners(state, round_)
+        if wanted and round_.intact and state.settings:
             places = state.settings.most if not state.settings.shrink else round_.count
-            places = max(places, state.config.min_replicas) - len(round_.shares)
+            places = max(max(places, state.config.min_replicas) - len(round_.shares), 0)
             waiting = state.newcomers()
             out = state.groups.stranded(round_.kind, round_.state, round_.intact, waiting)
-            round_.admit([life for life in waiting if life not in out][:places], now)
+            admitted = [life for life in waiting if life not in out][:places]
+            round_.admit(admitted, now, is_retry=self._is_short(round_))
         needed, present = state.config.min_replicas, len(round_.shares)
         if not self._is_short(round_):
             self._short_since = None

@@ -78,6 +78,7 @@ class Planner:
         due |= stepped and bool(admitted or unchecked or last.healed)
         final = state.is_closing(start.step + 1)
         audit = kind == "train" and self._audits.is_due(start, last=final, joiners=bool(admitted))
+        may_map = kind == "train" and (state.maps.before_batches or last.kind == "restore")
         savers, sharing = self._savers(
             [k for k in members if k not in admitted], keep, last.writers
         )
@@ -93,7 +94,7 @@ class Planner:
             savers=savers,
             writers=sharing,
             verify=kind == "check" or due or audit,
-            capture=bool(admitted) or config.min_replicas > 1,
+            capture=bool(admitted) or config.min_replicas > 1 or (may_map and config.replicas > 1),
             agreed=agreed,
             audit=audit,
             lists=kind == "check" and bool(state.requests),

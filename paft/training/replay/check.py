@@ -20,6 +20,7 @@ from paft.protocol.votes import Found
 from paft.training.errors import RefusedError, RolledBackError, UnrepeatableError
 from paft.training.features.points import Feature
 from paft.training.inner_loop import Batch, InnerLoop
+from paft.training.maps import Trace
 from paft.training.replay import settings, summary
 from paft.training.replay.settings import Settings
 from paft.training.replay.summary import Summary, Unread
@@ -35,6 +36,10 @@ _CAUSES = (
 _UPDATE_CAUSES = (
     "The usual cause is a counter, a list of past norms or a copy of the weights that the update "
     "depends on, and that is not in `state`"
+)
+_OTHER_RESULTS = (
+    "job.map gives other results than it gave from this state before, as an outside engine does. "
+    "So no replay can check this recovery, and the run's bits are not those of an undisturbed one"
 )
 _RESUMED = (
     "after the resume, {}. If you have changed the script or the hardware, that is to be "
@@ -57,6 +62,7 @@ class Reference(msgspec.Struct, frozen=True):
     microbatch: int
     layout: str  # all else that decides what a microbatch is
     ranks: dict[int, _Result]  # a snapshot has its own rank's, and a checkpoint has all
+    maps: dict[str, Trace] = {}
 
 
 class _Note(msgspec.Struct, frozen=True, array_like=True):
@@ -70,7 +76,7 @@ class ReplayCheck(Feature):
 
     def __init__(self, setup: Setup) -> None:
         self._state, self._source, self._job = setup.state, setup.source, setup.settings
-        self._ranks = setup.ranks
+        self._ranks, self._maps = setup.ranks, setup.maps
         self._updates, self._has_memory = Updates(setup), setup.env.snapshot_dir is not None
         self._noise = 0.0  # the relative difference between two computations in one process
         self._heard_noise = 0.0
@@ -91,7 +97,7 @@ class ReplayCheck(Feature):
         self._noise = state["noise"]
 
     def after_restore(self, plan: RestorePlan, found: Found, meta: Mapping[str, Any]) -> Found:
-        self._stored = self._updates.expected = None
+        self._stored = self._updates.expected = self._maps.expected = None
         self._kept = {found.step: meta["replay"]} if meta.get("replay") else {}
         # A process that has trained goes back only when its script asks, and keeps its variables
         # on purpose.
@@ -100,7 +106,7 @@ class ReplayCheck(Feature):
         return found
 
     def after_heal(self) -> None:
-        self._stored = self._updates.expected = None
+        self._stored = self._updates.expected = self._maps.expected = None
 
     def kept_with(self, plan: GroupPlan) -> Mapping[str, Any]:
         return {"replay": kept} if (kept := self._kept.get(plan.state.step)) else {}
@@ -116,6 +122,8 @@ class ReplayCheck(Feature):
         last = plan.rollbacks[-1] if plan.rollbacks else None
         if not (self._job.exact and last and last.skip is None and stored.serial < last.serial):
             self._stored, self._strict = stored, plan.rollback and stored.serial >= plan.launched
+        if self._job.exact and self._on_any_rank("yes" if self._stored and self._strict else ""):
+            self._maps.expected = stored.maps
         # An asked rollback may lead to other data.
         asked = (each.serial for each in (*plan.rollbacks, *found.rollbacks))
         if found.branch and max(asked, default=0) <= stored.serial:
@@ -183,6 +191,12 @@ class ReplayCheck(Feature):
 
     def _compare_with_stored(self, loop: InnerLoop, stored: Reference) -> Iterator[Batch]:
         """Before any batch that counts, which could use up the effect of what was not restored."""
+        if self._maps.traces and stored.microbatch not in loop.microbatches:
+            return  # the data is skipped, so the maps have not made what that microbatch needs
+        if text := self._on_any_rank(_OTHER_RESULTS if self._maps.explain(stored.maps) else ""):
+            self._updates.expected = None
+            self._state.warn(text)
+            return
         yield from self._replay(loop, stored.position, stored.microbatch)
         if self._on_any_rank(self._differs_from(stored)):
             yield from self._repeat(loop, stored.position, stored.microbatch)
@@ -230,7 +244,7 @@ class ReplayCheck(Feature):
         if plan.keep == "storage":
             ranks = dict(enumerate(self._ranks.gather(own, _Result)))
         where = plan.state.branch.serial, position, microbatch
-        kept = Reference(*where, self._layout, ranks)
+        kept = Reference(*where, self._layout, ranks, self._maps.traces)
         return dict(msgspec.to_builtins(kept, str_keys=True))
 
     def before_vote(self, loop: InnerLoop) -> Mapping[str, Any]:

@@ -26,6 +26,7 @@ from paft.protocol.plans import TrainPlan
 from paft.system import threads
 from paft.timing import RECORD_PATIENCE
 from paft.training.features.measuring import values_of
+from paft.training.maps import Trace
 from paft.training.replay import settings
 from paft.training.replay.summary import OTHER_KERNELS, SAME_KERNELS
 from paft.training.setup import Setup
@@ -45,6 +46,7 @@ class Update(msgspec.Struct, frozen=True):
     gradients: tuple[bytes, ...] = ()  # that each optimizer was given: digests, or else samples
     weights: bytes = b""  # samples
     rates: settings.Settings = {}
+    maps: dict[str, Trace] = {}
 
 
 class Updates:
@@ -52,6 +54,7 @@ class Updates:
         self._state, self._job, self._env = setup.state, setup.settings, setup.env
         url, options = setup.options.checkpoint_dir, setup.options.storage_options
         self._storage = Storage(url, options) if url and not setup.env.rank else None
+        self._maps = setup.maps
         self.expected: Update | None = None
         self._plan: TrainPlan | None = None  # of a step that is recorded or compared
         self._given: list[cuda.HostCopy] = []
@@ -106,7 +109,7 @@ class Updates:
         if not plan:
             return ""
         record = self._record(plan, cuda.HostCopy(sample(self._state.parameters)))
-        if expected:
+        if expected and not self._maps.explain(expected.maps):
             now = record()
             what = settings.difference(expected.rates, now.rates, slack)
             if what := what or self._difference(expected, now, max(slack, rounding), scale):
@@ -151,6 +154,7 @@ class Updates:
     def _record(self, plan: TrainPlan, weights: cuda.HostCopy | None) -> Callable[[], Update]:
         """Calling the result waits for a GPU."""
         given, update = list(self._given), Update(plan.state.branch.name, plan.step, plan.missing)
+        update = replace(update, maps=self._maps.traces)
         rates = settings.of_optimizers(self._state.inventory.optimizers) if weights else {}
         return lambda: replace(
             update,

@@ -53,7 +53,7 @@ def test_the_names_are_those_that_dashboards_rely_on(tmp_path):
         log = Log(tmp_path)
         log.launch().commit(count=2).lose(1).commit(3, replicas=2, retries=1)
         names = {name for name, *_ in scrape(port)}
-    gauges = "goodput step mtbi_slot_hours time_seconds replicas slots"
+    gauges = "goodput generating_seconds step mtbi_slot_hours time_seconds replicas slots"
     counters = "wall_seconds commits retried_steps lost_steps rollbacks checkpoints interruptions"
     pinned = [*gauges.split(), *(f"{name}_total" for name in counters.split())]
     assert names == {f"paft_{name}" for name in pinned}
