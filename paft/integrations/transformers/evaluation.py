@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.trainer_utils import has_length
 
 from paft.checkpoint.internal import CheckpointError, image
 from paft.integrations.driver import Driver, replaced
@@ -57,7 +58,9 @@ class Evaluation:
         shares = self._shares and (loop.plan.size > 1 or loop.work.exact)
         if not shares or trainer.args.batch_eval_metrics:
             return self._loop(dataloader, *args, **kwargs)
-        shared = _Shared(trainer, driver, _Ahead(dataloader, self._window))
+        length = len(dataloader) if has_length(dataloader) else None
+        name = f"evaluation {kwargs.get('metric_key_prefix')} {length}"
+        shared = _Shared(trainer, driver, _Ahead(dataloader, self._window), name)
         with replaced(trainer, prediction_step=shared.step), shared.exits:
             return self._loop(shared.batches, *args, **kwargs)
 
@@ -98,8 +101,9 @@ class _Shared:
     """One pass over a loader. If a batch changes the job's state, such as a list that a subclass
     keeps, or gives what cannot be sent, every replica computes the rest itself."""
 
-    def __init__(self, trainer: Any, driver: Driver, batches: _Ahead) -> None:
+    def __init__(self, trainer: Any, driver: Driver, batches: _Ahead, name: str) -> None:
         assert driver.runtime
+        self._name = name
         self._trainer, self._driver, self._progress = trainer, driver, TrainerProgress(trainer)
         self.batches, self.exits, self._setup = batches, ExitStack(), driver.runtime.setup
         self._own, self._preprocess = trainer.prediction_step, trainer.preprocess_logits_for_metrics
@@ -124,8 +128,7 @@ class _Shared:
     def _share(self, predict: Callable[[Any], Any]) -> None:
         items = range(len(self.batches.waiting))
         self.exits.close()
-        self._tracker.settle()
-        outputs = self._driver.map(partial(self._item, predict), items)
+        outputs = self._driver.map(partial(self._item, predict), items, self._name)
         # Logits are often large, so they are reduced before they are sent, and not by the loop.
         self.exits.enter_context(replaced(self._trainer, preprocess_logits_for_metrics=None))
         self.batches.turn_to(0)
