@@ -117,6 +117,9 @@ class _Service:
                     logged_before, self._last_commit = self._last_commit, None
                     if isinstance(effect, events.Committed) and effect.step == logged_before:
                         continue  # the last coordinator logged it, but nobody heard of it
+                    if isinstance(effect, events.Began) and effect.rollback and logged_before:
+                        # If every replica was lost with it, only the log knows how far they got.
+                        effect.lost_steps = max(effect.lost_steps, logged_before - effect.step)
                 effect.time = effect.time or time.time()
                 logged.append(effect)
                 pending += self._supervisor.publish(effect, now)

@@ -50,7 +50,7 @@ def lose(job, host, flags):
     began = job.wait(events.Began)
     before = job.log[: job.log.index(began)]
     reached = [event for event in before if isinstance(event, events.Began | events.Committed)][-1]
-    assert began.source == "memory" and reached.step - began.step <= 2
+    assert began.source == "memory" and began.lost_steps == reached.step - began.step <= 2
     job.launch(job.add_host(), *flags)
     job.wait(events.Note, text=has("has joined"))
 
