@@ -5,6 +5,7 @@ from paft.fleet.messages import PREEMPTED, Drain, Draining, Envelope, ExitStatus
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import Life
 from paft.fleet.state import ClusterState
+from paft.fleet.topology.placement import Fleet
 from paft.protocol import signals
 from paft.timing import CONGESTED_SILENCE
 
@@ -77,6 +78,27 @@ def is_relaunched(state: ClusterState) -> bool:
         return False
     trained = any(life.contributed for life in state.lives.values())
     return not trained and record.fresh.issuperset(state.audible())
+
+
+def resume_without_leavers(state: ClusterState) -> None:
+    """Once a preemption has run its course, go on if the hosts that stay have room for the job.
+
+    The step is stored first because the others' signals may be on their way.
+    """
+    record, settings = state.record, state.settings
+    stored = record.over.outcome == "preempted" and not record.over.stops if record.over else None
+    if state.lives or not (record.preempting if stored is None else stored):
+        return
+    leaving = [number for number, host in state.hosts.items() if host.leaving]
+    if not leaving or any(map(state.is_essential, leaving)) or state.buildings.shares:
+        return
+    trial = Fleet[int](settings.layout, present=False, state=state.fleet.snapshot())
+    for number in (number for number, host in state.hosts.items() if host.present):
+        trial.arrive(*settings.slots_of(number))
+    if all(trial.place(replica, replica) for replica in range(settings.least_replicas)):
+        state.amend(preempting=False, over=None)
+        state.emit(signals.Resume())
+        state.note("the hosts that stay have room for the job, so it goes on")
 
 
 def after_sigterm(state: ClusterState) -> list[Life] | signals.Preempt | ExitStatus:

@@ -367,6 +367,7 @@ class Supervisor:
         state = self._state
         self._blame()  # or a suspect slot could be given to the next life
         self._quarantine.advance()
+        hosts.resume_without_leavers(state)
         match hosts.after_sigterm(state):
             case ExitStatus() as status:
                 state.end(status)

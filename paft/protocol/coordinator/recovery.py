@@ -20,6 +20,7 @@ class Ending(Struct, frozen=True):
     step: int
     outcome: Outcome = "done"
     text: str = ""
+    stops: bool = False  # it is preempted, and its script has stopped it too
 
 
 class ProtocolRecord(Struct, frozen=True):

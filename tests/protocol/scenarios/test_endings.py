@@ -1,5 +1,7 @@
 """Preemption, drains, and scripts that stop early."""
 
+import pytest
+
 from paft.protocol import signals
 from tests.protocol.scenarios.story import Story
 
@@ -27,6 +29,48 @@ def test_preemption_stores_the_step_of_a_job_with_no_checkpoint_dir_too():
         over: preempted
     """)
     assert [step for _, step in story.stored] == [1]
+
+
+class Resuming(Story):
+    """Its supervisor has room for the replica elsewhere."""
+
+    def over(self, signal):
+        if signal.outcome != "preempted" or signal.stops:
+            super().over(signal)
+            return
+        self.tell(None, signals.Resume())
+        for life in list(self.lives.values()):
+            self.at(self.now, self.end, life, "SIGTERM")
+
+
+def test_a_preemption_that_is_taken_back_costs_no_step():
+    story = Resuming(1, checkpoint_every=100)
+    story.when("forward", 2, 0, story.tell, signals.Preempt())
+    story.reads("""
+        began after step 0, from scratch, on [0]
+        step 1 on 1
+        ! Preempt()
+        step 2 on 1
+        ! Resume()
+        rolled back after step 2, from memory, on [0]
+        step 3 on 1
+        step 4 on 1
+        over: done
+    """)
+
+
+@pytest.mark.parametrize("how", ["stop", "break"])
+def test_a_script_that_stops_in_the_step_of_a_preemption_takes_no_more(how):
+    story = Resuming(1, checkpoint_every=100)
+    story.endings = {(0, 0): how}
+    story.when("forward", 2, 0, story.tell, signals.Preempt())
+    story.reads("""
+        began after step 0, from scratch, on [0]
+        step 1 on 1
+        ! Preempt()
+        step 2 on 1
+        over: preempted
+    """)
 
 
 def test_a_drained_replica_leaves_at_a_step_boundary():
