@@ -90,7 +90,7 @@ class Rank:
         self._grant: Grant | None = None
         self._claims, self._recorded = 0, ""
         self.plans_heard = 0
-        self._wants_to_stop = False
+        self._wants_to_stop = self._has_left = False
         self._allowance = 0.0
 
     @property
@@ -125,7 +125,8 @@ class Rank:
         match result:
             case Voted(vote, sums):
                 self.wait()
-                self._say(vote=replace(vote, stop=self._wants_to_stop), sums=sums)
+                stop = self._wants_to_stop or (self._has_left and self._is_preempted)
+                self._say(vote=replace(vote, stop=stop), sums=sums)
             case Trouble(text):
                 self.wait()
                 self._say(trouble=(self.plan.id, text))
@@ -232,6 +233,7 @@ class Rank:
     def leave(self) -> Script[None]:
         """The script has broken out of its loop: close the job."""
         self._leave_body()
+        self._has_left = True
         yield from self._offer_to_stop(left=True)
         while (yield from self._until_step()):  # a round that it took for the last was not
             yield from self._offer_to_stop(left=True)
@@ -317,6 +319,10 @@ class Rank:
         yield from self._await(lambda: self._ready == ready or self.superseded)
         self.holds = plan.state.id if self._ready == ready else self.holds
         return self._ready == ready
+
+    @property
+    def _is_preempted(self) -> bool:
+        return isinstance(self.plan, SavePlan) and self.plan.outcome == "preempted"
 
     def _offer_to_stop(self, *, left: bool) -> Script[None]:
         """A rank that is still in its loop goes on if another of its replica has."""

@@ -70,6 +70,11 @@ class Preempt:
 
 
 @dataclass(frozen=True)
+class Resume:
+    """Take back a ``Preempt`` that has left no life. New ones restore as in a rollback."""
+
+
+@dataclass(frozen=True)
 class Halt:
     """Store the state that the job holds, and fail with this text."""
 
@@ -85,7 +90,9 @@ class RollBack:
     skip: int
 
 
-ToProtocol = Configure | Lost | Silent | Audible | Severed | Retire | Preempt | Halt | RollBack
+ToProtocol = (
+    Configure | Lost | Silent | Audible | Severed | Retire | Preempt | Resume | Halt | RollBack
+)
 
 # From the protocol to the supervisor.
 
@@ -143,6 +150,7 @@ class Over:
     leader: int | None
     members: tuple[int, ...]
     text: str = ""
+    stops: bool = False  # it is preempted, and its script has stopped it too
 
 
 @dataclass(frozen=True)

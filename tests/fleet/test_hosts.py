@@ -1,7 +1,18 @@
 import msgspec
+import pytest
 
 from paft.events import Cause
-from paft.protocol.signals import Dismissed, Lost, Over, Overdue, Preempt, Retire, Severed, Silent
+from paft.protocol.signals import (
+    Dismissed,
+    Lost,
+    Over,
+    Overdue,
+    Preempt,
+    Resume,
+    Retire,
+    Severed,
+    Silent,
+)
 from tests.fleet.cluster import Cluster, Host
 
 
@@ -102,6 +113,40 @@ def test_sigterm_to_a_host_that_the_job_needs_preempts_it_on_every_host():
         cluster.exit(0, code=143)
         cluster.exit(1, code=143)
         assert [host.orders.exit_status.code for host in cluster.hosts.values()] == [143, 143]
+
+
+def lone_replica_preempted_by(*leaving):
+    cluster = Cluster(hosts=3, min_hosts=2, replicas=1, replica_size=2, spares=1).train()
+    for number in leaving:
+        cluster.hosts[number].leaving = True
+    cluster.wait()
+    assert cluster.of(Retire | Preempt | Resume) == [Preempt()]
+    return cluster
+
+
+def store_and_exit(cluster, *, stops=False):
+    cluster.signal(Over("preempted", None, tuple(cluster.lives()), stops=stops))
+    for rank in range(2):
+        cluster.exit(0, rank=rank, code=143)
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_lone_replica_goes_on_from_a_host_that_leaves_to_the_spare(stored):
+    cluster = lone_replica_preempted_by(1)
+    if stored:
+        store_and_exit(cluster)
+    else:
+        cluster.exit(0, rank=1)
+    assert cluster.hosts[1].orders.exit_status.code == 143
+    cluster.restart()
+    assert cluster.of(Preempt | Resume) == [Preempt(), Resume()]
+    assert (cluster.slots(), cluster.exit_status) == ({0: ["0/0", "0/2"]}, None)
+
+
+@pytest.mark.parametrize(("leaving", "stops"), [((1, 2), False), ((0, 1), False), ((1,), True)])
+def test_a_lone_replica_stays_preempted_with_no_room_or_once_it_has_stopped(leaving, stops):
+    store_and_exit(cluster := lone_replica_preempted_by(*leaving), stops=stops)
+    assert not cluster.of(Resume) and cluster.exit_status.code == 143
 
 
 def test_a_host_behind_a_cut_link_gets_no_replica_until_its_probes_pass():

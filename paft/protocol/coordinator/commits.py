@@ -188,6 +188,8 @@ class Commits:
         state = self._state
         state.end(round_.step)
         state.add_to_ending(max(vote.rescued for vote in round_.votes_of(SaveVote).values()))
+        if any(vote.stop for vote in round_.votes.values()):
+            state.note_stop()
         assert state.ending
         state.note(state.groups.say_at_end(round_.shares))
         state.emit(events.Finished(round_.step, state.ending.outcome))

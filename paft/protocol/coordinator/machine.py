@@ -93,7 +93,8 @@ class Coordinator:
 
     def observe(self, signal: signals.ToProtocol, now: float) -> None:
         self._state.observe(signal, now)
-        self._preempted |= isinstance(signal, signals.Preempt)
+        if isinstance(signal, signals.Preempt | signals.Resume):
+            self._preempted = isinstance(signal, signals.Preempt)
         if isinstance(signal, signals.Audible) and signal.life in self._state.awaited:
             self._answered = now
         if isinstance(signal, signals.RollBack):

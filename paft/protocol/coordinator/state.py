@@ -174,6 +174,10 @@ class CoordinatorState:
                 self.retiring.pop(life, None)
             case signals.Retire(life, reason) if life not in self.gone:
                 self.retiring.setdefault(life, (reason, now))
+            case signals.Resume() if self.ending and self.ending.outcome == "preempted":
+                self.gone.update(self.peers, self._finishers)
+                record = replace(self.record(), ending=None, over=False, released=False)
+                self._begin(replace(record, members=()))
             case signals.Halt(text):
                 self.end(0, "failed", text)
 
@@ -341,6 +345,10 @@ class CoordinatorState:
             line = f"{line}; {advice}" if line else advice
             self.ending = replace(self.ending, text=line + newline + rest)
 
+    def note_stop(self) -> None:
+        if self.ending and self.ending.outcome == "preempted":
+            self.ending = replace(self.ending, stops=True)
+
     def fail(self, text: str) -> None:
         """End at once, with nothing stored."""
         if not self.over:
@@ -355,7 +363,8 @@ class CoordinatorState:
         self.over, self._finishers, self.round, self.stopped = True, members, None, set()
         self.leader = self._closer = self.leader if self.leader in members else None
         self.send_final_plans(members)
-        self.emit(signals.Over(self.ending.outcome, self.leader, tuple(members), self.ending.text))
+        outcome, text, stops = self.ending.outcome, self.ending.text, self.ending.stops
+        self.emit(signals.Over(outcome, self.leader, tuple(members), text, stops))
 
     def send_final_plans(self, lives: Iterable[int]) -> None:
         assert self.ending
