@@ -66,6 +66,7 @@ class Runtime:
             for feature in self.features:
                 resources.callback(feature.close)
             state.start()
+            resources.callback(state.close)
             setup.source.begin(steps, self.allow)
             setup.source.seed.start(env.replica)
             resources.callback(setup.source.seed.end)

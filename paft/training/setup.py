@@ -77,7 +77,7 @@ class Setup:
             resources.enter_context(accelerated.without_accumulation(warn))
             if self._processes:
                 resources.enter_context(self._processes.stepping())
-            for each in self.state, self.source, self.work, self.tasks:
+            for each in self.source, self.work, self.tasks:
                 resources.callback(each.close)
             yield
 
