@@ -24,7 +24,18 @@ def policy():
     return nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Tanh(), nn.Linear(8, 3))
 
 
-def train(note, steps, *, sharded=False, outside=False, hidden=False, preempt=0, poison=None, **_):
+def train(
+    note,
+    steps,
+    *,
+    sharded=False,
+    outside=False,
+    hidden=False,
+    preempt=0,
+    poison=None,
+    deaths=(),
+    **_,
+):
     model, rank = policy(), int(os.environ.get("RANK", 0))
     if sharded:
         dist.init_process_group("gloo")
@@ -51,6 +62,17 @@ def train(note, steps, *, sharded=False, outside=False, hidden=False, preempt=0,
         time.sleep(0.02)
         return not unlisted["steps"]
 
+    def closing(size):
+        """At first the leader dies here, and the others are still at items when it is back."""
+        held, died = note.folder / "held", note.folder / "died-closing-0"
+        if ["closing", 0] in deaths and not died.exists():
+            while not (job.is_leader and held.exists()):
+                if not job.is_leader:
+                    held.touch()
+                time.sleep(0.02)
+            note.may_die("closing", 0)
+        return torch.rand(size)
+
     with paft.Job(
         model, optimizer, MICROBATCHES, exact=True, checkpoint_dir=folder, snapshot_every=1
     ) as job:
@@ -71,7 +93,7 @@ def train(note, steps, *, sharded=False, outside=False, hidden=False, preempt=0,
             optimizer.step()
             unlisted["steps"] += 1
             optimizer.param_groups[0]["lr"] = 0.05 / sum(job.map(torch.rand, [1, 1])).add(1).item()
-        last = job.map(torch.rand, [1, 1, 1])
+        last = job.map(closing, [1, 1, 1])
     whole = [each.full_tensor() if sharded else each for each in model.parameters()]
     values = torch.cat([each.detach().flatten() for each in (*whole, *last)])
     note("end", hash=values.numpy().tobytes().hex())

@@ -360,6 +360,9 @@ class CoordinatorState:
         while self.requests:
             self.answer("the job has ended")
         self.groups.release()
+        for life in self._finishers.keys() - members.keys():  # its launcher ends it without a word
+            self.gone.add(life)
+            self.peers.pop(life, None)
         self.over, self._finishers, self.round, self.stopped = True, members, None, set()
         self.leader = self._closer = self.leader if self.leader in members else None
         self.send_final_plans(members)
