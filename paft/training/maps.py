@@ -4,7 +4,8 @@ import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import cycle, islice
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ from paft.protocol.messages import Given
 from paft.training.data import seeding
 from paft.training.errors import JobError
 from paft.training.state.attributes import spell
+from paft.training.state.forward_writes import ParameterWrites, Statistics
+from paft.training.state.settings import of_optimizers
+from paft.training.state.tracker import Tracker
 from paft.training.task import Task, decode, encode
 from paft.training.tasks import Tasks
 
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 SAMPLED = 16  # the first items of a map, which show whether its function repeats itself
 _BEFORE_LOOP = 0
+
+_Undoing = Callable[[], AbstractContextManager[None]]
 
 
 class Trace(msgspec.Struct, frozen=True, array_like=True):
@@ -78,21 +84,28 @@ class Maps:
         self._calls[name] += 1
         key, setup = f"map {name} {phase} {self._calls[name]}", self._setup
         seed = seeding.derive(setup.source.seed, key, step)
+        undone, exact = self._undoing(tasks.in_loop), setup.settings.exact
         # Only in the loop are replicas known to hold one state.
-        basis = 0 if tasks.in_loop else (seed >> 1) ^ digest(self._tensors())
-        given = Given(len(items), _fingerprint(items, exact=setup.settings.exact), basis)
+        weights = None if tasks.in_loop else digest(self._tensors())
+        basis = 0 if weights is None else (seed >> 1) ^ weights
+        given = Given(len(items), _fingerprint(items, exact=exact), basis)
 
         def compute(task: Task, item: int) -> Memory:
             task.progress()
+            before = _fingerprint(own := items[item : item + 1], exact=exact)
             try:
-                with self._isolated(task, seeding.derive(seed, "item", item), tasks.in_loop):
-                    return task.encode(function(items[item])) if items else encode(None)
+                with self._isolated(task, seeding.derive(seed, "item", item), undone):
+                    data = task.encode(function(items[item])) if items else encode(None)
+                if _fingerprint(own, exact=exact) != before:
+                    raise JobError(
+                        "the function of job.map has changed its item, which other replicas keep "
+                        "as it was; change a copy, such as copy.deepcopy(item), and return that"
+                    )
+                return data
             except Exception as error:
                 error.add_note(f"in item {item} of job.map")
                 raise
 
-        if tasks.in_loop:  # on every replica, whether or not it gets an item
-            self._state.tracker.settle()
         with tasks.mapping(key, given) as task:
             for item in task:
                 start = time.perf_counter()
@@ -103,6 +116,8 @@ class Maps:
                     f"rank {setup.env.rank} calls job.map with {len(items)} items, and rank 0 with "
                     f"{len(task.results)}; every rank must pass the same items"
                 )
+            if weights is not None and weights != digest(self._tensors()):
+                _refuse(["a parameter"])
             digests = task.digests
             trace = Trace(given.digest, _hash(digests), tuple(digests[:SAMPLED]))
             (self._early if phase == _BEFORE_LOOP else self._traces)[key] = trace
@@ -130,38 +145,53 @@ class Maps:
         )
 
     @contextmanager
-    def _isolated(self, task: Task, seed: int, in_loop: bool) -> Iterator[None]:
+    def _isolated(self, task: Task, seed: int, undone: _Undoing) -> Iterator[None]:
         """Only one replica computes an item, so it must leave no trace there."""
         state, draws, parameters = self._state, self._setup.work.draws, self._state.parameters
-        before, bare = versions(parameters), [p for p in parameters if p.grad is None]
+        before, settings = versions(parameters), of_optimizers(state.inventory)
         with ExitStack() as undo:
             undo.enter_context(seeding.preserved())
-            if in_loop:
-                undo.enter_context(self._writes_undone())
+            undo.enter_context(undone())
+            undo.enter_context(_gradients_aside(parameters))
             seeding.seed_all(seed)
             draws.lend(seed)
             undo.callback(draws.end_batch)
             undo.enter_context(self._passes_as_progress(task))
             yield
-        for parameter in bare:
-            parameter.grad = None
+        now = of_optimizers(state.inventory)
+        _refuse([f"the {name}" for name, text in settings.items() if now.get(name) != text])
         changed = zip(parameters, before, versions(parameters), strict=True)
-        keys = (state.inventory.keys.get(p) for p, was, now in changed if was != now)
+        keys = (state.inventory.keys.get(p) for p, old, new in changed if old != new)
         _refuse([spell(key) if key else "a parameter" for key in keys])
 
+    def _undoing(self, in_loop: bool) -> _Undoing:
+        """Accept the state as it is now. Every replica does, whether or not it gets an item."""
+        state, inventory = self._state, self._state.inventory
+        if in_loop:
+            state.tracker.settle()
+            return partial(
+                self._writes_undone, state.tracker, state.statistics, state.parameter_writes
+            )
+        # The job follows the state only in its loop.
+        inventory.take_stock()
+        tracker, statistics = Tracker(lambda *_: None), Statistics(inventory.modules.values())
+        tracker.follow(inventory.modules | inventory.others, inventory.named())
+        return partial(self._writes_undone, tracker, statistics, ParameterWrites({}, lambda: None))
+
     @contextmanager
-    def _writes_undone(self) -> Iterator[None]:
+    def _writes_undone(
+        self, tracker: Tracker, statistics: Statistics, writes: ParameterWrites
+    ) -> Iterator[None]:
         """A forward pass may write buffers and caches, and a function may set a mode."""
-        state = self._state
-        statistics, writes = state.statistics.copy(), state.parameter_writes
+        before = statistics.copy()
         writes.begin_step((), survey=False)
         try:
             yield
-            changed, written = list(writes.take()), state.tracker.take()
+            changed, written = list(writes.take()), tracker.take()
         finally:
             writes.end_step()
-        state.statistics.load(statistics)
-        changed += [key for key in written if key[0] in state.inventory.others]
+        statistics.load(before)
+        changed += [key for key in written if key[0] in self._state.inventory.others]
         _refuse(list(map(spell, changed)))
 
     @contextmanager
@@ -182,6 +212,20 @@ class Maps:
 
     def _tensors(self) -> list[torch.Tensor]:
         return [p.detach() for p in self._state.parameters if not torch.nn.parameter.is_lazy(p)]
+
+
+@contextmanager
+def _gradients_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """An item's backward pass would add to the step's gradient, on one replica."""
+    before = [(each, each.grad, each.requires_grad) for each in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        for parameter, gradient, trains in before:
+            parameter.grad, parameter.requires_grad = gradient, trains
 
 
 def _refuse(changed: list[str]) -> None:

@@ -46,7 +46,8 @@ def test_a_loop_ends_with_the_same_bits_through_every_kind_of_fault(tmp_path):
     assert len(run.rollbacks) == 1
     assert "job.map gives other results" not in run.output
 
-    run = jobs.run(folder, **common)
+    run = jobs.run(folder, deaths=[("closing", 0)], **common)
+    assert (folder / "died-closing-0").exists()
     assert run.hash == jobs.Run(tmp_path / "alone", 0, "").hash
     report = account(folder / "run")
     assert min(report.generating_seconds, report.parts["waiting"], report.parts["redone"]) > 0
@@ -82,24 +83,32 @@ def test_an_item_that_raises_on_every_replica_stops_the_job_and_is_named(tmp_pat
     assert checkpoint.load(tmp_path / "checkpoints", 1)
 
 
-def in_a_step(function, items=(0, 1), *, after=False):
-    """The function gets the model, the job's `state` and the job."""
+PLACES = ["before the loop", "before the batches", "after the batches", "after the loop"]
+
+
+def in_a_step(function, items=(0, 1), *, place=PLACES[1]):
+    """The function gets the model, the job's `state`, the job, the optimizer and the item."""
     torch.manual_seed(0)
     model, state = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), {"seen": 0}
-    optimizer, results = torch.optim.SGD(model.parameters(), 0.1), None
+    optimizer, results = torch.optim.SGD(model.parameters(), 0.1), []
+
+    def at(here):
+        if here == place:
+            results.extend(job.map(lambda x: function(model, state, job, optimizer, x), items))
+
     with paft.Job(model, optimizer, 1, state={"state": state}) as job:
+        at("before the loop")
         for step in job.steps(1):
-            if not after:
-                results = job.map(lambda _: function(model, state, job), items)
+            at("before the batches")
             for _ in step:
                 model(torch.randn(3, 2)).pow(3).sum().backward()
+            at("after the batches")
             optimizer.step()
-            if after:
-                results = job.map(lambda _: function(model, state, job), items)
+        at("after the loop")
     return results, model
 
 
-@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize(
     ("function", "error", "text"),
     [
@@ -108,29 +117,39 @@ def in_a_step(function, items=(0, 1), *, after=False):
             paft.JobError,
             "model/0.weight",
         ),
-        (lambda model, *_: model[0].bias.data.add_(1), paft.JobError, "changed model/0.bias"),
-        (lambda _, state, job: state.update(seen=1), paft.JobError, "changed state/seen"),
+        (
+            lambda model, *_: model[0].bias.data.add_(1),
+            paft.JobError,
+            "changed (model/0.bias|a par)",
+        ),
+        (lambda _, state, *more: state.update(seen=1), paft.JobError, "changed state/seen"),
         (lambda *_: {"log": object()}, TypeError, "cannot send 'result/log': a builtins.object"),
-        (lambda _, state, job: job.once(int), paft.JobError, "cannot call job.map, job.once"),
+        (lambda *given: given[2].once(int), paft.JobError, "cannot call job.map, job.once"),
+        (lambda *given: given[3].param_groups[0].update(lr=1), paft.JobError, "changed the lr"),
+        (lambda *given: given[4]["turns"].append("hi"), paft.JobError, "changed its item"),
     ],
-    ids=["weights", "their data", "state", "an object", "nested"],
+    ids=["weights", "their data", "state", "an object", "nested", "a setting", "its item"],
 )
-def test_what_a_function_may_not_do_is_refused_with_the_item(function, error, text, after):
+def test_what_a_function_may_not_do_is_refused_with_the_item(function, error, text, place):
     with pytest.raises(error, match=text) as raised:
-        in_a_step(function, after=after)
-    assert raised.value.__notes__ == ["in item 0 of job.map"]
+        in_a_step(function, [{"turns": []}], place=place)
+    if "a parameter" not in str(raised.value):  # outside the loop, found once the map is over
+        assert raised.value.__notes__ == ["in item 0 of job.map"]
 
 
-def test_an_item_has_its_own_random_numbers_and_leaves_no_trace():
+@pytest.mark.parametrize("place", PLACES)
+def test_an_item_has_its_own_random_numbers_and_leaves_no_trace(place):
     def function(model, *_):
         model(inputs := torch.randn(3, 2)).sum().backward()
-        model.eval()
+        model.eval().requires_grad_(False)
+        torch.set_grad_enabled(False)
         return inputs[0, 0].item()
 
-    (first, second), model = in_a_step(function)
+    (first, second), model = in_a_step(function, place=place)
     nothing, plain = in_a_step(function, ())
     assert first != second
-    assert in_a_step(function, [0])[0] == [first] != in_a_step(function, [0], after=True)[0]
+    firsts = [in_a_step(function, [0], place=each)[0] for each in PLACES]
+    assert [each == [first] for each in firsts] == [each == place for each in PLACES]
     assert nothing == [] and model.training
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
