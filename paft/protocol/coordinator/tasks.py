@@ -28,6 +28,14 @@ class _Task:
         self._holders: dict[int, list[int]] = {}  # of each parcel, its maker first
         self._keepers: list[int] = []  # those that have all parcels
         self._lives: set[int] = set()  # in either
+        self._makers: set[int] = set()  # those whose weights it stands on
+
+    def rebase(self, life: int, claim: Claim, serves: Callable[[int], bool]) -> None:
+        """Outside the loop weights may differ. If those that count are lost, others take over."""
+        if not any(map(serves, self._makers)):
+            self.claim = replace(self.claim, given=claim.given)
+        if claim.given == self.claim.given:
+            self._makers.add(life)
 
     def add(self, life: int, claim: Claim) -> None:
         """An item may be made twice, with two results. The first stands."""
@@ -132,6 +140,8 @@ class Tasks:
             return True
         early, joins = claim.place == BEFORE_LOOP, bool(round_ and life in round_.pending)
         if not task:
+            if claim.lasting and not claim.open:  # its basis may be of another rank's shards
+                return False
             return not (_defers_early(state, claim) if early else joins and _may_come(state, claim))
         assert task.claim.given
         if not (what := _difference(task.claim.given, claim.given)):
@@ -148,7 +158,13 @@ class Tasks:
         self, state: CoordinatorState, life: int, claim: Claim, now: float
     ) -> Iterator[Send]:
         is_new, task = claim.task not in self._tasks, self._task(state, claim)
-        task.drop_lost(lambda each: each == life or _serves(state, each, claim))
+
+        def serves(each: int) -> bool:
+            return each == life or _serves(state, each, claim)
+
+        task.drop_lost(serves)
+        if claim.open and claim.lasting:
+            task.rebase(life, claim, serves)
         was_missing = bool(task.missing)
         task.add(life, claim)
         at_work = self._at_work(state, claim.task)

@@ -5,6 +5,10 @@ from collections import Counter
 import pytest
 
 from paft import events
+from paft.protocol.coordinator.recovery import ProtocolRecord
+from paft.protocol.coordinator.state import CoordinatorState
+from paft.protocol.coordinator.tasks import Tasks
+from paft.protocol.messages import BEFORE_LOOP, Claim, Given, Status
 from tests.protocol.scenarios.story import FOR_EVER, Story
 
 
@@ -149,3 +153,19 @@ def test_nor_if_a_replica_that_made_results_has_a_wrong_state():
     story.run()
     assert any(line.startswith("rolled back") for line in story.lines)
     assert story.lines[-1] == "over: done"
+
+
+def test_a_map_before_the_loop_never_waits_for_weights_that_no_replica_has():
+    state, tasks = CoordinatorState(1, ProtocolRecord()), Tasks()
+
+    def granted(life, basis, **more):
+        given = Given(2, 0, basis)
+        claim = Claim("map", 2, 1, BEFORE_LOOP, given=given, lasting=True, leads=life == 1, **more)
+        status = Status(life, life, 1, 1, place=BEFORE_LOOP, claim=claim)
+        return [each.order.items for each in tasks.take(state, status, 0.0)]
+
+    assert granted(1, basis=11, open=False) == []  # only its rank 1 is there, with other shards
+    assert granted(1, basis=10) == [(0,)]
+    assert granted(2, basis=20) == []
+    state.gone.add(1)
+    assert granted(2, basis=20) == [(0,)]
