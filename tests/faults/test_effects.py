@@ -16,7 +16,7 @@ def test_every_kind_has_an_effect_where_its_row_says_and_a_row_in_the_docs(name)
     kind = KINDS[name]
     actor = {"worker": WorkerFaults, "supervisor": FaultInjector}.get(kind.actor, LauncherFaults)
     assert f'"{kind.effect or name}"' in inspect.getsource(actor)
-    assert f"\n| `{name}` |" in (jobs.ROOT / "docs/faults.md").read_text()
+    assert f"\n| `{name}` |" in (jobs.ROOT / "docs/injecting.md").read_text()
 
 
 def test_a_flip_changes_one_weight_and_a_second_flip_undoes_it():

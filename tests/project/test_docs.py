@@ -11,7 +11,7 @@ import torch
 
 from tests import jobs
 
-PAGES = [*jobs.ROOT.glob("*.md"), *(jobs.ROOT / "docs").glob("*.md")]
+PAGES = [*jobs.ROOT.glob("*.md"), *(jobs.ROOT / "docs").rglob("*.md")]
 
 
 def blocks(page, language):
@@ -20,9 +20,9 @@ def blocks(page, language):
 
 @pytest.mark.slow
 def test_the_guides_commands_end_with_the_same_weights(tmp_path):
-    (script,) = blocks("docs/getting-started.md", "python")
+    (script,) = blocks("docs/guide/1-start.md", "python")
     (tmp_path / "train.py").write_text(script)
-    alone, *faulty = blocks("docs/getting-started.md", "sh")[1].splitlines()
+    alone, *faulty = blocks("docs/guide/1-start.md", "sh")[1].splitlines()
     lines = "\n".join([alone, "mv model.pt alone.pt", *faulty])
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     run = jobs.finish(jobs.start(["sh", "-ec", lines], tmp_path, PATH=path), tmp_path)
@@ -34,7 +34,7 @@ def test_the_guides_commands_end_with_the_same_weights(tmp_path):
 
 def test_the_readmes_loop_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (guide,), (loop,) = blocks("docs/getting-started.md", "python"), blocks("README.md", "python")
+    (guide,), (loop,) = blocks("docs/guide/1-start.md", "python"), blocks("README.md", "python")
     losses = []
 
     def loss_fn(outputs, targets):

@@ -51,7 +51,7 @@ def test_a_wheel_and_a_git_url_install_the_same_working_package(tmp_path):
     folder = tmp_path / "my project"
     folder.mkdir()
     (folder / "checkpoint.py").write_text("OWN = 'the user has a checkpoint.py'\n")
-    (script,) = blocks("docs/getting-started.md", "python")
+    (script,) = blocks("docs/guide/1-start.md", "python")
     ending = "import checkpoint\nprint(checkpoint.OWN, paft.__file__)\n"
     (folder / "train.py").write_text(script + ending)
     flags = ["--replicas", "2", "--run-dir", "run", "--inject", "kill:replica=all,step=50"]
