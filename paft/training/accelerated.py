@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from paft.compat.accelerate import accelerator_state
 from paft.compat.modules import loaders_of
 from paft.training import library_patches
 from paft.training.errors import JobError
@@ -142,8 +143,7 @@ def _alive(kind: type) -> list[Any]:
 
 def refuse_other_engines() -> None:
     """Accelerate's configuration can put another library in charge of the gradients."""
-    module = sys.modules.get("accelerate.state")
-    state = module.AcceleratorState._shared_state if module else {}
+    state = accelerator_state()
     engine = getattr(state.get("distributed_type"), "value", "")
     if engine == "FSDP" and state["fsdp_plugin"].fsdp_version == 1:
         raise JobError(f"paft cannot honour Accelerate's FSDP of version 1: {FSDP1}")

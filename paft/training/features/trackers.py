@@ -13,6 +13,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from paft.compat.tensorboard import file_of
 from paft.fleet.worker import STAMP, launch_spec
 from paft.protocol.plans import RestorePlan
 from paft.protocol.votes import Found
@@ -133,7 +134,7 @@ def patch_tensorboard(module: Any) -> None:
 
 def _write_last(writer: Any, module: Any) -> None:
     """TensorBoard reads files by name, which begins with the second in which each was made."""
-    folder, own = writer.get_logdir(), Path(writer.event_writer._file_name)
+    folder, own = writer.get_logdir(), file_of(writer)
     with suppress(OSError):
         files = (file for file in Path(folder).glob("events.out.*") if file.name > own.name)
         if any(file.stat().st_size > _EMPTY for file in files):
