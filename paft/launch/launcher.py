@@ -123,7 +123,8 @@ class _Launcher:
                 self._terminal.show_once(status.detail)
             if status.text:
                 self._terminal.say(status.text)
-        return status.code
+        by_keyboard = self._interrupts.interrupted and status.code == PREEMPTED
+        return INTERRUPTED if by_keyboard else status.code
 
     def _connect(self, stack: ExitStack) -> tuple[Link, str]:
         """Link to the coordinator and open the run directory. Also return this host's IP."""
@@ -161,7 +162,7 @@ class _Launcher:
         self._link.tend(self._loop.now, leaving=self._leaving)
         self._processes.tend()
         self._loop.turn(self._link.socket)
-        if self._interrupts.interrupted:
+        if self._interrupts.interrupted and not self._stores_first():
             self._status = ExitStatus(INTERRUPTED, "interrupted")
             return
         self._receive()
@@ -174,6 +175,17 @@ class _Launcher:
         if due and not self._status:
             self._machine.tend()
             self._loop.report_due = not self._report()
+
+    def _stores_first(self) -> bool:
+        """After one Ctrl-C, a job that has a step to lose ends as in a preemption."""
+        if self._interrupts.interrupted > 1 or self._options.debug:
+            return False
+        trains = any(worker.arrived for worker in self._group.running())
+        if not self._leaving and (trains or not self._options.settings.alone):
+            self._terminal.say("finishing the step; press Ctrl-C again to stop at once")
+            self._interrupts.leave()
+            self._leaving = self._loop.report_due = True
+        return self._leaving
 
     def _receive(self) -> None:
         for message in self._link.receive(self._loop.now):

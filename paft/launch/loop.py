@@ -61,7 +61,7 @@ class Interrupts:
     """Ctrl-C and stop signals. They cut short waits outside the loop, which ``longest`` bounds."""
 
     def __init__(self, loop: Loop, grace: float, longest: float) -> None:
-        self.interrupted = False
+        self.interrupted = 0  # times
         self.deadline: float | None = None  # by the loop's clock, once it has been told to stop
         self.limit = ""  # that has set the deadline, for messages
         self._loop, self._grace, self._longest = loop, grace, longest
@@ -114,12 +114,16 @@ class Interrupts:
 
         return patient
 
+    def leave(self) -> None:
+        """As after a scheduler's warning."""
+        self._terminate(signal.SIGINT, None)
+
     @property
     def _signalled(self) -> bool:
-        return self.interrupted or self.deadline is not None
+        return bool(self.interrupted) or self.deadline is not None
 
     def _interrupt(self, *_: object) -> None:
-        self.interrupted = True
+        self.interrupted += 1
 
     def _terminate(self, number: int, _: object) -> None:
         """A scheduler that warns sends SIGTERM later, so the grace counts only from that."""

@@ -170,8 +170,10 @@ def running(name: str, work: Work, command: list[str] | None = None) -> Iterator
 def _end(process: psutil.Popen, gently: bool) -> None:
     family = [process, *process.children(recursive=True)]
     if gently:  # so that it frees its shared memory
-        process.send_signal(signal.SIGINT)
-        psutil.wait_procs([process], timeout=10)
+        for seconds in 0.2, 10:  # the second Ctrl-C does not wait for a checkpoint
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGINT)
+            psutil.wait_procs([process], timeout=seconds)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     for member in family:

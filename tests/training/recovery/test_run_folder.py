@@ -41,6 +41,23 @@ def test_so_it_is_stored_when_a_rollback_fails_its_check(tmp_path):
     assert stored(re.search("after the rollback.*checkpoint_dir='(.*)'", run.output)[1]) == [3]
 
 
+@pytest.mark.slow
+def test_ctrl_c_under_the_launcher_stores_the_step_and_a_second_one_stops_at_once(tmp_path):
+    press = "os.kill(__import__('psutil').Process().parent().ppid(), 2)"
+    hooks = {
+        "body": f"if step.number == 3 and once('pressed'): {press}",
+        "batch": f"while (folder / 'impatient').exists(): {press}; time.sleep(0.05)",
+    }
+    launch = {"replicas": 2, "steps": 10**6, "samples": 1000, "hooks": hooks, "code": 130}
+    run = jobs.run(tmp_path, **launch)
+    last = max(record["step"] for record in run.records("step"))
+    assert stored(re.search("checkpoint_dir='(.*)'", run.output)[1]) == [last]
+    (tmp_path / "impatient").touch()
+    run = jobs.run(tmp_path, **launch)
+    assert run.events(events.Began)[-1].step == last
+    assert run.events(events.RunEnded)[-1].exit_code == 130
+
+
 def test_ctrl_c_in_a_bare_script_stores_a_whole_step(tmp_path, monkeypatch, caplog):
     def press(job, step, model):
         if step == 2:
