@@ -127,7 +127,7 @@ def test_a_replica_loads_its_own_microbatches_and_a_resize_keeps_the_global_batc
     samples, loads = 21 * 6, [each["count"] for each in first.records("loads")]
     assert len(loads) == 3
     assert max(loads) < 0.4 * samples
-    with pytest.warns(UserWarning, match="goes on with the 3 microbatches"):
+    with pytest.warns(UserWarning, match="goes on with 3 microbatches"):
         second = here(tmp_path / "second", job=job, max_steps=30, **options)
     assert [each["step"] for each in second.records("step")] == list(range(23, 31))
     assert ending(second)["hash"] == ending(calm)["hash"]
