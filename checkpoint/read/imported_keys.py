@@ -122,7 +122,7 @@ class Fitting:
         dtype, name = str(whole.dtype).removeprefix("torch."), f"{name} (converted)"
         self.infos[name] = TensorInfo(name, dtype, tuple(whole.shape))
         if live is not None and sharding.is_sharded(live) and live.shape == whole.shape:
-            box = zip(sharding.Offsets().of(live), sharding.local(live).shape, strict=True)
+            box = zip(sharding.offset(live), sharding.local(live).shape, strict=True)
             whole = whole[tuple(slice(at, at + size) for at, size in box)].clone()
         self.made[name] = whole
         return {"tensor": name}

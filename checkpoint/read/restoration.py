@@ -54,7 +54,6 @@ class Restoration:
             state.fit(values.decode(entries[OWN], self._placeholder))
         self._placed: dict[str, torch.Tensor] = {}
         self._same_type: dict[int, bool] = {}  # as it was stored, by a live tensor's id
-        self._offsets = sharding.Offsets()
         self._claims = pages.Claims()
         self._budget = pages.Budget()
         self._neighbours: list[torch.Tensor] | None = None
@@ -256,7 +255,7 @@ class Restoration:
         else:
             tensor = torch.empty_like(live, dtype=dtype)
         self._placed[name] = tensor
-        offset = self._offsets.of(tensor)
+        offset = sharding.offset(tensor)
         self.targets[name] = Target(sharding.local(tensor), offset, tensor is live)
         return tensor
 

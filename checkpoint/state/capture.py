@@ -113,7 +113,6 @@ class _Walk:
         self.optimizers: list[Optimizer] = []
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
-        self._offsets = sharding.Offsets()
         # These hold the ids of tensors, which the modules and optimizers keep alive.
         self._stepped: set[int] = set()
         self.written: set[int] = set()
@@ -216,7 +215,7 @@ class _Walk:
         self._names[identity] = name
         whole, offset = shape, (0,) * len(shape)
         if split is not None:
-            whole, offset = tuple(source.shape), self._offsets.of(source)
+            whole, offset = tuple(source.shape), sharding.offset(source)
         is_buffer = id(source) in self._buffers
         info = TensorInfo(name, _DTYPE_NAMES[dtype], whole, is_buffer, not tensor.is_cpu, split)
         self.shards.append(Shard(info, offset, shape))

@@ -9,6 +9,8 @@ import torch
 from .. import private
 from .layout import TensorInfo
 
+_OFFSETS: dict[object, tuple[int, ...]] = {}
+
 
 def is_sharded(tensor: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
@@ -31,19 +33,15 @@ def split(tensor: Any) -> tuple[int | None, ...] | None:
     return tuple(getattr(placement, "dim", None) for placement in tensor.placements)
 
 
-class Offsets:
-    """Finds where this rank's part of a tensor starts. Models repeat shapes, so it remembers."""
-
-    def __init__(self) -> None:
-        self._known: dict[object, tuple[int, ...]] = {}
-
-    def of(self, tensor: Any) -> tuple[int, ...]:
-        if not is_sharded(tensor):
-            return (0,) * len(tensor.shape)
-        key = (tensor.shape, id(tensor.device_mesh), tensor.placements)
-        if key not in self._known:
-            self._known[key] = private.local_offset(tensor)
-        return self._known[key]
+def offset(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part starts. torch lists every index to find that, so it is remembered."""
+    if not is_sharded(tensor):
+        return (0,) * len(tensor.shape)
+    mesh = tensor.device_mesh
+    key = tensor.shape, tensor.placements, mesh.shape, tuple(mesh.get_coordinate() or ())
+    if key not in _OFFSETS:
+        _OFFSETS[key] = private.local_offset(tensor)
+    return _OFFSETS[key]
 
 
 def empty_among(info: TensorInfo, neighbours: Sequence[Any]) -> torch.Tensor | None:

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from paft import checkpoint
-from paft.checkpoint import Checkpointer, CheckpointError, PerRank
+from paft.checkpoint import Checkpointer, CheckpointError, PerRank, private
 from paft.checkpoint.memory import copying
+from paft.checkpoint.state.capture import flatten
 from paft.checkpoint.store.format import CHUNK_BYTES
 from tests.checkpoint.disks import flip_a_bit, steps_in, summary
 from tests.checkpoint.ranks import on_ranks
@@ -64,6 +65,20 @@ def test_sharded_state_restores_onto_another_size_or_layout(tmp_path):
     on_ranks(3, restore_in, tmp_path, "fsdp")
     restore_in(0, tmp_path, "plain")
     assert len({summary(tmp_path, step).raw_bytes for step in range(3)}) == 1
+
+
+def capture_twice(rank):
+    state, asked, locate = sharded(0, "fsdp"), [], private.local_offset
+    private.local_offset = lambda tensor: asked.append(tensor.shape) or locate(tensor)
+    first, second = flatten(state).layout, flatten(state).layout
+    assert first == second
+    assert [shard.offset[0] for shard in first.shards] == [4 * rank] * 2 + [3 * rank] * 2
+    assert len(asked) == 4
+
+
+def test_only_the_first_snapshot_asks_torch_where_a_shard_starts():
+    """That takes as long as the tensor has rows, which spaced the snapshots of large models."""
+    on_ranks(2, capture_twice)
 
 
 def save_and_reduce_in_every_step(rank, url):
