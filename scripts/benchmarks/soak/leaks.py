@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 
 import psutil
 
+from paft.training.replay.updates import SLOTS
 from scripts.benchmarks.soak.hosts import Run
 
 SLACK = 24  # connections to peers come and go
+_SLOT = re.compile(f"-({'|'.join(map(str, range(SLOTS)))})$")
 
 
 def census(run: Run) -> Counter[str]:
@@ -22,7 +25,11 @@ def census(run: Run) -> Counter[str]:
                 held = {"descriptors": process.num_fds(), "threads": process.num_threads()}
                 counts |= Counter({f"{what} of a {role}": n for what, n in held.items()})
         for scratch in host.shared_memory(ever=True):
-            counts["files in shared memory"] += sum(len(files) for *_, files in os.walk(scratch))
+            for folder, _, files in os.walk(scratch):
+                # A rank's records of updates fill a fixed number of slots, and count as one file.
+                records = folder.endswith("/updates")
+                names = {_SLOT.sub("", name) for name in files} if records else files
+                counts["files in shared memory"] += len(names)
     return counts
 
 
