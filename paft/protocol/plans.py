@@ -126,6 +126,12 @@ class TrainPlan(GroupPlan, frozen=True):
     def step(self) -> int:
         return self.state.step + 1
 
+    @property
+    def computed(self) -> tuple[int, ...]:
+        """The microbatches that count in this step."""
+        positions = (at for at in range(self.count) if at not in self.missing)
+        return tuple(map(self.state.start.microbatch, positions))
+
 
 class MergePlan(GroupPlan, frozen=True):
     """Bring the states of several sync groups together. It takes effect at its commit."""

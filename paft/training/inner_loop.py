@@ -67,8 +67,7 @@ class InnerLoop:
 
     @property
     def size(self) -> int:
-        computed = (at for at in range(self.plan.count) if at not in self.plan.missing)
-        return self._source.size(map(self._cursor.microbatch, computed))
+        return self._source.size(self.plan.computed)
 
     @property
     def microbatches(self) -> list[int]:

@@ -76,7 +76,7 @@ class Updates:
 
     def begin(self, plan: TrainPlan, *, kept: bool) -> None:
         """The step is committed. ``kept``: so is the state before it, by this replica."""
-        if self.expected and self.expected.microbatches != _microbatches(plan):
+        if self.expected and self.expected.microbatches != plan.computed:
             self.expected = None
         has_place = self._env.snapshot_dir or (self._storage and plan.keep == "storage")
         self._plan, self._given = plan if self.expected or (kept and has_place) else None, []
@@ -155,7 +155,7 @@ class Updates:
         """Calling the result waits for a GPU."""
         given, update = (
             list(self._given),
-            Update(plan.state.branch.name, plan.step, _microbatches(plan)),
+            Update(plan.state.branch.name, plan.step, plan.computed),
         )
         update = replace(update, maps=self._maps.traces)
         rates = settings.of_optimizers(self._state.inventory.optimizers) if weights else {}
@@ -195,11 +195,6 @@ class Updates:
 
     def _name(self, folder: str, step: int) -> str:
         return f"{folder}/updates/{self._env.rank}-{step % SLOTS}".lstrip("/")
-
-
-def _microbatches(plan: TrainPlan) -> tuple[int, ...]:
-    computed = (at for at in range(plan.count) if at not in plan.missing)
-    return tuple(map(plan.state.start.microbatch, computed))
 
 
 def sample(tensors: Iterable[Tensor]) -> Tensor:
