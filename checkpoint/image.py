@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from .errors import CheckpointError, listing
+from .memory import aliases
 from .memory.buffers import views
 from .read.restoration import Restoration
 from .state import values
@@ -38,6 +39,7 @@ def capture(state: Mapping[str, object], *, copy: bool = True) -> Image:
         tensor.clone() if copy and changes is Changes.ANY_TIME else tensor
         for tensor, changes in zip(captured.tensors, captured.changes, strict=True)
     ]
+    aliases.only_read(tensors)
     return Image(msgspec.json.encode(captured.layout), tensors)
 
 

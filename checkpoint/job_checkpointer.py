@@ -96,11 +96,6 @@ class JobCheckpointer:
         return self._stager.copy_seconds
 
     @property
-    def checksum_seconds(self) -> float:
-        """The wall time of the last checksum, which begins when the copy's first slice arrives."""
-        return self._stager.checksum_seconds
-
-    @property
     def unstaged(self) -> bool:
         """Whether the last state that was to be stored could not even be copied."""
         return self._unstaged is not None
@@ -131,9 +126,9 @@ class JobCheckpointer:
         self._serial, self._lineage = restore.serial, restore.lineage
         return restored
 
-    def kept(self, allows: Callable[[Name], bool]) -> list[int]:
+    def kept(self, allows: Callable[[Name], bool], *, rollback: bool) -> list[int]:
         """The steps that `restore` could choose from. All ranks call it together."""
-        return self._restore({}, allows=allows).steps()
+        return self._restore({}, allows=allows, rollback=rollback).steps()
 
     def latest_serial(self) -> int:
         """The highest branch serial that `restore` saw in memory or at the URL."""

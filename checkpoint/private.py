@@ -16,6 +16,7 @@ local_part: Callable[[Any], Tensor] = attrgetter("_local_tensor")  # Without `to
 # Unlike the public iterators, these are cheap and keep what is registered twice.
 own_buffers: Callable[[nn.Module], Mapping[str, Tensor | None]] = attrgetter("_buffers")
 children: Callable[[nn.Module], Mapping[str, nn.Module | None]] = attrgetter("_modules")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")  # What it is a view of.
 copy_each = torch._foreach_copy_
 # Unlike `data_ptr()`, it leaves memory that is copied on write shared.
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
@@ -25,6 +26,21 @@ def lazy_storage(tensor: Tensor) -> int:
     """An id for a storage whose memory is copied on write, and 0 for any other."""
     is_lazy = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
     return int(tensor.untyped_storage()._cdata) if is_lazy else 0
+
+
+def storage_and_holders(tensor: Tensor) -> tuple[int, int]:
+    """An id for its storage, and how many tensors hold that."""
+    storage = tensor.untyped_storage()  # This object holds it too.
+    return storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def fsdp_views(module: Any) -> list[Tensor]:
+    """The flat views through which FSDP2 reads the shards of this module."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [each._sharded_param_data for group in groups if group for each in group.fsdp_params]
 
 
 def local_offset(sharded: Any) -> tuple[int, ...]:

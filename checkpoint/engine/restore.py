@@ -100,7 +100,7 @@ class Restore:
 
     def steps(self) -> list[int]:
         """Those of the states that `run` could choose from. It loads nothing."""
-        return sorted({name.step for name, _, _ in self._candidates()})
+        return sorted({name.step for name, _, _ in self._candidates(needs_storage=True)})
 
     def _tell_of_fresh_start(self, seen: list[Name]) -> None:
         if steps := [name.step for name in seen if self.allows(name)]:
@@ -133,7 +133,7 @@ class Restore:
         self._serial = max([self._serial, *(name.serial for held in self._held for name in held)])
         return set(filter(self.allows, self._held[0])).intersection(*self._held)
 
-    def _candidates(self) -> list[Candidate[Verified]]:
+    def _candidates(self, *, needs_storage: bool = False) -> list[Candidate[Verified]]:
         ranks, state, gradients = self.ranks, self.state, self.gradients
 
         def each(names: Iterable[Name], storage: Storage | None) -> list[Candidate[Verified]]:
@@ -158,7 +158,7 @@ class Restore:
         in_memory = self._in_memory()
         found = each(in_memory, None)
         if (storage := self.storage) is not None:
-            self._survey(storage, max(in_memory, default=None))
+            self._survey(storage, None if needs_storage else max(in_memory, default=None))
             if (stored := list(filter(self.allows, self._stored))) or self.step is not None:
                 found += each(catalog.candidates(storage, stored, self.step), storage)
         self._forked = not found

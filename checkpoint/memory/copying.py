@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -16,10 +17,11 @@ from .. import private, timing
 from ..errors import CheckpointError, listing
 from ..state import sharding
 from ..state.capture import Captured
+from ..store.codec import Bytes
 from . import pages
 from .cuda import DeviceCopy, Pairs
 
-_SAMPLES = 32  # values of each tensor, in which a write through numpy shows
+_SAMPLES = 32  # values of each tensor, in which a write that torch does not count shows
 
 logger = logging.getLogger("paft.checkpoint")
 
@@ -137,25 +139,30 @@ def copy_now(pairs: Pairs) -> None:
 
 
 def watch_writes(
-    captured: Captured, indices: list[int], *, sample: bool
+    captured: Captured, indices: list[int], views: list[torch.Tensor]
 ) -> Callable[[], list[str]]:
-    """Gives a way to name those written since. torch misses numpy, aliases and raw kernels."""
+    """Gives a way to name those written since. Call that once those on the host are copied.
+
+    torch does not count a write by a raw kernel, so on the host a sample is compared too.
+    """
     shards, count = captured.layout.shards, private.write_count
     counted = [(index, captured.tensors[index]) for index in indices]
-    samples = [
-        (index, t, _sample(t)) for index, t in counted if sample and t.is_cpu and t.is_contiguous()
-    ]
+    by_type: dict[torch.dtype, list[int]] = {}
+    for index, tensor in counted:
+        if tensor.is_cpu and tensor.numel():
+            by_type.setdefault(tensor.dtype, []).append(index)
+    samples = [_Sample(alike, captured.tensors, views) for alike in by_type.values()]
     if any(shards[index].tensor.split is not None for index in indices):
         # A DTensor counts its writes itself, and its local part does not.
         index_at = {tensor.data_ptr(): index for index, tensor in counted if tensor.numel()}
         for tensor in filter(sharding.is_sharded, _held_by(captured.optimizers)):
-            if (index := index_at.get(sharding.local(tensor).data_ptr())) is not None:
-                counted.append((index, tensor))
+            if (at := index_at.get(sharding.local(tensor).data_ptr())) is not None:
+                counted.append((at, tensor))
     before = [(index, t, count(t)) for index, t in counted if not t.is_inference()]
 
     def written() -> list[str]:
         found = {index for index, t, was in before if count(t) != was}
-        found |= {index for index, t, was in samples if not torch.equal(_sample(t), was)}
+        found.update(*(sample.changed() for sample in samples))
         return [shards[index].tensor.name for index in sorted(found)]
 
     return written
@@ -181,7 +188,28 @@ def wait_for(task: "Future[Any]") -> None:
     )
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """The bits of a few values, evenly spread."""
-    spread = tensor.view(-1)[:: tensor.numel() // _SAMPLES | 1]
-    return spread.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+class _Sample:
+    """A few values of tensors of one type. One call reads them all, as each needs the GIL back."""
+
+    def __init__(
+        self, indices: list[int], tensors: list[torch.Tensor], copies: list[torch.Tensor]
+    ) -> None:
+        self._indices = indices
+        self._live = [_spread(tensors[index]) for index in indices]
+        self._copied = [_spread(copies[index]) for index in indices]
+        self._before = _bits(self._live)
+
+    def changed(self) -> list[int]:
+        """The copy shows a write that was undone, and the tensor one that overtook the copy."""
+        differs = (_bits(self._copied) != self._before) | (_bits(self._live) != self._before)
+        owners = np.repeat(self._indices, [part.nbytes for part in self._live])
+        return list(map(int, owners[differs]))
+
+
+def _spread(tensor: torch.Tensor) -> torch.Tensor:
+    step = tensor.numel() // _SAMPLES | 1
+    return tensor.as_strided([-(-tensor.numel() // step)], [step])
+
+
+def _bits(parts: list[torch.Tensor]) -> Bytes:
+    return torch.cat(parts).view(torch.uint8).numpy()

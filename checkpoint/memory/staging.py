@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -18,7 +17,7 @@ from .. import cores
 from ..errors import CheckpointError, starting_thread
 from ..state.capture import Captured, Changes
 from ..store.format import digest
-from . import buffers, copying, cuda, limits, pages, snapshots
+from . import aliases, buffers, copying, cuda, limits, pages, snapshots
 from .buffers import Buffer
 from .copying import Copy
 from .data_guard import guard_data
@@ -65,7 +64,7 @@ class Worker:
 class Stager:
     """Copies states in the background, and holds `optimizer.step()` until a copy has read them.
 
-    With `linger`, it also holds `parameter.data`, and looks harder for other writes. With
+    With `linger`, it also holds `parameter.data`, and gives other writes time to end. With
     `checksums`, those follow each copy slice by slice, on threads that nothing else waits for.
     """
 
@@ -79,7 +78,7 @@ class Stager:
         self._closing = threading.Event()
         self._defers = True
         self._pid = os.getpid()
-        self._earlier_seconds = self.checksum_seconds = 0.0
+        self._earlier_seconds = 0.0
 
     @property
     def copying(self) -> bool:
@@ -123,7 +122,7 @@ class Stager:
             buffer.reserve_after_making(nbytes, device)
             views = buffer.views(layout)
 
-        written = copying.watch_writes(captured, later, sample=self._linger)
+        written = copying.watch_writes(captured, later, views)
         copying.copy_now([pair for run in copying.in_runs(captured, now, views) for pair in run])
         runs = copying.in_runs(captured, later, views)
         gpus = {tensor.device for tensor in captured.tensors if tensor.is_cuda}
@@ -150,7 +149,7 @@ class Stager:
                 if device is not None:
                     self.make(buffer, nbytes, device)
             try:
-                return self._checksum(buffer.memory[:nbytes], filled) if self._checksums else []
+                return _checksum(buffer.memory[:nbytes], filled) if self._checksums else []
             finally:
                 ended.result()  # The buffer is released next, so the copy must have ended.
 
@@ -187,32 +186,26 @@ class Stager:
         if not captured.optimizers or not self._defers:
             return []  # Nothing could be held back.
         later = [index for index, kind in enumerate(captured.changes) if kind in kinds]
+        later = aliases.watchable(captured, later) if later else []
         if captured.device is None:
             return later
         # The host would have to wait for the copy thread, for the sake of a few bytes.
         tensors = captured.tensors
         return [at for at in later if tensors[at].is_cuda or tensors[at].nbytes > _SCALAR_BYTES]
 
-    def _checksum(self, memory: torch.Tensor, filled: Iterable[int]) -> list[str]:
-        began = 0.0
 
-        def arrived() -> Iterator[Any]:
-            nonlocal began
-            blocks, given = snapshots.blocks(memory), 0
-            for nbytes in filled:
-                began = began or time.monotonic()
-                whole = len(blocks) if nbytes >= len(memory) else nbytes // snapshots.BLOCK_BYTES
-                yield from blocks[given:whole]
-                given = whole
+def _checksum(memory: torch.Tensor, filled: Iterable[int]) -> list[str]:
+    def arrived() -> Iterator[Any]:
+        blocks, given = snapshots.blocks(memory), 0
+        for nbytes in filled:
+            whole = len(blocks) if nbytes >= len(memory) else nbytes // snapshots.BLOCK_BYTES
+            yield from blocks[given:whole]
+            given = whole
 
-        if len(memory) <= snapshots.BLOCK_BYTES:
-            digests = list(map(digest, arrived()))
-        else:
-            with ThreadPoolExecutor(cores.spare(), "paft-checksum") as pool:
-                digests = list(pool.map(digest, arrived()))
-        if began:
-            self.checksum_seconds = time.monotonic() - began
-        return digests
+    if len(memory) <= snapshots.BLOCK_BYTES:
+        return list(map(digest, arrived()))
+    with ThreadPoolExecutor(cores.spare(), "paft-checksum") as pool:
+        return list(pool.map(digest, arrived()))
 
 
 def _has_room(nbytes: int) -> bool:

@@ -1,5 +1,6 @@
 """Read a checkpoint or a snapshot into live state, or into new tensors."""
 
+import ctypes
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -172,7 +173,9 @@ class _Plan:
         direct = destination.shape == piece.shape and destination.is_contiguous()
         if direct and tensor.is_cpu and not target.live:
             pages.prefer_huge(destination)
-            flat = destination.as_strided([destination.numel()], [1]).view(torch.uint8).numpy()
+            # After `numpy()`, every later save would take it for one that an array may write.
+            raw = (ctypes.c_uint8 * destination.nbytes).from_address(destination.data_ptr())
+            flat = np.frombuffer(memoryview(raw), np.uint8)
         else:
             # Pages that no wanted chunk falls on are never touched, and so cost nothing.
             flat = np.empty(stored.tensor.bytes_in(piece.shape), np.uint8)

@@ -96,6 +96,8 @@ class Restoration:
 
     def apply(self) -> None:
         pages.copy_all(self.copies)
+        # The finishes refer back to this object, so it lasts until Python next collects cycles.
+        self.copies, self.targets = [], {}
         for name, finish in self._finishes.items():
             try:
                 with torch.no_grad():

@@ -35,6 +35,7 @@ class Captured(NamedTuple):
     changes: list[Changes]
     optimizers: list[Optimizer]
     device: torch.device | None  # A GPU that holds some of the tensors.
+    owners: list[torch.Tensor]  # The state's own tensors, whose memory `tensors` alias.
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +85,7 @@ def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured
             walk.tensors[at], changes[at] = stand_ins[id(source)], Changes.FROZEN
     layout = StateLayout(entries, walk.labelled_shards())
     device = next((tensor.device for tensor in walk.tensors if tensor.is_cuda), None)
-    return Captured(layout, walk.tensors, changes, walk.optimizers, device)
+    return Captured(layout, walk.tensors, changes, walk.optimizers, device, walk.owners)
 
 
 def roles_of(state: Mapping[str, object], captured: Captured) -> dict[str, Role]:
@@ -110,6 +111,7 @@ class _Walk:
         self.shards: list[Shard] = []
         self.tensors: list[torch.Tensor] = []
         self.sources: list[torch.Tensor] = []
+        self.owners: list[torch.Tensor] = []
         self.optimizers: list[Optimizer] = []
         self._names: dict[object, str] = {}
         self._taken: set[str] = set()
@@ -156,6 +158,7 @@ class _Walk:
     def _module(self, module: nn.Module, path: str) -> Node:
         for part in module.modules():
             self._buffers.update(map(id, private.own_buffers(part).values()))
+            self.owners += private.fsdp_views(part)
             # Its forward pass rescales rows of the weight in place.
             if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
                 self.written.add(id(part.weight))
@@ -221,6 +224,7 @@ class _Walk:
         self.shards.append(Shard(info, offset, shape))
         self.tensors.append(tensor)
         self.sources.append(source)
+        self.owners.append(source if split is None else private.local_part(source))
         return name
 
 

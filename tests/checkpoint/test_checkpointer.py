@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -17,7 +18,7 @@ from torch import nn
 
 from paft import checkpoint
 from paft.checkpoint import Checkpointer, CheckpointError
-from paft.checkpoint.memory import copying
+from paft.checkpoint.memory import copying, pages
 from paft.checkpoint.store import chunks
 from tests.checkpoint.disks import steps_in
 from tests.checkpoint.ranks import context, on_ranks
@@ -256,3 +257,21 @@ def test_a_step_that_is_saved_again_gives_its_later_values(url):
 def test_bad_arguments_are_named(url, action, message):
     with pytest.raises(CheckpointError, match=message):
         action(url)
+
+
+def test_a_restore_frees_its_copy_of_the_state_without_a_collection(url, monkeypatch):
+    state, sources = training(steps=1), []
+
+    def copy_all(pairs, real=pages.copy_all):
+        sources.extend(weakref.ref(source) for _, source in pairs)
+        real(pairs)
+
+    monkeypatch.setattr(pages, "copy_all", copy_all)
+    with Checkpointer(url) as saver:
+        saver.save(1, state)
+        gc.disable()
+        try:
+            saver.restore(state)
+            assert sources and all(source() is None for source in sources)
+        finally:
+            gc.enable()

@@ -91,7 +91,7 @@ class Checkpointing:
             self._state.warn(f"the last launch was to roll back, so no step after {step} counts")
         serial = self.checkpointer.latest_serial()
         if launches and not (serial or self._folder):  # another sync group may have come late
-            restoring.found_nothing()
+            restoring.receipt.require_none()
         self._uploading = self._stored = -1
         self._confirmed, self._gradients = None, []
         if self._branch and restoring.needs_fresh_process(restored):
@@ -118,7 +118,11 @@ class Checkpointing:
     def kept(self, state: State) -> tuple[int, ...]:
         """Once this replica's uploads, and the pruning that follows them, have ended."""
         self.finish_upload()
-        return tuple(self.checkpointer.kept(holds.allowed(state.rollbacks, None)))
+        allows, made = holds.allowed(state.rollbacks, None), not self._folder
+        steps = self._patiently(
+            lambda: self.checkpointer.kept(allows, rollback=made), STORAGE_PATIENCE
+        )
+        return tuple(steps)
 
     def can_restart(self, step: int, kept: tuple[int, ...]) -> bool:
         """Whether the script's own first state counts as kept."""
@@ -261,10 +265,8 @@ class Checkpointing:
         env, options = self._env, self._options.storage
         url, memory = options.pop("checkpoint_dir") or self._url, env.snapshot_dir
         if self._folder:
-            url, memory = (
-                url and f"{url.rstrip('/')}/{self._folder}",
-                memory and memory / self._folder,
-            )
+            url = url and f"{url.rstrip('/')}/{self._folder}"
+            memory = memory and memory / self._folder
         where: dict[str, Any] = {"rank": env.rank, "size": env.size, "memory_dir": memory}
         life = env.spec.life if env.spec else 0
         return JobCheckpointer(url, notify=self._notice, life=life, **where, **options)

@@ -26,7 +26,7 @@ class Restoring:
         self._training = [model for model in state.inventory.models if model.training]
         self._ranks, self._origin = setup.ranks, Origin(state, env)
         self._retuning = Retuning(state.inventory)
-        self._presence, self._receipt = Presence(folder), Receipt(env.run_dir, folder)
+        self._presence, self.receipt = Presence(folder), Receipt(env.run_dir, folder)
         self._restartable = bool(env.spec)
         self._new: list[str] = []  # entries that the run in resume_from did not have
         self._anew = False  # that run had other data, or a scheduler that this one lacks
@@ -56,11 +56,7 @@ class Restoring:
         """This process has made a checkpoint durable."""
         if self._ranks.rank == 0:
             self._presence.show(serial, branch)
-            self._receipt.write(step)
-
-    def found_nothing(self) -> None:
-        """At a launch, no run has ever written to the folder, as far as it shows."""
-        self._receipt.require_none()
+            self.receipt.write(step)
 
     def needs_fresh_process(self, restored: Restored | None) -> bool:
         """Whether part of that state is the script's own, which this process has trained away."""

@@ -124,10 +124,10 @@ def test_a_checksum_holds_neither_training_nor_the_next_copy(new, tmp_path, bloc
         train(state)
     assert not snapshot(store, 3, state)  # No buffer is free.
     assert new(None, tmp_path).restore(training(1)) is None
-    assert store.copy_seconds > 0 == store.checksum_seconds
+    assert store.copy_seconds > 0
     summed.set()
     store.wait_published()
-    assert store.checksum_seconds > 0 and new(None, tmp_path).restore(state).step == 2
+    assert new(None, tmp_path).restore(state).step == 2
     assert_same(state, expected)
 
 
