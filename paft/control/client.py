@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-import msgspec
 import zmq
+from msgspec.structs import replace
 
 from paft.control import addresses, directions, sockets, wire
 from paft.protocol.member import Member, Notice, RankReport
@@ -88,8 +88,8 @@ class Connection:
 
     def send(self, message: wire.Relayed) -> None:
         if isinstance(message, wire.Tell):
-            event = msgspec.structs.replace(message.event, text=_bounded(message.event.text))
-            message = msgspec.structs.replace(message, event=event)
+            event = replace(message.event, text=_bounded(message.event.text))
+            message = replace(message, event=event)
         self._post(message)
 
     def close(self) -> None:
@@ -130,7 +130,7 @@ class Connection:
 
     def _report(self) -> RankReport:
         """Data that moves is progress, although the training thread stands and waits for it."""
-        report, replace = self._listener.report(), msgspec.structs.replace
+        report = self._listener.report()
         progress = report.activity.progress + self._moves
         activity = replace(report.activity, progress=progress)
         trouble = report.trouble and (report.trouble[0], _bounded(report.trouble[1]))
@@ -240,8 +240,8 @@ class _Relay:
                 self.sockets[1].send_multipart([str(rank).encode(), wire.encode(Greeting(0))])
         for heard, last in self._ranks.values():
             if (self._beats - heard) * REPLICA_BEAT > RANK_SILENCE:
-                busy = msgspec.structs.replace(last.activity, waiting=False)
-                self._member.report(msgspec.structs.replace(last, activity=busy))
+                busy = replace(last.activity, waiting=False)
+                self._member.report(replace(last, activity=busy))
         self._follow(directions.read(self._info.directions))
         self._orphan = self._orphan or self._give_up()
 

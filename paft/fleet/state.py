@@ -34,10 +34,8 @@ class ClusterState:
         self.buildings = self.settings.find_buildings(record.buildings)
         self._assigned: dict[int, str] | None = None  # each replica's building, until that changes
         self.hosts = {host: Host(now + RECONNECTION) for host in record.senders}
-        if (former := record.coordinating) is not None and holder not in (
-            "",
-            record.senders[former],
-        ):
+        former = record.coordinating
+        if former is not None and holder not in ("", record.senders[former]):
             self.hosts[former].heard = now + FORMER_HOST - HOST_SILENCE
         self.parting: dict[int, float] = {}  # lives that have left in order, until when
         self.reports: dict[int, LifeReports] = {}  # by life

@@ -14,15 +14,7 @@ from paft.fleet.admission import Admission
 from paft.fleet.copies import Copies
 from paft.fleet.injection import FaultInjector
 from paft.fleet.links import Links
-from paft.fleet.messages import (
-    Assignment,
-    Check,
-    Drain,
-    Draining,
-    Envelope,
-    ExitStatus,
-    Orders,
-)
+from paft.fleet.messages import Assignment, Check, Drain, Draining, Envelope, ExitStatus, Orders
 from paft.fleet.power import PowerCeiling
 from paft.fleet.quarantine import LAGGING, Quarantine
 from paft.fleet.records import Life, SupervisorRecord

@@ -117,6 +117,7 @@ class TrainPlan(GroupPlan, frozen=True):
     audit: bool = False  # vote with digests of the gradients
     attempt: int = 0  # rises, in the same group, while there is more to replay
     replays: tuple[int, ...] = ()  # positions, of all attempts
+    cleared: bool = False  # the gradients have passed, so the votes for this attempt commit them
 
     @property
     def id(self) -> PlanId:

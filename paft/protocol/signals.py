@@ -4,7 +4,7 @@ A *life* is one start of one replica. Its number is never used again in a run.
 Every signal may be repeated, and may name a life that the receiver does not know.
 """
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from paft.events import Cause, Outcome
 from paft.timing import HOST_SILENCE
@@ -12,8 +12,7 @@ from paft.timing import HOST_SILENCE
 # From the supervisor to the protocol.
 
 
-@dataclass(frozen=True)
-class Configure:
+class Configure(Struct, frozen=True):
     """Nothing starts before this. Repeated whenever ``expected`` changes."""
 
     replicas: int  # the job at full strength
@@ -23,8 +22,7 @@ class Configure:
     host_timeout: float = HOST_SILENCE
 
 
-@dataclass(frozen=True)
-class Lost:
+class Lost(Struct, frozen=True):
     """The life is dead, or has been told to die. The protocol logs the loss."""
 
     life: int
@@ -32,8 +30,7 @@ class Lost:
     cause: Cause
 
 
-@dataclass(frozen=True)
-class Silent:
+class Silent(Struct, frozen=True):
     """Its host does not answer. It is dismissed, but the last intact one only after a wait."""
 
     life: int
@@ -41,22 +38,19 @@ class Silent:
     cause: Cause
 
 
-@dataclass(frozen=True)
-class Audible:
+class Audible(Struct, frozen=True):
     """Takes back ``Silent``."""
 
     life: int
 
 
-@dataclass(frozen=True)
-class Severed:
+class Severed(Struct, frozen=True):
     """These pairs of lives cannot reach each other. One of each pair is dismissed."""
 
     pairs: tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
-class Retire:
+class Retire(Struct, frozen=True):
     """Dismiss the life at the first step boundary at which the job can spare it."""
 
     life: int
@@ -64,25 +58,21 @@ class Retire:
     undo: bool = False
 
 
-@dataclass(frozen=True)
-class Preempt:
+class Preempt(Struct, frozen=True):
     """Finish the step, store it, and end the job."""
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(Struct, frozen=True):
     """Take back a ``Preempt`` that has left no life. New ones restore as in a rollback."""
 
 
-@dataclass(frozen=True)
-class Halt:
+class Halt(Struct, frozen=True):
     """Store the state that the job holds, and fail with this text."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class RollBack:
+class RollBack(Struct, frozen=True):
     """An operator's request, which is repeated until it has a ``RollBackAnswer``."""
 
     request: str  # tells it from another with the same numbers
@@ -97,15 +87,13 @@ ToProtocol = (
 # From the protocol to the supervisor.
 
 
-@dataclass(frozen=True)
-class Contributed:
+class Contributed(Struct, frozen=True):
     """The life took part in its first commit, so it is intact and no crash loop."""
 
     life: int
 
 
-@dataclass(frozen=True)
-class Dismissed:
+class Dismissed(Struct, frozen=True):
     """The life is out of the job and its loss is logged: end its ranks and start another.
 
     For a hang, save the ranks' stacks first.
@@ -115,30 +103,26 @@ class Dismissed:
     cause: Cause
 
 
-@dataclass(frozen=True)
-class Lagging:
+class Lagging(Struct, frozen=True):
     """The life stays slower than its peers: move it if a spare is free."""
 
     life: int
     rank: int | None = None  # the one that holds it up
 
 
-@dataclass(frozen=True)
-class Warned:
+class Warned(Struct, frozen=True):
     """The life got SIGTERM, or a scheduler's warning."""
 
     life: int
 
 
-@dataclass(frozen=True)
-class Overdue:
+class Overdue(Struct, frozen=True):
     """The step is late, or a group failed: test the links between these lives' hosts."""
 
     lives: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class Over:
+class Over(Struct, frozen=True, omit_defaults=True):
     """The members have left the loop, or the job cannot go on.
 
     With ``"done"`` the run succeeds once ``leader`` has exited with 0 and the other ``members``
@@ -153,13 +137,11 @@ class Over:
     stops: bool = False  # it is preempted, and its script has stopped it too
 
 
-@dataclass(frozen=True)
-class NextJob:
+class NextJob(Struct, frozen=True):
     """Takes back ``Over``: the leader's script has begun another job."""
 
 
-@dataclass(frozen=True)
-class RollBackAnswer:
+class RollBackAnswer(Struct, frozen=True):
     request: str
     step: int = 0  # that the job goes back to
     error: str = ""

@@ -59,7 +59,7 @@ class Featured(World):
         self.slipped = self.caught = False  # a wrong gradient, when too few were there to tell
         if self.stops:
             self.config = signals.Configure(self.replicas, self.replicas)
-        self.stored, self.history, self.appliers = defaultdict(dict), {}, defaultdict(set)
+        self.stored, self.history = defaultdict(dict), {}
         self.finishers, self.former = [], []
 
     def run(self):
@@ -104,7 +104,6 @@ class Featured(World):
         self.coordinator, self.askers = None, {}
         for life in list(self.lives.values()):
             self.end(life, "SIGKILL")
-        self.appliers.clear()
         self.restart_coordinator()
 
     # The supervisor and the script.
@@ -256,15 +255,7 @@ class Featured(World):
             same = one.position != other.position or agree(one, other, None)
             assert same, "a step counts in which a replica disagreed with itself"
         key = state.id, plan.sites.folder, worker.index
-        earlier, appliers = self.history.get(key, worker.value), self.appliers[key]
-        # A step in doubt is taken again once all who applied it are lost. Its bits are the same,
-        # unless a wrong gradient counted.
-        lost = not appliers & dict(self.record.members).keys()
-        wrong = any("wrong" in value[-1][0] for value in (earlier, worker.value) if value)
-        retaken = lost and wrong and earlier[:-1] == worker.value[:-1]
-        assert earlier == worker.value or retaken, "two histories"
-        self.history[key] = worker.value
-        appliers.add(worker.life.number)
+        assert self.history.setdefault(key, worker.value) == worker.value, "two histories"
 
     def check_holder(self, worker, plan):
         self.pledges |= set(plan.owed)

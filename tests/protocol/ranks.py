@@ -114,6 +114,7 @@ class Worker:
             if not plan.attempt:
                 shares, result = yield from self.reduce(plan)
             else:
+                assert isinstance(result, Voted), "a member is to vote again, and has no sum"
                 result = yield from self.replay(plan, result.vote)
             rank.take(result)
             self.speak()

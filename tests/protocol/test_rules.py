@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from paft.events import Cause
 from paft.protocol.history import BranchInfo, Cursor
-from paft.protocol.rules import agreement, cadence, replays
+from paft.protocol.rules import agreement, cadence, replays, writers
 from paft.protocol.rules.shares import JOINER_COST, share_out, shrunk_count
 from paft.protocol.rules.stragglers import PATIENCE, StragglerDetector
 from paft.protocol.rules.strikes import Strikes
@@ -79,13 +79,13 @@ def test_a_difference_in_settings_is_named_with_both_values():
 def test_a_second_snapshot_goes_to_a_replica_on_other_hosts():
     hosts = {1: ("a", "b"), 2: ("a", "b"), 3: ("b", "a"), 4: ("c", "d")}
     homes = dict.fromkeys(hosts, 0)
-    assert cadence.savers("storage", 1, hosts, homes) == {1: "storage", 4: "memory"}
-    assert cadence.savers("memory", 9, {1: ("a",), 2: ("a",)}, homes) == {1: "memory"}
+    assert writers.savers("storage", 1, hosts, homes) == {1: "storage", 4: "memory"}
+    assert writers.savers("memory", 9, {1: ("a",), 2: ("a",)}, homes) == {1: "memory"}
 
 
 def test_a_second_snapshot_goes_to_another_building_if_there_is_one():
     hosts, homes = {1: ("a",), 2: ("b",), 3: ("c",)}, {1: 0, 2: 0, 3: 1}
-    assert cadence.savers("memory", 1, hosts, homes) == {1: "memory", 3: "memory"}
+    assert writers.savers("memory", 1, hosts, homes) == {1: "memory", 3: "memory"}
 
 
 def dear(cost):

@@ -59,10 +59,6 @@ def test_the_job_finishes_when_the_leader_dies_at_the_end_and_another_misses_its
     check([72240])
 
 
-def test_an_audited_step_whose_commit_only_a_lost_member_heard_is_taken_again():
-    check([11044, 11357], Featured)
-
-
 def test_a_seed_replays_exactly(capsys):
     World(7, verbose=True).run()
     first = capsys.readouterr().out

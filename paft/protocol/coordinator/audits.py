@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from paft import events
 from paft.events import Cause
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
@@ -36,9 +35,8 @@ class Audits:
         self._digests: dict[int, int] = {}  # of the states that audits began from
         self._trial: _Trial | None = None
         self._undecided = 0  # verdicts in a row
-        self._stumbled: dict[
-            int, int
-        ] = {}  # by replica: where it was caught alone, until it passes
+        # By replica: the step at which it was caught alone, until it passes that.
+        self._stumbled: dict[int, int] = {}
         self._quiet_until = 0  # the step before which no other unusual gradient is explained
         # These wait until storage knows of the rollback.
         self._sentences: dict[int, Cause] = {}  # by life
@@ -50,34 +48,13 @@ class Audits:
         return bool(every and (odd or cadence.is_due(start.step, every)))
 
     def pass_(self, round_: Round, now: float) -> bool:
-        """Whether the step may commit. If not, it has more to replay, or has found a fault."""
-        votes, state = round_.votes_of(TrainVote), self._state
-        if self._remark:
-            state.emit(events.Note(self._remark))
-            self._remark = ""
-        if sentenced := [life for life in self._sentences if life in state.peers]:
-            for life in sentenced:
-                state.dismiss(life, self._sentences.pop(life), now)
+        """Whether the step may commit. If not, its members vote again, or it has found a fault."""
+        if not (round_.cleared or self._examine(round_, now)):
             return False
-        shares = [vote.gradients for vote in votes.values()]
-        is_usual, wanted = self._range.test(shares), {life: list[int]() for life in votes}
-        for group in state.groups.split(round_.shares):
-            for at, original in self._suspects(round_, group, is_usual):
-                results = _results(votes, group[at:] + group[:at], original)
-                if owed := self._owed(results, is_usual):
-                    for life in owed:
-                        wanted[life].append(original.position)
-                elif not self._acquits(round_, results, is_usual):
-                    # The next plans have the rollback noted in storage, before anyone hears of it.
-                    round_.void(now)
-                    return False
-        if any(wanted.values()):
-            round_.replay(wanted)
-            state.emit(*(Send(life, plan) for life, plan in round_.plans.items()))
-            return False
-        self._range.record([gradient for share in shares for gradient in share])
+        votes = round_.votes_of(TrainVote)
+        self._range.record([gradient for vote in votes.values() for gradient in vote.gradients])
         self._stumbled = {who: step for who, step in self._stumbled.items() if step > round_.step}
-        self._harmless -= set(state.replicas(votes).values())
+        self._harmless -= set(self._state.replicas(votes).values())
         if round_.audit:
             self._passed(round_)
         return True
@@ -86,6 +63,37 @@ class Audits:
     def _settings(self) -> JobSettings:
         assert self._state.settings
         return self._state.settings
+
+    def _examine(self, round_: Round, now: float) -> bool:
+        """Judge the gradients. Several members hear that they are cleared before any applies them.
+
+        A new coordinator cannot judge those of an absent member. If that one could have heard a
+        commit which the others know nothing of, they would take the step again.
+        """
+        votes, state = round_.votes_of(TrainVote), self._state
+        state.note(self._remark)
+        self._remark = ""
+        if sentenced := [life for life in self._sentences if life in state.peers]:
+            for life in sentenced:
+                state.dismiss(life, self._sentences.pop(life), now)
+            return False
+        is_usual = self._range.test([vote.gradients for vote in votes.values()])
+        wanted: dict[int, list[int]] = {}  # positions, by life
+        for group in state.groups.split(round_.shares):
+            for at, original in self._suspects(round_, group, is_usual):
+                results = _results(votes, group[at:] + group[:at], original)
+                if owed := self._owed(results, is_usual):
+                    for life in owed:
+                        wanted.setdefault(life, []).append(original.position)
+                elif not self._acquits(round_, results, is_usual):
+                    # The next plans have the rollback noted in storage, before anyone hears of it.
+                    round_.void(now)
+                    return False
+        if not wanted and len(votes) == 1:
+            return True
+        round_.replay(wanted, cleared=not wanted)
+        state.emit(*(Send(life, plan) for life, plan in round_.plans.items()))
+        return False
 
     def _suspects(
         self, round_: Round, group: list[int], is_usual: Callable[[Gradient], bool]
@@ -154,7 +162,7 @@ class Audits:
             self._retry(f"step {round_.step}: between replicas {replicas}, {what} {verdict.text}")
         else:
             if verdict.tolerance is not None and known is None:
-                state.emit(events.Note(_not_deterministic(verdict.tolerance, where)))
+                state.note(_not_deterministic(verdict.tolerance, where))
             if len(results) == 1 and not is_usual(own[0]) and round_.step >= self._quiet_until:
                 self._quiet_until = round_.step + gradients.RECENT
                 state.note(f"step {round_.step}: {what} {_repeats_itself(own)}")

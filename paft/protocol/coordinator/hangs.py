@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 
-from paft import events
 from paft.events import Cause
 from paft.protocol import signals
 from paft.protocol.coordinator.dismissals import Dismissal, most_expendable
@@ -74,8 +73,7 @@ class HangDetector:
         round_.void(now)
         what = what if failed else f"all waited for {patience:.0f} s"
         if self._tries < TRIES:
-            text = f"step {round_.step}: every replica lives, but {what}; regrouping"
-            self._state.emit(events.Note(text))
+            self._state.note(f"step {round_.step}: every replica lives, but {what}; regrouping")
         elif (victim := most_expendable(self._state, Counter(list(round_.shares)))) is not None:
             self._tries = 0
             yield Dismissal(victim, Cause("link", f"regrouped {TRIES} times: {what}"))
@@ -86,10 +84,8 @@ class HangDetector:
         return self._state.config.hang_timeout or adapted
 
     def _limit(self, peer: Peer, *, last: bool) -> float:
-        limit, chosen = (
-            self._timeout * (LAST_FACTOR if last else 1),
-            self._state.config.hang_timeout,
-        )
+        limit = self._timeout * (LAST_FACTOR if last else 1)
+        chosen = self._state.config.hang_timeout
         if peer.commits < 2:  # its first step's body comes after its first commit
             limit = max(limit, FIRST_FACTOR * chosen if chosen else FIRST_HANG_TIMEOUT)
         if not chosen and (maps := self._state.maps).is_at_item(peer.status.life):

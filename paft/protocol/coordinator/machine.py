@@ -66,17 +66,19 @@ class Coordinator:
         elif status.epoch < state.epoch:
             # What it said before it promised to obey this epoch may be out of date.
             state.emit(Send(life, Greeting(state.epoch)))
-        elif status.epoch == state.epoch and status.place == BEFORE_LOOP:
+        elif status.epoch > state.epoch:
+            return  # it obeys a later coordinator
+        elif status.place == BEFORE_LOOP:
             state.emit(*self._tasks.take(state, status, now))
             self._greet(life, now)
-        elif status.epoch == state.epoch and status.job in state.earlier:
+        elif status.job in state.earlier:
             state.emit(*self._tasks.take(state, status, now))
             last = state.earlier[status.job]
             plan = FinishPlan(state.epoch, state.generation, 0, status.job, recall=last)
             state.emit(Send(life, plan))
-        elif status.epoch == state.epoch and not self._is_at_job(status):
+        elif not self._is_at_job(status):
             self._greet(life, now)
-        elif status.epoch == state.epoch and (peer := self._peer(status, now)):
+        elif peer := self._peer(status, now):
             peer.update(status, now)
             if status.warned and life not in self._warned:
                 self._warned.add(life)
@@ -225,8 +227,9 @@ class Coordinator:
         if state.leader in absent and state.settings and state.settings.checkpoint_every:
             state.store_again()  # it may have been storing a checkpoint
         state.end_with_stopped()
-        # What the last coordinator made of the absent members' gradients is not known.
-        unchecked = round_.kind == "train" and state.settings and state.settings.audit_every
+        # Until a step is cleared, an absent member's gradient may be wrong, and nobody applies it.
+        audited = round_.kind == "train" and state.settings and state.settings.audit_every
+        unchecked = audited and not round_.cleared
         if round_.state and round_.state.rollbacks != state.rollbacks:
             state.dismiss_all(now)  # it had decided to go back
         elif round_.voted and not unchecked and not self._is_short(round_, resumed.planned):
@@ -313,7 +316,7 @@ class Coordinator:
             self._state.fail(f"waited {SHORT_HANDED:.0f} s for {text}")
         elif waited >= GATHER_AT_ROLLBACK and not self._told_missing:
             self._told_missing = True
-            self._state.emit(events.Note(f"waiting for {text}"))
+            self._state.note(f"waiting for {text}")
 
     def _is_short(self, round_: Round, members: int = 0) -> bool:
         """Below --min-replicas a step is computed, but not committed."""

@@ -16,8 +16,6 @@ from paft.protocol.rules.stragglers import StragglerDetector
 from paft.protocol.settings import JobSettings
 from paft.protocol.votes import TrainVote
 
-_Hosts = Mapping[int, tuple[str, ...]]  # of each rank, by life
-
 
 class Planner:
     def __init__(self, state: CoordinatorState, audits: Audits) -> None:
@@ -171,17 +169,17 @@ class Planner:
         return savers, tuple(sharing)
 
     def _team(
-        self, earlier: tuple[int, ...], hosts: _Hosts, sites: Mapping[int, int]
+        self, earlier: tuple[int, ...], hosts: writers.Hosts, sites: Mapping[int, int]
     ) -> tuple[int, ...]:
         shares = self._settings.checkpoint_every and (self._large or earlier)
         return writers.choose(earlier, self._state.leader, hosts, sites) if shares else ()
 
     def _stagers(
-        self, keep: Keep, team: tuple[int, ...], hosts: _Hosts, sites: Mapping[int, int]
+        self, keep: Keep, team: tuple[int, ...], hosts: writers.Hosts, sites: Mapping[int, int]
     ) -> dict[int, Keep]:
         if len(team) > 1 and keep == "storage":
             return dict.fromkeys(team, keep)
         hosts = {life: hosts[life] for life in team} if len(team) > 1 else hosts
-        chosen = cadence.savers(keep, team[0] if team else self._state.leader, hosts, sites)
         # Without snapshots, as without a launcher, a second has nowhere to keep the state.
-        return dict(list(chosen.items())[: 1 if self._settings.snapshot_every == 0 else None])
+        most = 1 if self._settings.snapshot_every == 0 else 2
+        return writers.savers(keep, team[0] if team else self._state.leader, hosts, sites, most)

@@ -95,6 +95,7 @@ def resume(statuses: Mapping[int, Status], now: float) -> Resumed | None:
         capture=newest.capture,
         agreed=newest.agreed,
         audit=bool(step and step.audit),
+        cleared=bool(step and step.cleared),
         lists=isinstance(newest, CheckPlan) and newest.lists,
         last=bool(step and step.last),
     )

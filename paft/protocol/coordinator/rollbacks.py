@@ -7,7 +7,6 @@ then the coordinator's record has it, and for a new launch the members note in s
 
 from collections.abc import Iterable, Sequence
 
-from paft import events
 from paft.protocol import signals
 from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
@@ -30,15 +29,15 @@ def from_operator(state: CoordinatorState, signal: signals.RollBack) -> None:
 
 def from_script(state: CoordinatorState, round_: Round, status: Status) -> None:
     """A member repeats its request until it restores."""
-    failed = state.ending and state.ending.outcome == "failed"
-    current = status.request and round_.state and status.request.name == round_.state.branch.name
     if not (request := status.request):
         return
+    failed = state.ending and state.ending.outcome == "failed"
+    current = round_.state and request.name == round_.state.branch.name
     known = state.requests
     if current and not failed:
         state.ask(request)
     if state.requests != known:  # an event also has the record stored before the answer is sent
-        state.emit(events.Note(f"replica {status.replica} asks to go back to step {request.step}"))
+        state.note(f"replica {status.replica} asks to go back to step {request.step}")
     state.emit(Send(status.life, Recorded(state.epoch, request.name)))
 
 

@@ -33,6 +33,7 @@ class Round:
     agreed: bool = False
     rollback: bool = False
     audit: bool = False
+    cleared: bool = False  # as in this generation's plans
     lists: bool = False
     last: bool = False
     outcome: Outcome = "done"  # of a job that is closing
@@ -111,16 +112,19 @@ class Round:
         else:
             self.void(now)
 
-    def replay(self, positions: Mapping[int, list[int]]) -> None:
+    def replay(self, positions: Mapping[int, list[int]], *, cleared: bool) -> None:
         """Have members compute these as well, and all vote again. The group and its sum stay."""
         self.plans = {
             life: replace(
-                plan, attempt=plan.attempt + 1, replays=(*plan.replays, *positions.get(life, ()))
+                plan,
+                attempt=plan.attempt + 1,
+                replays=(*plan.replays, *positions.get(life, ())),
+                cleared=cleared,
             )
             for life, plan in self.plans.items()
             if isinstance(plan, TrainPlan)
         }
-        self.votes = {}
+        self.votes, self.cleared = {}, cleared
 
     def make_last(self, now: float) -> None:
         self.void(now)
@@ -140,7 +144,7 @@ class Round:
         self.savers, self.writers, self.outcome = savers, writers, outcome
 
     def issue(self, plans: dict[int, Plan], donors: dict[int, list[int]]) -> None:
-        self.plans = plans
+        self.plans, self.cleared = plans, False
         self.donors |= donors
         if self.failed_at is not None:
             self.retries += 1

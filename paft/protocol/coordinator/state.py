@@ -148,8 +148,9 @@ class CoordinatorState:
         return step >= min(self.settings.steps, self.ending.step if self.ending else step + 1)
 
     def is_opening(self, round_: Round) -> bool:
-        """Whether it takes this launch's first step."""
-        return round_.kind == "train" and round_.step <= self.launch[1] + 1
+        """Whether it takes this launch's first step, or the first after a rollback past that."""
+        is_first = round_.kind == "train" and round_.state is not None and not round_.state.is_new
+        return is_first and round_.step <= self.launch[1] + 1
 
     def emit(self, *effects: Effect) -> None:
         self._effects += effects

@@ -1,8 +1,8 @@
-"""When a state is verified, snapshotted and checkpointed, and by whom."""
+"""When a state is verified, snapshotted and checkpointed."""
 
 import statistics
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from paft.protocol.history import Keep
 from paft.protocol.settings import JobSettings
@@ -82,20 +82,3 @@ def ladder(step: int, every: int) -> set[int]:
     """Multiples of ``every`` at doubling distances. One that drops out never comes back."""
     spans = (every << level for level in range((step // every).bit_length()))
     return {(step // span - back) * span for span in spans for back in (0, 1)}
-
-
-def savers(
-    keep: Keep, leader: int | None, hosts: Mapping[int, tuple[str, ...]], sites: Mapping[int, int]
-) -> dict[int, Keep]:
-    """The leader stages the state, and so does a replica that is unlikely to be lost with it.
-
-    ``hosts`` gives the host of each rank of the intact replicas, and ``sites`` their sites.
-    """
-
-    def closeness(life: int) -> tuple[bool, int]:
-        return sites[life] == sites[first], len(set(hosts[first]).intersection(hosts[life]))
-
-    first = leader if leader is not None and leader in hosts else next(iter(hosts))
-    elsewhere = [life for life in hosts if all(map(str.__ne__, hosts[life], hosts[first]))]
-    second = min(elsewhere, key=closeness, default=None)
-    return {first: keep} if second is None else {first: keep, second: "memory"}

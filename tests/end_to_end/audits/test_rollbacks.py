@@ -75,6 +75,24 @@ def test_a_call_that_has_returned_survives_the_whole_job(tmp_path, calm):
 
 
 @pytest.mark.slow
+def test_the_search_for_a_kept_state_waits_for_storage(tmp_path, calm):
+    away = """
+if step.number == 9 and once('away'):
+    from paft.checkpoint.errors import StorageError
+    from paft.checkpoint.store import lineage
+    def fail(storage, lineage=lineage, survey=lineage.survey, error=StorageError('it is away')):
+        lineage.survey = survey
+        raise error
+    lineage.survey = fail
+"""
+    hooks = {"body": ASK.format(True) + away}
+    run = jobs.run(tmp_path, replicas=1, hooks=hooks, **STORED)
+    assert run.hash == calm.hash
+    assert "the rollback waits for storage: it is away" in run.output
+    assert not run.losses  # as there would be if only the snapshots had been seen
+
+
+@pytest.mark.slow
 def test_without_storage_a_job_starts_again_and_replays_up_to_the_step(tmp_path, calm):
     hooks = {"body": ASK.format(True)}
     run = jobs.run(tmp_path, replicas=2, hooks=hooks, job={"exact": True, "snapshot_every": 3})

@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from paft.protocol import signals
 from paft.protocol.coordinator import rollbacks
 from paft.protocol.coordinator.audits import Audits
 from paft.protocol.history import Rollback
@@ -100,6 +101,50 @@ def test_a_job_that_has_kept_nothing_from_before_a_fault_stores_its_state_and_st
     assert (max(story.stored), story.pledges) == ((1, 41), {Rollback(2, 7, None)})
 
 
+def test_a_step_whose_commit_only_a_lost_member_heard_is_not_taken_again():
+    def receive_order(life, order):
+        if order.epoch > 1 or getattr(order, "step", 0) != 3:
+            hear(life, order)
+        elif life.replica == 1:
+            hear(life, order)
+            story.kill_coordinator(life)
+            story.at(story.now + 0.5, story.kill, life)
+
+    story = Audited(3, lambda *_: SOUND)
+    hear, story.receive_order = story.receive_order, receive_order
+    story.run()
+    assert story.told("step 2 on") == ["step 2 on 3", "step 2 on 2"]  # each coordinator's word
+    assert (story.told("rolled back"), story.lines[-1]) == ([], "over: done")
+
+
+def test_a_step_that_a_lost_member_voted_for_is_taken_again_unless_it_was_cleared():
+    def measure(life, step):
+        return Measure(1e6, 1, 1) if (life.number, step) == (2, 2) else SOUND
+
+    story = Audited(3, measure)
+    story.when("commit", 2, 1, story.kill_coordinator)
+    story.when("commit", 2, 1, lambda life: story.at(story.now + 0.5, story.kill, life))
+    story.run()
+    assert (story.told("step 2 on"), story.lines[-1]) == (["step 2 on 2, retried"], "over: done")
+
+
+def test_a_cleared_step_is_judged_anew_when_a_survivor_takes_over_a_lost_share():
+    def measure(life, step):
+        is_retry = story.told("is killed")
+        return Measure(1e6, 1, 1) if (life.number, step) == (1, 2) and is_retry else SOUND
+
+    def receive_order(life, order):
+        if life.number == 4 and getattr(order, "cleared", False) and order.step == 2:
+            story.kill(life)
+        else:
+            hear(life, order)
+
+    story = Audited(4, measure)
+    hear, story.receive_order = story.receive_order, receive_order
+    story.run()
+    assert len(story.told("replica 0 lost (miscomputed)")) == 1
+
+
 def alone(errs, wrong, *, size=1, **settings):
     """``errs(life, n)`` is asked for the nth computation in step 3 of the replica's last rank."""
     story, turns = Audited(1, None, **settings), count()
@@ -174,3 +219,16 @@ def test_the_simulation_catches_a_roll_back_that_returns_before_it_is_recorded(m
     monkeypatch.setattr(Rank, "await_record", lambda self: (yield from ()))
     with pytest.raises(AssertionError, match="not one rollback"):
         check((seed for seed in range(1000) if Featured(seed).askers), Featured)
+
+
+def test_a_joiner_that_differs_after_a_rollback_past_the_launchs_start_is_refused_alone():
+    (earlier := Audited(3, lambda life, step: SOUND, steps=8)).run()
+    story = Audited(3, lambda life, step: SOUND, steps=12)
+    story.stored = earlier.stored
+    story.when("forward", 10, 0, story.tell, signals.RollBack("theirs", 2, 0))
+    story.when("forward", 5, 1, story.kill)
+    story.when("heal", 6, 1, story.differing.add)
+    story.run()
+    assert story.told("after step")[0].startswith("began after step 8")
+    assert story.told("(differs)") == ["replica 1 lost (differs): its gradient differs"]
+    assert story.lines[-1] == "over: done"
