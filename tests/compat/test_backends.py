@@ -1,5 +1,7 @@
 import socket
 import struct
+import subprocess
+import sys
 from datetime import timedelta
 
 import psutil
@@ -38,6 +40,53 @@ def test_nccls_store_passes_on_member_zeros_id_and_nothing_else():
     assert store.get("0") == b"id"
     assert not store.check(["exception_dump"])
     assert met == [("nccl/0", b"id"), ("nccl/0", b"")]
+
+
+MEMBERS = """
+import os, torch
+from concurrent.futures import ThreadPoolExecutor
+from paft.compat import backends
+
+store, device, groups = torch.distributed.HashStore(), torch.device("cuda", 1), []
+
+def member(index):
+    def meet(name, value):
+        store.set(f"{name}/{index}", value)
+        met.append(len(value))
+        return [store.get(f"{name}/{peer}") for peer in range(3)]
+
+    met, nccl = [], backends.nccl(meet, index, 3, device)
+    groups.append(nccl)  # without a GPU, their destructors abort
+    assert not met, "the constructor, which nothing can interrupt, waited for peers"
+    try:
+        nccl.connect()
+    except torch.AcceleratorError:
+        pass
+    assert (nccl._backend.rank(), nccl._backend.bound_device_id) == (index, device)
+    assert not nccl.has_ended_itself()
+    try:
+        nccl.group.abort()
+    except RuntimeError:
+        pass
+    assert nccl.has_ended_itself()
+    nccl.close()
+    assert not nccl._backend.options.enable_reconfigure
+    return met[-1]
+
+print(*ThreadPoolExecutor(3).map(member, range(3)), flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="transport/test_cuda.py goes further")
+@pytest.mark.skipif(
+    torch.__version__ < (2, 16) or not dist.is_nccl_available(), reason="another backend"
+)
+def test_the_rewritten_nccl_backend_meets_its_peers_up_to_where_it_needs_a_gpu(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    ids = subprocess.check_output([sys.executable, "-c", MEMBERS], text=True, timeout=200)
+    assert ids.split() == ["128", "0", "0"]  # bytes that each member gave
 
 
 @pytest.mark.parametrize(

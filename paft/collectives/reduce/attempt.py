@@ -34,6 +34,7 @@ class Attempt:
         self._missing = [len(bucket.members) for bucket in buckets]
         self._streams: list[set[cuda.Stream]] = [set() for _ in buckets]
         self._turns: dict[int, int] = {}  # when each complete bucket became so
+        self._last_turn = len(buckets)
         self._changed: set[int] = set()  # buckets that changed after they were complete
         self._sent: set[int] = set()
         self._dirty: set[int] = set()  # buckets that changed after they were sent
@@ -176,7 +177,3 @@ class Attempt:
             return 0
         last = self._last_turn
         return self._turns.get(number, last) if self._buckets[number].trusted else last
-
-    @property
-    def _last_turn(self) -> int:
-        return len(self._buckets)

@@ -32,6 +32,7 @@ class OrderedAttempt(Attempt):
     ) -> None:
         """``turns`` are those of the group's last step. In its first, no bucket leaves early."""
         super().__init__(channel, local, buckets, order)
+        self._last_turn = _AFTER_THE_PASS
         self._due = [turn or _AFTER_THE_PASS for turn in turns or [0] * len(buckets)]
         self._next = 1  # the number of the replica's next collective
 
@@ -59,7 +60,3 @@ class OrderedAttempt(Attempt):
 
     def _on_complete(self, number: int) -> None:
         self._turns.setdefault(number, self._next if self._is_staged(number) else _AFTER_THE_PASS)
-
-    @property
-    def _last_turn(self) -> int:
-        return _AFTER_THE_PASS

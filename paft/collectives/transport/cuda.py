@@ -141,8 +141,9 @@ class NcclTransport:
     def __init__(
         self, meet: Meet, index: int, size: int, address: str, device: torch.device
     ) -> None:
-        self._meet, self._store = meet, backends.NcclStore(meet)
+        self._meet = meet
         self._index, self._size, self._address, self._device = index, size, address, device
+        self._nccl: backends.Nccl | None = None
         self._group: Any = None
         self._interrupted = threading.Event()
         self._under_way: deque[Event] = deque()  # one after each queued operation
@@ -154,11 +155,10 @@ class NcclTransport:
         if ipaddress.ip_address(self._address).is_loopback:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # NCCL takes no address
 
-        self._group, connect = backends.nccl_group(
-            self._store, self._index, self._size, self._device
-        )
+        self._nccl = backends.nccl(self._meet, self._index, self._size, self._device)
+        self._group = self._nccl.group
         self._check()
-        connect()
+        self._nccl.connect()
         # NCCL connects on first use, under a timeout, so use it now while everyone is here.
         words = torch.zeros(self._size, 1, device=self._device)
         peers = [member for member in range(self._size) if member != self._index]
@@ -211,7 +211,9 @@ class NcclTransport:
         """Aborted kernels end by themselves, and `SideStream.join` orders later work after them."""
 
     def close(self) -> None:
-        self._group = None
+        if self._nccl is not None:
+            self._nccl.close()
+        self._nccl = self._group = None
 
     def _on_device(self, tensor: Tensor) -> Tensor:
         # From pageable memory the copy would hold the host until the stream gets to it.
@@ -239,3 +241,5 @@ class NcclTransport:
     def _check(self) -> None:
         if self._interrupted.is_set():
             raise GroupError("the group was aborted")
+        if self._nccl is not None and self._nccl.has_ended_itself():
+            raise GroupError("a connection to a peer failed")

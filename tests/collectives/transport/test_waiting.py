@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from unittest.mock import Mock
 
+import pytest
 import torch
 
 from paft.collectives.transport import cuda
@@ -62,3 +63,11 @@ def test_the_notes_of_all_peers_go_to_the_gpu_once_and_come_back_in_one_copy(mon
     transport.exchange(peers, [(peer, note) for peer in peers], receives)
     assert [tensor.tolist() for _, tensor in receives] == [[1] * 5, [2] * 2, [3] * 5]
     assert copies == ["up", "down"]
+
+
+def test_kernels_that_torchs_watchdog_cut_short_are_not_taken_for_a_result(monkeypatch):
+    monkeypatch.setattr(cuda, "current_stream", Mock())
+    transport = cuda.NcclTransport(Mock(), 0, 2, "127.0.0.1", torch.device("cpu"))
+    transport._nccl = Mock(has_ended_itself=Mock(side_effect=[False, True]))
+    with pytest.raises(cuda.GroupError, match="a connection to a peer failed"):
+        transport.exchange([1])
