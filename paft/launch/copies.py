@@ -8,7 +8,6 @@ import os
 import shutil
 import socket
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -217,18 +216,12 @@ class Copies:
     def _accept(self) -> None:
         with suppress(OSError):
             connection, _ = self._listener.accept()
-            if not (self._key and self._start(partial(self._serve, connection))):
-                connection.close()
-
-    def _start(self, serve: Callable[[], None]) -> bool:
-        if not self._serving.acquire(blocking=False):
-            return False
-        try:
-            threads.start("paft-serve", serve)
-        except threads.ThreadError:
-            self._serving.release()
-            return False
-        return True
+            if self._key and self._serving.acquire(blocking=False):
+                with suppress(threads.ThreadError):
+                    threads.start("paft-serve", partial(self._serve, connection))
+                    return
+                self._serving.release()
+            connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         _be_polite()

@@ -53,7 +53,7 @@ class _Launcher:
         self._options, self._describe = options, describe
         self._status: ExitStatus | None = None
         self._acted: set[int] = set()
-        self._reported, self._launch = -HOST_BEAT, ""
+        self._reported = -HOST_BEAT
         self._stalled: tuple[str, float] | None = None  # why the coordinator is, and since when
         self._said, self._leaving = "", False  # about a coordinator that it waits for
         self._logs: Logs | None = None
@@ -216,8 +216,8 @@ class _Launcher:
 
     def _obey(self) -> None:
         orders = self._orders
-        if orders.launch != self._launch:
-            self._launch, self._acted = orders.launch, set()
+        if orders.launch != self._machine.launch:
+            self._machine.launch, self._acted = orders.launch, set()
             self._group.disown()
         self._group.let_go(orders.parting)
         if not orders.epoch or ((orders.exit_status or orders.standby) and not orders.actions):
@@ -305,7 +305,7 @@ class _Launcher:
             settings=options.settings,
             command=options.command,
             run_dir=str(self.run_dir.name) if self.run_dir else None,
-            launch=self._launch,
+            launch=self._machine.launch,
             hands_over=not options.coordinates,
             address=self._prober.address,
             wants_events=not options.neighbour or bool(options.on_event),

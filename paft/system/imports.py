@@ -25,14 +25,14 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from paft.system.sources import Sources
+from paft.system.configuration import Configuration
+from paft.system.sources import Sources, is_users
 
 # The script's folder may hold anything, so reading ahead is bounded.
 AHEAD_SECONDS = 2.0
 AHEAD_BYTES = 16 << 20
 AHEAD_ENTRIES = 2000  # of one folder
 
-_LIBRARIES = tuple(f"{folder}/" for folder in (Path(os.__file__).parent, Path(__file__).parents[1]))
 _LOADERS = (
     (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
     (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
@@ -50,6 +50,7 @@ class Imports:
         self._folder = sources.place("folder")
         self._loaded: set[tuple[str, str]] = set()  # module, path
         self._missed: set[str] = set()  # paths, without a suffix
+        self._configuration = Configuration(sources)
 
     def install(self) -> None:
         global active
@@ -58,9 +59,10 @@ class Imports:
         loader: Any = machinery.SourceFileLoader
         loader.get_code = lambda loader, fullname: self._get_code(loader, fullname)
         sys.path_hooks.insert(0, self._finder_for)
-        for folder in filter(_is_users, list(sys.path_importer_cache)):
+        for folder in filter(is_users, list(sys.path_importer_cache)):
             del sys.path_importer_cache[folder]
         sys.path.insert(0, self._folder)
+        self._configuration.install()
         _hand_down(self.sources)
 
     def script(self) -> CodeType:
@@ -83,9 +85,15 @@ class Imports:
     def settle(self) -> None:
         """The script is in its step loop. Keep what it may import later, before that is edited."""
         self.unsettled = False
+        self._configuration.enter_loop()
         if not self.sources.has("settled", ""):
             self._read_ahead()
             self.sources.put("settled", "", os.fsencode("\0".join(self._missed)))
+
+    def leave_loop(self) -> None:
+        """The script may go on to read the configuration of another job."""
+        self.unsettled = True
+        self._configuration.leave_loop()
 
     def find(self, finder: machinery.FileFinder, name: str) -> machinery.ModuleSpec | None:
         sources, stem = self.sources, os.path.abspath(f"{finder.path}/{name.rpartition('.')[2]}")
@@ -107,14 +115,14 @@ class Imports:
 
     def _finder_for(self, folder: str) -> machinery.FileFinder:
         path = os.path.abspath(folder)
-        if not _is_users(path) or not (os.path.isdir(path) or self.sources.has_folder(path)):
+        if not is_users(path) or not (os.path.isdir(path) or self.sources.has_folder(path)):
             raise ImportError("not a folder of the user's")
         return _Finder(folder, *_LOADERS)
 
     def _get_code(self, loader: machinery.SourceFileLoader, name: str) -> CodeType | None:
         path, sources = os.path.abspath(loader.get_filename(name)), self.sources
         # A script that loads a module again wants it as it is now.
-        if not _is_users(path) or ((name, path) in self._loaded and os.path.exists(path)):
+        if not is_users(path) or ((name, path) in self._loaded and os.path.exists(path)):
             linecache.cache.pop(path, None)
             return _from_disk(loader, name)
         if (text := sources.get("text", path)) is None:
@@ -141,7 +149,7 @@ class Imports:
         likely, others, seen = deque(roots), deque[str](), set()
         while (queue := likely or others) and not self.sources.has("settled", ""):
             with suppress(OSError):
-                if (folder := os.path.abspath(queue.popleft())) in seen or not _is_users(folder):
+                if (folder := os.path.abspath(queue.popleft())) in seen or not is_users(folder):
                     continue
                 seen.add(folder)
                 for entry in _importable(folder):
@@ -200,13 +208,6 @@ def _take_over(path: str) -> None:
         return from_disk(path)
 
     io.open_code = open_code
-
-
-def _is_users(path: str) -> bool:
-    path = f"{path}/"
-    return not (
-        path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path
-    )
 
 
 def _importable(folder: str) -> list[os.DirEntry[str]]:

@@ -1,4 +1,4 @@
-"""The text of the script and its modules, as one launcher's processes first read it.
+"""The script, its modules and its configuration, as one launcher's processes first read them.
 
 It is a log in anonymous memory, so it outlives a fork server and needs no disk. Processes only
 append, and the first entry under a key counts, so they agree without a lock.
@@ -22,6 +22,9 @@ Kind = Literal[
     "code",  # the same, compiled
     "used",  # the digest of each text that has run, by a name that holds on every host
     "settled",  # once the files nearby have been read: the modules that were sought in vain
+    "configuration",  # by the number of the loop that it is read for, and its path
+    "reached",  # the numbers of the loops that some life has begun
+    "live",  # the paths of files that look like configuration, but change as the job runs
 ]
 
 
@@ -32,6 +35,14 @@ class _Entry(msgspec.Struct, array_like=True):
 
 
 _DECODER = msgspec.json.Decoder(_Entry)
+_LIBRARIES = tuple(f"{folder}/" for folder in (Path(os.__file__).parent, Path(__file__).parents[1]))
+
+
+def is_users(path: str) -> bool:
+    path = f"{path}/"
+    return not (
+        path.startswith(_LIBRARIES) or "/site-packages/" in path or "/dist-packages/" in path
+    )
 
 
 class Sources:

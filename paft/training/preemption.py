@@ -8,9 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from paft.system.stop_signals import STOP_SIGNALS, is_warned, note_warning
-
-__all__ = ["is_warned", "listening"]
+from paft.system.stop_signals import STOP_SIGNALS, note_warning
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The script and its modules are edited under a running job."""
+"""The script, its modules and its configuration are edited under a running job."""
 
 import shutil
 
@@ -61,3 +61,67 @@ def test_hosts_run_one_text_until_all_are_launched_anew(folder):
     folder.stop()
     assert [folder.result(launcher)[0] for launcher in again] == [0, 0]
     assert len(folder.logged(events.RunStarted)) == 2
+
+
+CONFIGURED = """
+    import json, os, pathlib, hydra, paft, torch
+
+    @hydra.main(version_base=None, config_path="conf", config_name="main")
+    def main(config):
+        late = json.loads(pathlib.Path(config.schedule).read_text())
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with paft.Job(model, optimizer, 2, exact=True, snapshot_every=0) as job:
+            for step in job.steps(8):
+                for _ in step:
+                    model(torch.ones(2)).square().sum().backward()
+                norm = config.clip.norm * (late if step.number > 6 else 1)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), norm)
+                optimizer.step()
+                if step.number == 2:  # someone prepares the next run
+                    os.system("echo 'norm: 0.001' > conf/clip/usual.yaml; echo 9 > late.json")
+        print(config.clip.norm, late)
+
+    main()
+"""
+
+
+@pytest.mark.slow
+def test_a_restarted_replica_has_the_configuration_that_the_launch_began_with(folder):
+    pytest.importorskip("hydra")
+    (folder.path / "conf/clip").mkdir(parents=True)
+    folder.write("train.py", CONFIGURED)
+    folder.write("conf/main.yaml", "defaults: [{clip: usual}, _self_]")
+    folder.write("conf/clip/usual.yaml", "norm: 0.1")
+    folder.write("late.json", "0.5")
+    launcher = folder.run("--inject=kill:replica=0,step=5", "train.py", "+schedule=late.json")
+    code, out, err = folder.result(launcher)
+    assert (code, out) == (0, "0.1 0.5\n"), err
+    logs = "".join(log.read_text() for log in folder.run_dir.glob("workers/replica*.log"))
+    assert folder.logged(events.ReplicaLost) and "usual.yaml has changed" in logs
+
+
+TWO_JOBS = """
+    import os, pathlib, paft, torch
+    rates = []
+    for steps in 2, 5:
+        rates.append(float(pathlib.Path("rate.yaml").read_text()))
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), rates[-1])
+        with paft.Job(model, optimizer, 2) as job:
+            for step in job.steps(steps):
+                for _ in step:
+                    model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                os.system(f"echo 0.{steps} > rate.yaml")
+    print(*rates)
+"""
+
+
+@pytest.mark.slow
+def test_a_second_job_has_the_configuration_that_was_first_read_for_it(folder):
+    folder.write("train.py", TWO_JOBS)
+    folder.write("rate.yaml", "0.1")
+    code, out, err = folder.result(folder.run("--inject=kill:replica=0,step=4", "train.py"))
+    assert (code, out) == (0, "0.1 0.2\n"), err
+    assert folder.logged(events.ReplicaLost)

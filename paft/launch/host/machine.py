@@ -14,6 +14,7 @@ from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
 from paft.fleet.worker import RunNames, WorkerSpec
 from paft.launch.host.devices import Devices
 from paft.launch.options import Options, refusal
+from paft.system.configuration import LAUNCH_VARIABLE
 
 SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "paft-launcher-"
@@ -32,6 +33,7 @@ class Machine:
     def __init__(self, options: Options, address: str = addresses.LOOPBACK) -> None:
         self._options, self.address = options, address
         self.run, self.run_dir = RunNames(), ""  # once the supervisor has named the run
+        self.launch = ""  # likewise
         self.name = socket.gethostname()
         if not options.settings.alone:
             self.name += f"-{os.getpid() if options.settings.min_hosts else options.host}"
@@ -134,6 +136,7 @@ class Machine:
             "MASTER_PORT": at.port,
             "PAFT_REPLICA": assignment.replica,
             "TORCHELASTIC_RUN_ID": self.run.id,
+            LAUNCH_VARIABLE: self.launch,
             **self.run_variables(),
         }
         if not os.environ.get("WANDB_RUN_ID"):

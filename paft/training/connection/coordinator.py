@@ -16,8 +16,8 @@ from paft.protocol.member import Notice, Planned, RankReport
 from paft.protocol.messages import Dismiss
 from paft.protocol.plans import GroupPlan, Plan, PlanId
 from paft.protocol.rank import Rank
+from paft.system.stop_signals import is_warned
 from paft.system.threads import ThreadError
-from paft.training import preemption
 from paft.training.connection.rendezvous import RendezvousClient
 
 
@@ -95,7 +95,7 @@ class CoordinatorClient:
             collectives=self._collectives,
         )
         report = replace(report, activity=activity)
-        return replace(report, warned=True) if preemption.is_warned() else report
+        return replace(report, warned=True) if is_warned() else report
 
     def has_moved(self) -> bool:
         self._collectives = collectives_begun() if self._info.size > 1 else 0

@@ -44,6 +44,8 @@ class LauncherClient:
         if self._socket and self._progress is not None:
             self._socket.close()
             os.close(self._progress)
+            if imports.active:
+                imports.active.leave_loop()
         self._socket = self._progress = None
 
     def ask(self, message: Failpoint | Imported) -> Release:

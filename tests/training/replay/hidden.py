@@ -33,7 +33,13 @@ def closure_counter(model, optimizer, folder):
 def edited_configuration(model, optimizer, folder):
     path = folder / "config"
     activation = getattr(torch, path.read_text() if path.exists() else "sin")
-    return lambda x: loss_of(model, activation(x)), lambda: path.write_text("cos")
+
+    def edit():
+        draft = folder / f"draft-{os.getpid()}"  # a restarting replica must not find it empty
+        draft.write_text("cos")
+        draft.replace(path)
+
+    return lambda x: loss_of(model, activation(x)), edit
 
 
 def lost_teacher(model, optimizer, folder):
