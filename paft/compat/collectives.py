@@ -1,10 +1,11 @@
-"""Reports each collective but barriers, whether Python, C++ or compiled code begins it.
+"""Reports each collective but barriers and those of paft's threads.
 
-All of them end in an operator of torch's dispatcher. That gets a kernel which listens and then
-passes the call on, so no function of torch's is replaced.
+Whether Python, C++ or compiled code begins one, it ends in an operator of torch's dispatcher. That
+gets a kernel which listens and then passes the call on, so no function of torch's is replaced.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -53,7 +54,8 @@ def _pass_on(operator: Any, name: str, keys: Any, first: Any, *rest: Any, **name
     tensor = first
     while isinstance(tensor, list):
         tensor = tensor[0] if tensor else None
-    if not keys.has(torch._C.DispatchKey.Meta):  # or a compiler is only tracing it
+    traced = keys.has(torch._C.DispatchKey.Meta)  # by a compiler
+    if not (traced or threading.current_thread().name.startswith("paft-")):
         in_backward = torch._C._current_graph_task_id() >= 0
         for listener in _listeners:
             listener(Collective(name, tensor, sys._getframe().f_back, in_backward))

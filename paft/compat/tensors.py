@@ -1,7 +1,9 @@
 """What torch does not publish about tensors and meshes."""
 
 import ctypes
+import gc
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -103,16 +105,33 @@ def lazy_copy(tensor: Tensor, *, with_aliases: bool = False) -> Tensor | None:
     aliased = torch._C._storage_Use_Count(storage._cdata) > ours
     if aliased and not (with_aliases and storage.resizable()):
         return None
-    graphs = _CUDA_GRAPHS in sys.modules or torch.cuda.graph.default_capture_stream is not None
+    graphs = part.is_cuda and (_CUDA_GRAPHS in sys.modules or graph_made().is_set())
     # Observers' kernels resize placeholders, of one element or none, which `_unshared` cannot see.
     placeholder = part.shape == (1,) and not isinstance(tensor, torch.nn.Parameter)
-    if (part.is_cuda and graphs) or not part.numel() or placeholder:
+    if graphs or not part.numel() or placeholder:
         return None
     _unshare_before_resizing()
     try:
         return torch._lazy_clone(local(tensor))
     except RuntimeError:  # the memory is numpy's, a file's, or shared between processes
         return None
+
+
+@cache
+def graph_made() -> threading.Event:
+    """Set if the script has a CUDA graph at the first call, or captures one later."""
+    made, kind = threading.Event(), torch.cuda.CUDAGraph
+    if any(issubclass(type(each), kind) for each in gc.get_objects()):
+        made.set()
+    begin = kind.capture_begin
+
+    @wraps(begin)
+    def capture_begin(*arguments: Any, **options: Any) -> None:
+        made.set()
+        begin(*arguments, **options)
+
+    kind.capture_begin = capture_begin  # type: ignore[method-assign]
+    return made
 
 
 @cache

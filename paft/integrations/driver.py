@@ -1,8 +1,8 @@
 """A job under a trainer, which takes its steps by explicit calls."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -108,9 +108,22 @@ class Driver:
         holds = self.runtime and self.runtime.rank.holds
         return holds[1] if holds else 0
 
+    @property
+    def committed(self) -> bool:
+        """Whether the trainer is past a step's commit, and has not asked for the next."""
+        return bool(self.loop and self.loop.committed)
+
+    @property
+    def place(self) -> tuple[int, int, int] | None:
+        """As ``DataSource.place``, for the first microbatch that is yet to be committed."""
+        if not (self.runtime and self.loop):
+            return None
+        step = self.loop.microbatches
+        return self.runtime.setup.source.place(step[-1] + 1 if self.committed else step[0])
+
     def advance(self) -> InnerLoop:
         """The step to take next. Peers and checkpoints get the state as it is now."""
-        if self.runtime and self.loop and self.loop.committed:
+        if self.runtime and self.committed:
             self.runtime.end_step()
             self.loop = self.runtime.begin_step()
         if not self.loop:
@@ -147,7 +160,7 @@ class Driver:
         """End the job at the trainer's present state, and store that."""
         if not self.runtime:
             return
-        if self.loop and self.loop.committed:
+        if self.committed:
             self.runtime.rank.stop()
             with suppress(Over):
                 self.advance()
@@ -201,16 +214,3 @@ def refuse(settings: Mapping[str, tuple[object, str]]) -> None:
     for name, (is_set, reason) in settings.items():
         if is_set:
             raise JobError(f"paft cannot honour {name}: {reason}")
-
-
-@contextmanager
-def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """On the instance, so that a subclass's override is inside the replacement."""
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)

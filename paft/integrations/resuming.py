@@ -32,24 +32,28 @@ def at_launch(given: Any) -> Any:
 
 
 class Settings:
-    """Those of an optimizer and its schedulers, as they are now."""
+    """Those of optimizers and their schedulers, as they are now."""
 
-    def __init__(self, optimizer: Any, schedulers: Sequence[Any]) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizers: Sequence[Any], schedulers: Sequence[Any]) -> None:
+        self._optimizers = optimizers
         self._schedulers = {each: dict(each.state_dict()) for each in schedulers}
-        self._groups = [dict(group) for group in optimizer.param_groups]
+        self._values = list(map(dict, self._groups()))
 
     @contextmanager
     def put_back(self) -> Iterator[None]:
-        present = Settings(self._optimizer, list(self._schedulers))
+        present = Settings(self._optimizers, list(self._schedulers))
         self._load()
         try:
             yield
         finally:
             present._load()
 
+    def _groups(self) -> list[dict[str, Any]]:
+        """An optimizer gets new ones when it loads a state."""
+        return [group for each in self._optimizers for group in each.param_groups]
+
     def _load(self) -> None:
         for scheduler, state in self._schedulers.items():
             scheduler.load_state_dict(dict(state))
-        for group, values in zip(self._optimizer.param_groups, self._groups, strict=False):
+        for group, values in zip(self._groups(), self._values, strict=False):
             group.update(values, params=group["params"])

@@ -14,7 +14,6 @@ from paft.training.data.loader import Loader
 from paft.training.data.source import Data, DataSource, open_source
 from paft.training.data.stream import Stream
 from paft.training.errors import JobError
-from paft.training.inner_loop import InnerLoop
 
 
 def is_indexed(loader: Any) -> bool:
@@ -34,13 +33,6 @@ def data_of(
     if is_indexed(loader):
         return Loader(loader, microbatches, size, most)
     return _Iterable(getattr(loader, "base_dataloader", loader), microbatches * ranks, size)
-
-
-def place_after(loop: InnerLoop | None, source: DataSource) -> tuple[int, int, int] | None:
-    """As ``source.place``, for the first microbatch that is yet to be committed."""
-    if not loop:
-        return None
-    return source.place(loop.microbatches[-1] + 1 if loop.committed else loop.microbatches[0])
 
 
 class Wrapped(Data, DataSource):

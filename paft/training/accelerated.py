@@ -12,17 +12,8 @@ import torch
 from paft.compat.accelerate import accelerator_state
 from paft.compat.modules import loaders_of
 from paft.training import library_patches
+from paft.training.data.prefetch import options_of
 from paft.training.errors import JobError
-
-_OF_LOADER = (
-    "collate_fn",
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "prefetch_factor",
-)
 
 FSDP1 = "it keeps parameters in flat buffers of its own; ask for version 2"
 
@@ -106,7 +97,7 @@ def split(loader: Any, parts: int, even: bool) -> Any:
         given = {"batch_size": size // parts, "drop_last": loader.drop_last}
     elif name == "sampler":
         given["batch_size"] = None
-    given |= {option: getattr(loader, option) for option in _OF_LOADER}
+    given |= options_of(loader)
     kind = sys.modules["accelerate.data_loader"].DataLoaderShard
     return kind(loader.dataset, device=getattr(loader, "device", None), **given)
 

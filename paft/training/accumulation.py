@@ -128,37 +128,30 @@ class Accumulation:
             self._state.statistics.load(self._committed)
         if last_in:
             self._reducer.overlap(last_in)
-        self.entry = self.records.begin()
+        self._begin_entry()
 
     def weigh(self, weight: float) -> None:
         entry = self.entry
         assert entry
-        if not self._sharded:
+        if not self._scaling:
             self._reducer.set_weight(weight)
         elif any(p.grad is not None for p in self._state.parameters):
             raise JobError("call step.weight() before backward: the ranks have already averaged")
         else:
-            self._scaling = self._scaling or Scaling()
-            self._scaling.weight = weight
+            self._scaling.weigh(weight)
         entry.weight = weight
 
     def end_batch(self, position: int) -> None:
         entry = self.entry
         assert entry
-        bypassed = self._scaling is not None and not self._scaling.reached
+        unweighted = self._scaling and self._scaling.problem
         self.interrupt()
         weight = 1.0 if entry.weight is None or self._sharded else entry.weight
-        entry.position, entry.sparse = (
-            position,
-            sparse.take(self._state.parameters, self._tables, weight),
-        )
+        entry.position = position
+        entry.sparse = sparse.take(self._state.parameters, self._tables, weight)
         entry.backward = self._reducer.take(position) or bool(entry.sparse)
-        if bypassed and entry.backward:
-            raise JobError(
-                "step.weight() could not weight this batch, whose gradient did not come from "
-                "loss.backward(); use that, or a pipeline schedule that does not split the "
-                "backward pass, such as 1F1B"
-            )
+        if unweighted and entry.backward:
+            raise JobError(f"step.weight() could not weight this batch, {unweighted}")
         unsynced = self._unsynced or any(map(holds_back_gradients, self._fsdps))
         if unsynced or (self._sharded and self.trains and not entry.backward):
             raise JobError(
@@ -196,7 +189,7 @@ class Accumulation:
     @contextmanager
     def trial_batch(self) -> Iterator[None]:
         self._drop_gradients()
-        self.entry = self.records.begin()
+        self._begin_entry()
         try:
             yield
         finally:
@@ -278,6 +271,10 @@ class Accumulation:
         self._reducer.close()
         self._hooks.close()
 
+    def _begin_entry(self) -> None:
+        self.entry = self.records.begin()
+        self._scaling = Scaling() if self._sharded else None
+
     def _end_run(self) -> None:
         if self._run:
             self._runs.append(tuple(self._run))
@@ -312,14 +309,14 @@ class Accumulation:
             )
 
         def note_sync(*_: Any) -> None:
+            # Schedules run every forward pass under `no_sync`, and yet reduce in the last backward.
             if torch.is_grad_enabled():
-                self._unsynced = not ddp.require_backward_grad_sync and not _in_pipeline()
+                self._unsynced = not ddp.require_backward_grad_sync and not in_pipeline()
 
         self._ddps.append(ddp)
         self._hooks.callback(ddp.register_forward_pre_hook(note_sync).remove)
 
 
-def _in_pipeline() -> bool:
-    """Schedules run every forward pass under ``no_sync``, and yet reduce in the last backward."""
+def in_pipeline() -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch.distributed.pipelining") for name in modules)

@@ -46,7 +46,7 @@ class Boundary:
         self._reading = False  # a snapshot or a donation reads the parameters in the background
         self._stall = 0.0
         self.failure: Exception | None = None  # with which this rank ended the job
-        setup.readers.append(self._finish_reading)
+        setup.state.finish_reading = self._finish_reading
 
     def do(self, action: Action) -> Result:
         match action, self._rank.plan:
@@ -159,11 +159,15 @@ class Boundary:
         with self._coordinator.allowing(LONG_WAIT):
             self._saves.pledge(rollbacks.owed(report.settings, [report.request], state))
 
-    def rescue(self) -> str:
+    def rescue(self, plan: TrainPlan, *, updated: bool) -> str:
         """Store the state that this step began from. Return how to go on from it."""
         self._setup.work.rewind()
         self._coordinator.allow(LONG_WAIT)
-        return self._saves.rescue(self._rank.group_plan)
+        header, state = (plan.epoch, 0, 0, plan.job), plan.state
+        back = RestorePlan(*header, sites=plan.sites, rollback=True, rollbacks=state.rollbacks)
+        if updated and self._saves.restore(back).step != state.step:
+            return ""
+        return self._saves.rescue(plan)
 
     def _restore(self, plan: RestorePlan) -> Voted:
         self._healing.release()
@@ -307,13 +311,10 @@ class Boundary:
             self._reading = False
             self._saves.checkpointer.wait_copied()
             if self._healing.donating:
-                self._finish_donating()
-
-    def _finish_donating(self) -> None:
-        self._rank.wait()
-        with suppress(GroupError):  # the step's reduction will find the group ended
-            self._healing.finish_donating()
-        self._rank.work()
+                self._rank.wait()
+                with suppress(GroupError):  # the step's reduction will find the group ended
+                    self._healing.finish_donating()
+                self._rank.work()
 
     def _or_fail(
         self, action: Callable[[], Result], seconds: float, unless: Callable[[], bool] = bool

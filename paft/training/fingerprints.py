@@ -101,7 +101,7 @@ def _tables(value: Any, length: int, depth: int) -> Iterator[object]:
         if value.ndim and len(value) >= length:
             rows = max(1, _WHOLE_BYTES * len(value) // max(value.nbytes, 1))
             yield value if rows >= len(value) else _rows(value, min(rows, _ROWS))
-    elif isinstance(value, list | tuple | range) and len(value) >= length:
+    elif isinstance(value, list | tuple | range) and len(value) >= max(length, 1):
         plain = len(value) <= _WHOLE_ITEMS and type(value[0]) in (int, float)
         yield list(value) if plain else _rows(value, _ROWS)
     elif type(value).__module__ == "datasets.arrow_dataset":
@@ -120,7 +120,8 @@ def _tables(value: Any, length: int, depth: int) -> Iterator[object]:
 
 def _rows(table: Any, count: int) -> list[Any]:
     length = len(table)
-    return [table[at] for at in sorted({n * (length - 1) // count for n in range(count + 1)})]
+    places = {n * (length - 1) // count for n in range(count + 1) if length}
+    return [table[at] for at in sorted(places)]
 
 
 def _add(state: xxh3_64, value: Any, *, paths: bool = False, depth: int = 0) -> None:

@@ -20,7 +20,10 @@ from paft.compat.tensors import versions
 from paft.control.shelf import parcel_of
 from paft.control.stock import Memory
 from paft.protocol.messages import Given
+from paft.training.captured import generators_of
 from paft.training.data import seeding
+from paft.training.data.generators import fingerprint, reseed
+from paft.training.data.search import Path
 from paft.training.errors import JobError
 from paft.training.state.attributes import spell
 from paft.training.state.forward_writes import ParameterWrites, Statistics
@@ -89,12 +92,16 @@ class Maps:
         weights = None if tasks.in_loop else digest(self._tensors())
         basis = 0 if weights is None else (seed >> 1) ^ weights
         given = Given(len(items), _fingerprint(items, exact=exact), basis)
+        captured = generators_of(function)
 
         def compute(task: Task, item: int) -> Memory:
             task.progress()
             before = _fingerprint(own := items[item : item + 1], exact=exact)
             try:
-                with self._isolated(task, seeding.derive(seed, "item", item), undone):
+                with (
+                    self._isolated(task, undone),
+                    self._seeded(seeding.derive(seed, "item", item), captured),
+                ):
                     data = task.encode(function(items[item])) if items else encode(None)
                 if _fingerprint(own, exact=exact) != before:
                     raise JobError(
@@ -145,18 +152,25 @@ class Maps:
         )
 
     @contextmanager
-    def _isolated(self, task: Task, seed: int, undone: _Undoing) -> Iterator[None]:
-        """Only one replica computes an item, so it must leave no trace there."""
-        state, draws, parameters = self._state, self._setup.work.draws, self._state.parameters
-        before, settings = versions(parameters), of_optimizers(state.inventory)
-        with ExitStack() as undo:
-            undo.enter_context(seeding.preserved())
-            undo.enter_context(undone())
-            undo.enter_context(_gradients_aside(parameters))
+    def _seeded(self, seed: int, captured: Mapping[Path, Any]) -> Iterator[None]:
+        """No heal carries a generator outside the state, so its own position must not count."""
+        draws = self._setup.work.draws
+        before = {path: fingerprint(each) for path, each in captured.items()}
+        with seeding.preserved(), seeding.kept(captured.values()), ExitStack() as lent:
             seeding.seed_all(seed)
             draws.lend(seed)
-            undo.callback(draws.end_batch)
-            undo.enter_context(self._passes_as_progress(task))
+            lent.callback(draws.end_batch)
+            for path, generator in captured.items():
+                if fingerprint(generator) == before[path]:  # or the state has lent it
+                    reseed(generator, seeding.derive(seed, repr(path)))
+            yield
+
+    @contextmanager
+    def _isolated(self, task: Task, undone: _Undoing) -> Iterator[None]:
+        """Only one replica computes an item, so it must leave no trace there."""
+        state, parameters = self._state, self._state.parameters
+        before, settings = versions(parameters), of_optimizers(state.inventory)
+        with undone(), _gradients_aside(parameters), self._passes_as_progress(task):
             yield
         now = of_optimizers(state.inventory)
         _refuse([f"the {name}" for name, text in settings.items() if now.get(name) != text])

@@ -31,7 +31,13 @@ from paft.training.boundary import Boundary
 from paft.training.connection.coordinator import CoordinatorClient
 from paft.training.connection.launcher import LauncherClient
 from paft.training.ddp import lone_collectives
-from paft.training.errors import JobError, RefusedError, RolledBackError, UnrepeatableError
+from paft.training.errors import (
+    JobError,
+    RefusedError,
+    RolledBackError,
+    UnrepeatableError,
+    WrongUpdateError,
+)
 from paft.training.features.choice import features_of
 from paft.training.inner_loop import InnerLoop
 from paft.training.leaving import Leaving
@@ -214,13 +220,17 @@ class Runtime:
         """If a feature finds this process wrong in the block, it takes no further part."""
         try:
             yield
-        except RefusedError as error:
+        except (RefusedError, UnrepeatableError) as error:
+            text = str(error)
             # Without a folder, the only copy of that state is a snapshot that ends with the launch.
-            is_last_copy = isinstance(error, RolledBackError) and not self.saves.has_folder
-            advice = self.boundary.rescue() if is_last_copy else ""
-            self.run(self.rank.give_up(mismatch="; ".join(filter(None, (str(error), advice)))))
-        except UnrepeatableError as error:
-            self.run(self.rank.give_up(fatal=str(error)))
+            if isinstance(error, RolledBackError | WrongUpdateError) and not self.saves.has_folder:
+                assert self.loop
+                advice = self.boundary.rescue(self.loop.plan, updated=self.loop.committed)
+                text = f"{text}; {advice}" if advice else text
+            if isinstance(error, RefusedError):
+                self.run(self.rank.give_up(mismatch=text))
+            else:
+                self.run(self.rank.give_up(fatal=text))
 
     def __enter__(self) -> Self:
         return self
@@ -261,9 +271,7 @@ class Runtime:
                 hooks.append(optimizer.register_step_post_hook(setup.work.outside.updated))
         for hook in hooks:
             resources.callback(hook.remove)
-        if env.size == 1 < env.replicas:
-            refused = lone_collectives.refused(state.inventory, lambda: self.open_loop)
-            resources.enter_context(refused)
+        resources.enter_context(lone_collectives.refused(setup, lambda: self.open_loop))
         if not env.spec:
             resources.enter_context(
                 interrupts.putting_off(lambda: not (self.finished or self.left))

@@ -1,6 +1,6 @@
 """All that a job has before its loop: the script's objects, its data and its options, checked."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -40,10 +40,7 @@ class Setup:
         options = self.options = Options(**(chaos.adjusted(given) if chaos.is_on() else given))
         self.under_trainer = under_trainer
         accelerated.refuse_other_engines()
-        self.readers: list[Callable[[], None]] = []  # each waits for a background read of the state
-        state = self.state = TrainState(
-            model, optimizer, options.state or {}, wait_for_readers=self._wait_for_readers
-        )
+        state = self.state = TrainState(model, optimizer, options.state or {})
         env = self.env = Environment()
         self.ranks = ReplicaRanks(env.rank, env.size)
         self._accumulates = options.microbatches is None and accelerated.is_prepared(data)
@@ -102,7 +99,3 @@ class Setup:
         own = replace(self.settings, described=tuple(described.items()), **more)
         site = env.spec.building if env.spec else ""
         return RankReport(env.rank, env.host, own, state.fingerprint, site=site)
-
-    def _wait_for_readers(self) -> None:
-        for wait in self.readers:
-            wait()

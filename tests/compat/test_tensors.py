@@ -89,3 +89,15 @@ def test_there_is_no_lazy_copy_of_memory_that_numpy_can_write():
     array = tensor.numpy()
     assert tensors.lazy_copy(tensor, with_aliases=True) is None
     assert tensors.lazy_copy(torch.from_numpy(array)) is None
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_cuda_graph_is_noticed_however_and_whenever_it_is_captured(early, monkeypatch):
+    assert callable(torch.cuda.CUDAGraph.capture_begin)
+    kind = type("CUDAGraph", (), {"capture_begin": lambda self, pool: pools.append(pool)})
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", kind)
+    pools, graph = [], kind() if early else None
+    made = tensors.graph_made.__wrapped__()
+    assert made.is_set() == early
+    (graph or kind()).capture_begin(pool=7)
+    assert made.is_set() and pools == [7]

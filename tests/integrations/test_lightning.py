@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import paft
 from paft import events
 from paft.cli.checkpoint import app
-from paft.integrations.lightning import Strategy
+from paft.integrations.lightning import Strategy, library
 from tests import jobs
 from tests.integrations import lit
 from tests.notes import fingerprint
@@ -346,8 +346,9 @@ def test_it_trains_under_the_other_package_too_and_names_a_version_that_it_canno
     torch.testing.assert_close((ours.state_dict(), our_best), (stock.state_dict(), best))
     assert ours.meshes == [("data_parallel", "tensor_parallel")]
     assert not torch.distributed.is_initialized()
-    monkeypatch.setattr(other, "__version__", "2.5.6")
-    with pytest.raises(ImportError, match=r"pytorch_lightning 2\.5\.6.* the versions 2\.6\.x work"):
+    monkeypatch.delattr(other.loops._FitLoop, "on_advance_end")
+    library.load.cache_clear()
+    with pytest.raises(ImportError, match=r"pytorch_lightning .*on_advance_end.* 2\.6\.x work"):
         fit(Strategy(), 1)
 
 

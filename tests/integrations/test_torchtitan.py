@@ -95,9 +95,11 @@ def test_it_trains_as_torchtitan_does_on_four_ranks_and_faults_change_nothing(tm
     assert logged(run).items() <= logged(calm).items()
 
 
-def test_a_version_that_it_cannot_drive_is_named_before_it_is_imported(monkeypatch):
+def test_a_version_that_it_cannot_drive_is_named_with_those_that_work(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda _: "0.4.0")
-    with pytest.raises(SystemExit, match=r"torchtitan 0\.4\.0; the versions 0\.3\.x work"):
+    with pytest.raises(
+        SystemExit, match=r"torchtitan 0\.4\.0 \(No module .*; the versions 0\.3\.x work"
+    ):
         command.main()
 
 

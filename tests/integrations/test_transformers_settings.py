@@ -1,5 +1,6 @@
 """A `Trainer`'s evaluations, its loss's parameters, and settings that need the adapter's help."""
 
+import importlib
 import signal
 
 import accelerate
@@ -65,6 +66,38 @@ def test_an_evaluation_that_changes_the_trainer_sees_each_batch_once(tmp_path):
     trainer.kept = []
     trainer.train()
     assert trainer.kept == 2 * [sum(row["input_ids"]) for row in plain.eval_dataset]
+
+
+class Shortens(transformers.Trainer):
+    def evaluation_loop(self, loader, *args, **kwargs):
+        short = ({name: each[:, :3] for name, each in batch.items()} for batch in loader)
+        return super().evaluation_loop(short, *args, **kwargs)
+
+
+class AddsALoop(transformers.Trainer):
+    def evaluation_loop(self, loader, *args, **kwargs):
+        super().evaluation_loop(self.get_test_dataloader(hf.rows(3, 2)), *args, **kwargs)
+        return super().evaluation_loop(loader, *args, **kwargs)
+
+
+@pytest.mark.parametrize("base", [transformers.Trainer, Shortens, AddsALoop])
+def test_other_batches_in_an_evaluation_give_the_librarys_predictions(tmp_path, base):
+    def evaluate(kind, **job):
+        def measure(given):
+            seen.append(given.predictions)
+            if len(seen) == 1:
+                trainer.predict(hf.rows(2, 3))
+            return {}
+
+        plain, seen = hf.make(tmp_path, **EVALUATED | {"max_steps": 1}), []
+        given = {"eval_dataset": plain.eval_dataset, "compute_metrics": measure}
+        given["preprocess_logits_for_metrics"] = lambda logits, _: logits.logsumexp(-1)
+        trainer = like(plain, kind, **given, **job)
+        trainer.train()
+        return seen
+
+    ours = evaluate(type("Ours", (FaultTolerant, base), {}), exact=True)
+    torch.testing.assert_close(ours, evaluate(base))
 
 
 class Projects(transformers.Trainer):
@@ -140,13 +173,9 @@ def test_auto_find_batch_size_trains_if_the_batch_fits_and_else_says_what_to_low
 
 
 def test_a_version_that_cannot_be_driven_is_named_with_those_that_work(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(versions.transformers, "__version__", "4.57.6")
-        with pytest.raises(ImportError, match=f"transformers 4.57.6; {versions.OLDEST} to "):
-            versions.check()
     monkeypatch.delattr(transformers.Trainer, "_run_epoch")
-    with pytest.raises(ImportError, match="whose Trainer has no _run_epoch"):
-        versions.check()
+    with pytest.raises(ImportError, match=r"\(Trainer has no _run_epoch\); the versions 5.10 to "):
+        importlib.reload(versions)
 
 
 @pytest.mark.parametrize(("engine", "name"), [("FSDP", "version 1"), ("DEEPSPEED", "DeepSpeed")])

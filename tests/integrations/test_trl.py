@@ -178,6 +178,12 @@ def test_what_cannot_be_shared_is_refused(tmp_path):
         trainer.train()
 
 
+def test_a_trl_that_lacks_what_is_replaced_is_named(tmp_path, monkeypatch):
+    monkeypatch.delattr("trl.GRPOTrainer._calculate_rewards")
+    with pytest.raises(ImportError, match=r"has no _calculate_rewards.* 1\.21\.x work"):
+        rl.make(tmp_path, job={}, gradient_accumulation_steps=2).train()
+
+
 def test_pictures_travel_without_loss():
     picture = Image.effect_noise((9, 7), 50).convert("RGBA")
     sent = image.to_bytes(packed({"images": [[picture], None], "ids": [[1, 2]]}))

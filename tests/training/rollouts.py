@@ -41,7 +41,7 @@ def train(
         dist.init_process_group("gloo")
         fully_shard(model)
     optimizer, unlisted = torch.optim.Adam(model.parameters(), 0.05), {"steps": 0}
-    folder = note.folder / "checkpoints"
+    folder, noise = note.folder / "checkpoints", torch.Generator().manual_seed(0)
 
     def roll_out(prompt):
         number, item = prompt
@@ -53,6 +53,7 @@ def train(
         if [number, item] == poison:
             raise ValueError("no such prompt")
         inputs = torch.randn(5, 4) + item + hidden * unlisted["steps"]
+        inputs += torch.rand(4, generator=noise)  # which is not in the job's state
         with torch.no_grad():
             actions = torch.distributions.Categorical(logits=model(inputs)).sample()
         reward = secrets.randbelow(1 << 30) / (1 << 30) if outside else actions.sum().item()

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset
 
 import paft
 from tests.training import loops
@@ -34,6 +35,12 @@ def test_a_short_last_batch_counts_by_its_samples_before_in_and_after_the_loop(j
     assert found == [{"mean": 3.0, "drawn": found[0]["drawn"]}] * 3
     assert mean(job, 7, 3, weight=1)["mean"] == pytest.approx((1 + 4 + 6) / 3)
     assert mean(job, 3001, 1)["mean"] == 1500
+
+
+@pytest.mark.parametrize("empty", [[], range(0), Subset(range(5), [])])
+def test_a_dataset_may_have_an_empty_part(job, empty):
+    evaluation = job.evaluate(ConcatDataset([range(3), empty]), microbatch_size=3)
+    assert [batch.tolist() for batch in evaluation] == [[0, 1, 2]]
 
 
 def test_neither_leaves_a_trace_in_the_random_numbers(job):

@@ -1,6 +1,9 @@
 """`job.map`: through faults in real processes, and its refusals in this one."""
 
+import random
 from collections import Counter, defaultdict
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -152,6 +155,63 @@ def test_an_item_has_its_own_random_numbers_and_leaves_no_trace(place):
     assert [each == [first] for each in firsts] == [each == place for each in PLACES]
     assert nothing == [] and model.training
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+GLOBAL = random.Random()
+
+
+def from_a_global(item):
+    return next(GLOBAL.random() for _ in range(1))
+
+
+class Player:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def play(self, item):
+        return self.generator.random()
+
+
+def mapped(function, state=None):
+    model = nn.Linear(2, 2)
+    with paft.Job(model, torch.optim.SGD(model.parameters()), 1, state=state, seed=0) as job:
+        for step in job.steps(1):
+            results = job.map(function, range(2))
+            for _ in step:
+                model(torch.ones(2)).sum().backward()
+    return results
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda own: lambda _: own.random(),
+        lambda own: lambda _, default=own: default.random(),
+        lambda own: partial(lambda given, _: given.random(), own),
+        lambda own: Player(own).play,
+        lambda own: lambda _, env=SimpleNamespace(rng=own): env.rng.random(),  # noqa: B008
+        lambda _: torch.no_grad()(from_a_global),
+        lambda _: lambda item: from_a_global(item),
+    ],
+    ids=["closure", "default", "partial", "method", "attribute", "decorated", "helper"],
+)
+def test_a_generator_outside_the_state_gives_an_item_the_same_numbers_wherever_it_stands(make):
+    before, first = GLOBAL.getstate(), mapped(make(GLOBAL))
+    assert GLOBAL.getstate() == before
+    GLOBAL.random()  # as on a replica that has run more steps
+    assert mapped(make(GLOBAL)) == first
+    assert len(set(first)) == 2
+
+
+def test_generators_in_the_state_and_those_made_for_each_item_keep_their_own_seeds():
+    def in_the_state(seed):
+        own = torch.Generator().manual_seed(seed)
+        return mapped(lambda _: torch.rand(1, generator=own).item(), {"held": {"own": own}})
+
+    assert in_the_state(1) == in_the_state(1) != in_the_state(2)
+    each, engine = [random.Random(0), random.Random(1)], random.SystemRandom()
+    results = mapped(lambda item: each[item].random() + 0 * engine.random())
+    assert results == [random.Random(item).random() for item in range(2)]
 
 
 def test_results_keep_their_types_and_share_no_memory():

@@ -15,13 +15,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from paft.integrations import driver, resuming, sources
-from paft.integrations.driver import Driver, Over, refuse, replaced
+from paft.integrations.driver import Driver, Over, refuse
 from paft.integrations.holders import attributes_of, set_by_library
-from paft.integrations.lightning import imported, library, loaders, refusals
+from paft.integrations.lightning import library, loaders, refusals
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.lightning.progress import FitProgress
 from paft.integrations.lightning.steps import Held, Steps
+from paft.integrations.patches import replaced, wrapped
 from paft.system.shortage import summary
 from paft.timing import LONG_WAIT
 from paft.training.connection.environment import Environment
@@ -46,36 +47,33 @@ class Fit:
         self._unlimited = resources.enter_context(ExitStack())
         seed = int(text) if (text := os.environ.get("PL_GLOBAL_SEED")) else None
         self._driver = Driver(self._job_resources, {"seed": seed, **options})
-        self._driver.importers["lightning"] = partial(imported.load, trainer)
         self._logged, self._files = Logged(trainer), Files(trainer)
         self._progress = FitProgress(trainer, self._logged, self._files)
+        self._driver.importers["lightning"] = self._progress.load_imported
         self._steps = Steps(trainer, self._driver, self._logged)
         self._loader: Any = None
         self.finished = self._spread = self._one_epoch = False
         self._has_files = self._driver.leads and not trainer.global_rank
         self._rows: list[tuple[int, Callable[[], None]]] = []  # each with its logger's number
-        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        resources.enter_context(self._steps.muted)
+        enter, epoch_loop = resources.enter_context, trainer.fit_loop.epoch_loop
+        enter(self._steps.muted)
         # Lightning's handlers would end or requeue the job before it has stored its step.
-        resources.enter_context(replaced(trainer._signal_connector, register_signal_handlers=bool))
-        resources.enter_context(replaced(epoch_loop._results, log=self._logged.log))
-        resources.enter_context(replaced(epoch_loop.automatic_optimization, run=self._train))
+        enter(replaced(trainer._signal_connector, register_signal_handlers=bool))
+        enter(replaced(epoch_loop._results, log=self._logged.log))
+        enter(replaced(epoch_loop.automatic_optimization, run=self._train))
         for saver in self._files.savers:
-            resources.enter_context(replaced(saver, file_exists=self._files.exists))
+            enter(replaced(saver, file_exists=self._files.exists))
         for number, logger in enumerate(trainer.loggers):
-            self._wrap(logger, "log_metrics", partial(self._log_row, number))
-        self._wrap(trainer._checkpoint_connector, "resume_start", self._resume)
-        self._wrap(trainer._checkpoint_connector, "restore_training_state", self._restore)
-        self._wrap(fit_loop, "run", self._run)
-        self._wrap(fit_loop, "on_run_start", self._insist)
-        self._wrap(fit_loop, "advance", self._epoch)
-        self._wrap(fit_loop, "on_advance_end", self._at_length)
-        self._wrap(fit_loop, "on_run_end", self._finish)
-        self._wrap(epoch_loop, "on_run_start", self._begin_epoch)
-        self._wrap(epoch_loop.val_loop, "run", self._at_length)
-        self._wrap(trainer._logger_connector, "on_batch_end", self._unmute)
+            enter(wrapped(logger, log_metrics=partial(self._log_row, number)))
+        connector, fit_loop = trainer._checkpoint_connector, trainer.fit_loop
+        enter(wrapped(connector, resume_start=self._resume, restore_training_state=self._restore))
+        enter(wrapped(fit_loop, run=self._run, on_run_start=self._insist, on_run_end=self._finish))
+        enter(wrapped(fit_loop, advance=self._epoch, on_advance_end=self._at_length))
+        enter(wrapped(epoch_loop, on_run_start=self._begin_epoch))
+        enter(wrapped(epoch_loop.val_loop, run=self._at_length))
+        enter(wrapped(trainer._logger_connector, on_batch_end=self._unmute))
         if self._driver.weights_differ:
-            self._wrap(epoch_loop.val_loop, "_on_evaluation_epoch_end", self._take_leaders_figures)
+            enter(wrapped(epoch_loop.val_loop, _on_evaluation_epoch_end=self._take_leaders_figures))
 
     @property
     def joined(self) -> bool:
@@ -84,6 +82,11 @@ class Fit:
     @property
     def leads(self) -> bool:
         return self._driver.leads
+
+    @property
+    def _in_batch(self) -> bool:
+        loop = self._driver.loop
+        return bool(loop and loop.begun and not loop.committed)
 
     def stand_in(self, loader: Any) -> "_StandIn":
         """Lightning counts one process's batches, and here it sees those of the whole job."""
@@ -133,8 +136,7 @@ class Fit:
             self._follow_leader(runs=True)
             return function()
 
-        loop = self._driver.loop
-        if not self.joined or (loop and loop.begun and not loop.committed):
+        if not self.joined or self._in_batch:
             return as_leader() if self.leads else None
         result = self._driver.once(as_leader)
         self._follow_leader()
@@ -142,9 +144,8 @@ class Fit:
 
     def require_alone(self, name: str) -> None:
         """For what would give a batch something of the other processes' batches under DDP."""
-        loop = self._driver.loop
-        in_batch = loop and loop.begun and not loop.committed
-        refuse({f"{name} in a training step": (in_batch and self._spread, refusals.ONE_REPLICA)})
+        spans_too_few = self._in_batch and self._spread
+        refuse({f"{name} in a training step": (spans_too_few, refusals.ONE_REPLICA)})
 
     def write(self, path: Any, exists: bool, write: Callable[[], None]) -> None:
         with self._driver.allow(LONG_WAIT):
@@ -165,11 +166,6 @@ class Fit:
                     stacklevel=2,
                 )
         return steps * count
-
-    def _wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-        self._resources.enter_context(
-            replaced(owner, **{name: partial(wrapper, getattr(owner, name))})
-        )
 
     def _follow_leader(self, *, runs: bool = False) -> None:
         rank = self._trainer.global_rank or int(not (runs or self.leads))
@@ -231,7 +227,7 @@ class Fit:
 
     def _restore(self, restore: Callable[[], None]) -> None:
         schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
-        self._driver.settings = resuming.Settings(self._trainer.optimizers[0], schedulers)
+        self._driver.settings = resuming.Settings(self._trainer.optimizers, schedulers)
         restore()
 
     def _is_at_end(self) -> bool:
@@ -262,7 +258,7 @@ class Fit:
     def _begin_epoch(self, begin: Callable[[Any], None], fetcher: Any) -> None:
         if not self.joined:
             self._join()
-        self._progress.follow(sources.place_after(self._driver.loop, self._data))
+        self._progress.follow(self._driver.place)
         begin(fetcher)
 
     def _join(self) -> None:
@@ -322,13 +318,13 @@ class Fit:
         return watched
 
     def _fetch(self) -> Any:
-        if self._driver.loop and self._driver.loop.committed:
+        if self._driver.committed:
             self._write_rows()
         return self._data.fetch(self._steps.next_microbatch())
 
     def _train(self, optimizer: Any, index: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         output = self._steps.run(optimizer, index, kwargs)
-        if self._driver.loop and self._driver.loop.committed:
+        if self._driver.committed:
             ended = index + 1 == self._trainer.num_training_batches
             self._progress.place = self._trainer.current_epoch + ended, 0 if ended else index + 1
             self._follow_leader()
@@ -369,7 +365,7 @@ def _whole(given: Any) -> Iterator[Any]:
     path = Path(given or "")
     with suppress(OSError, ValueError):
         *_, older, newest = sorted(path.parent.glob(f"*{path.suffix}"), key=os.path.getmtime)
-        if newest == path and not zipfile.is_zipfile(path):
+        if newest == path and path.is_file() and not zipfile.is_zipfile(path):
             warnings.warn(f"{path} is half written; resuming from {older}", stacklevel=2)
             yield str(older)
 

@@ -12,12 +12,8 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from paft.training.data.prefetch import options_of
 from paft.training.data.samplers import Orders
-
-_KEPT = (
-    *("collate_fn", "num_workers", "pin_memory", "timeout"),
-    *("worker_init_fn", "prefetch_factor", "multiprocessing_context"),
-)
 
 
 def of_rank(trainer: Any, loader: DataLoader[Any], processes: int) -> tuple[DataLoader[Any], int]:
@@ -39,8 +35,7 @@ def of_rank(trainer: Any, loader: DataLoader[Any], processes: int) -> tuple[Data
     order: dict[str, Any] = {"batch_sampler": sampler}
     if batches is None:
         order = {"sampler": sampler, "batch_size": None}
-    kept = {name: getattr(loader, name) for name in _KEPT}
-    return DataLoader(loader.dataset, **order, **kept), len(sampler)
+    return DataLoader(loader.dataset, **order, **options_of(loader)), len(sampler)
 
 
 class _Own:

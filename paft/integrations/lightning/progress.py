@@ -1,11 +1,12 @@
 """What a Lightning ``Trainer`` keeps of its loop, for heals and checkpoints to carry."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paft.integrations.lightning import library
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
+from paft.integrations.patches import replaced
 
 _OF_CONNECTOR = (
     "_callback_metrics",
@@ -54,6 +55,26 @@ class FitProgress:
                 stops = isinstance(part, self._kinds.EarlyStopping)
                 own = {"patience": part.patience} if stops else {}
                 part.load_state_dict({**state[name], **own})
+
+    def load_imported(self, kept: Mapping[str, Any]) -> None:
+        """Hand what ``paft checkpoint import`` kept to the hooks that wrote it.
+
+        The job has loaded the weights, the optimizer and the schedulers by now.
+        """
+        trainer = self._trainer
+        module, connector = trainer.lightning_module, trainer._checkpoint_connector
+        trained = "current_model_state" if "state_dict" in kept else "state_dict"
+        checkpoint = {
+            **kept,
+            trained: module.state_dict(),
+            "optimizer_states": [each.state_dict() for each in trainer.optimizers],
+            "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
+        }
+        module.on_load_checkpoint(checkpoint)
+        with replaced(connector, _loaded_checkpoint=checkpoint):
+            connector.restore_datamodule()
+            connector.restore_callbacks()
+            connector.restore_precision_plugin_state()
 
     def skip_to(self, step: int, place: tuple[int, int]) -> None:
         loop, self.place, self.final = self._trainer.fit_loop.epoch_loop, place, True

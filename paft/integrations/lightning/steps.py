@@ -16,9 +16,10 @@ import numpy as np
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from paft.integrations.driver import Driver, refuse, replaced
+from paft.integrations.driver import Driver, refuse
 from paft.integrations.lightning import library
 from paft.integrations.lightning.logged import Logged
+from paft.integrations.patches import replaced
 from paft.integrations.sources import Wrapped
 from paft.protocol.history import Cursor
 from paft.training.data import coordinates, seeding

@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from paft.fleet.worker import launch_spec
 from paft.integrations import driver
-from paft.integrations.driver import replaced
 from paft.integrations.lightning import library, refusals, shards
 from paft.integrations.lightning.fit import Fit
+from paft.integrations.patches import replaced
 from paft.training import turns
 from paft.training.arguments import whole
 from paft.training.connection.environment import Environment

@@ -2,17 +2,29 @@
 
 from importlib import metadata
 
-_WORKS = "0.3"
+from paft.integrations.versions import require
+
+_WORKS = "0.3", "0.3"
+_NEEDS = {
+    "torchtitan.components.dataloader:": ["ParallelAwareDataloader"],
+    "torchtitan.components.metrics:MetricsProcessor": ["_build_metric_logger"],
+    "torchtitan.train:": ["ConfigManager", "main"],
+    "torchtitan.trainer:Trainer": [
+        "train()",
+        "train_step",
+        "should_continue_training()",
+        "batch_generator(data_iterable)",
+        "forward_backward_step(input_dict, labels, global_valid_tokens)",
+    ],
+}
 
 
 def require_version() -> None:
-    """Before torchtitan is imported, as another version may fail in that."""
     try:
-        found = metadata.version("torchtitan")
+        require("torchtitan", metadata.version("torchtitan"), _WORKS, _NEEDS)
     except metadata.PackageNotFoundError:
-        found = ""
-    if not found.startswith(f"{_WORKS}."):
-        cause = f"paft cannot drive torchtitan {found}" if found else "torchtitan is not installed"
         raise SystemExit(
-            f"{cause}; the versions {_WORKS}.x work: pip install 'torchtitan=={_WORKS}.*'"
-        )
+            f"torchtitan is not installed: pip install 'torchtitan=={_WORKS[1]}.*'"
+        ) from None
+    except ImportError as error:
+        raise SystemExit(str(error)) from None

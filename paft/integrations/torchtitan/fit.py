@@ -20,7 +20,8 @@ from torchtitan.components.metrics import MetricsProcessor
 from torchtitan.trainer import Trainer
 
 from paft.integrations.counted import Counted
-from paft.integrations.driver import Driver, Over, refuse, replaced
+from paft.integrations.driver import Driver, Over, refuse
+from paft.integrations.patches import beneath_overrides, replaced, wrapped
 from paft.integrations.resuming import Settings
 from paft.integrations.torchtitan.data import Shards
 from paft.system.shortage import summary
@@ -33,7 +34,7 @@ _LOOP = "train", "train_step", "batch_generator", "should_continue_training"
 @contextmanager
 def attached(options: Mapping[str, Any], words: list[str]) -> Iterator[None]:
     """In the block, torchtitan's ``main`` reads ``words``, and trains as a job."""
-    own_train, own_logger = Trainer.train, MetricsProcessor._build_metric_logger
+    manager = train.ConfigManager
 
     def parse() -> Any:
         config = manager().parse_args(words)
@@ -41,21 +42,18 @@ def attached(options: Mapping[str, Any], words: list[str]) -> Iterator[None]:
         config.training.disable_cuda_graphs = True  # a graph would skip the hooks on gradients
         return config
 
-    def as_job(trainer: Any) -> None:
+    def as_job(own: Callable[[Any], None], trainer: Any) -> None:
         with ExitStack() as resources:
             fit = _Fit(trainer, resources, options)
-            own_train(trainer)
+            own(trainer)
             fit.driver.finish()
 
-    manager, Trainer.train = train.ConfigManager, as_job
-    MetricsProcessor._build_metric_logger = lambda self, **given: _Tracker(
-        partial(own_logger, self, **given)
-    )
-    try:
-        with replaced(train, ConfigManager=lambda: SimpleNamespace(parse_args=parse)):
-            yield
-    finally:
-        Trainer.train, MetricsProcessor._build_metric_logger = own_train, own_logger
+    with (
+        replaced(train, ConfigManager=lambda: SimpleNamespace(parse_args=parse)),
+        beneath_overrides(Trainer, "train", as_job),
+        beneath_overrides(MetricsProcessor, "_build_metric_logger", _Tracker),
+    ):
+        yield
 
 
 def _refuse(config: Any) -> None:
@@ -95,41 +93,32 @@ class _Fit:
         self.driver = Driver(resources, options)
         self._shards = Shards(trainer, options)
         self._data = Counted(self._shards, _with_tokens, skips=False)  # loaders begin in place
-        self._tracker, checkpointer = trainer.metrics_processor.logger, trainer.checkpointer
-        self._tracker.leads = lambda: self.driver.leads
+        trainer.metrics_processor.logger.leads = lambda: self.driver.leads
         for folder in "save_traces_folder", "save_memory_snapshot_folder":
             own = f"{getattr(config.profiler, folder)}/replica-{Environment().replica}"
             setattr(config.profiler, folder, own)
-        replacements = [
+        enter = resources.enter_context
+        enter(
             replaced(
                 trainer,
                 gradient_accumulation_steps=1,
                 should_continue_training=self._advance,
                 batch_generator=self._placeholders,
-                forward_backward_step=partial(self._compute, trainer.forward_backward_step),
-            ),
-            replaced(
-                checkpointer,
-                load=partial(self._join, checkpointer.load),
-                save=partial(self._save, checkpointer.save),
-            ),
-            # It only steps the real optimizers, and must not look like one more of the model's.
-            replaced(trainer.optimizers, param_groups=[]),
-        ]
+            )
+        )
+        enter(wrapped(trainer, forward_backward_step=self._compute))
+        enter(wrapped(trainer.checkpointer, load=self._join, save=self._save))
+        # It only steps the real optimizers, and must not look like one more of the model's.
+        enter(replaced(trainer.optimizers, param_groups=[]))
         if config.validator.enable:
-            validate = partial(self._validate, trainer.validator.validate)
-            replacements.append(replaced(trainer.validator, validate=validate))
-        for each in replacements:
-            resources.enter_context(each)
+            enter(wrapped(trainer.validator, validate=self._validate))
 
     def _join(self, load: Callable[..., bool], step: int) -> None:
         """torchtitan's checkpoint says where the job starts, unless that has a state of its own."""
         trainer = self._trainer
-        schedulers, states = (
-            list(trainer.lr_schedulers),
-            getattr(trainer.checkpointer, "states", {}),
-        )
-        self.driver.settings = Settings(_Groups(trainer.optimizers), schedulers)
+        optimizers, schedulers = list(trainer.optimizers), list(trainer.lr_schedulers)
+        self.driver.settings = Settings(optimizers, schedulers)
+        states = getattr(trainer.checkpointer, "states", {})
         states["dataloader"] = self._shards.origin
         try:
             load(step=step)
@@ -142,7 +131,7 @@ class _Fit:
         del states["dataloader"]  # only the job's checkpoints have the place in the data
         self.driver.join(
             _named("model", trainer.model_parts),
-            _named("optimizer", list(trainer.optimizers)),
+            _named("optimizer", optimizers),
             self._data,
             state=_named("scheduler", schedulers),
             progress=trainer,
@@ -211,22 +200,11 @@ def _named(name: str, parts: list[Any]) -> Any:
     return {f"{name}{number or ''}": part for number, part in enumerate(parts)}
 
 
-class _Groups:
-    """Those of several optimizers, which get new ones when they load a state."""
-
-    def __init__(self, optimizers: Any) -> None:
-        self._optimizers = optimizers
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return [group for each in self._optimizers for group in each.param_groups]
-
-
 class _Tracker:
     """TensorBoard and W&B, which begin on a replica when it first logs as the leader."""
 
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self._build = build
+    def __init__(self, build: Callable[..., Any], processor: Any, **given: Any) -> None:
+        self._build = partial(build, processor, **given)
         self._logger: Any = None
         self.leads: Callable[[], bool] = bool
 

@@ -8,7 +8,6 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -23,10 +22,11 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length
 from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import driver, sources
 from paft.integrations.counted import Counted
-from paft.integrations.driver import Driver, Over, replaced
+from paft.integrations.driver import Driver, Over
 from paft.integrations.holders import attributes_of
+from paft.integrations.patches import replaced
 from paft.integrations.resuming import Settings
-from paft.integrations.transformers import imported, sentences
+from paft.integrations.transformers import sentences
 from paft.integrations.transformers.beside import Beside
 from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
@@ -77,9 +77,9 @@ class Fit:
         seed = {"seed": args.seed} if options.get("seed") is None else {}
         self._driver = Driver(resources, {**options, **seed})
         self._driver.unread = trainer._unread
-        self._driver.importers["transformers"] = partial(imported.load, trainer)
+        self._driver.importers["transformers"] = self._progress.load_imported
         self._evaluation = Evaluation(
-            trainer, self._driver, self._processes, shares=self._shares_batches
+            trainer, self._driver, resources, self._processes, shares=self._shares_batches
         )
         methods: dict[str, Callable[..., Any]] = {
             "_init_training_state": self._init_state,
@@ -88,8 +88,6 @@ class Fit:
             "_run_epoch": self._run_epoch,
             "get_batch_samples": self._begin_step,
             "training_step": self._train,
-            "_evaluate": self._evaluation.evaluate,
-            "evaluation_loop": self._evaluation.loop,
             "_save_checkpoint": self._save,
             "_finalize_training": self._finalize,
             "_load_rng_state": lambda _: None,
@@ -150,7 +148,7 @@ class Fit:
     def _create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         scheduler, trainer = self._own.create_scheduler(*args, **kwargs), self._trainer
         if not self._driver.runtime:
-            self._driver.settings = Settings(trainer.optimizer, [trainer.lr_scheduler])
+            self._driver.settings = Settings([trainer.optimizer], [trainer.lr_scheduler])
         return scheduler
 
     def _prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -209,7 +207,7 @@ class Fit:
             self._join(model, train_dataloader)
         steps = given["num_update_steps_per_epoch"]
         epoch, taken = divmod(trainer.state.global_step, steps)
-        if place := sources.place_after(self._driver.loop, self._data):
+        if place := self._driver.place:
             epoch, before, length = place
             taken = before // self._count
             steps = taken - (before - length) // self._count
@@ -226,7 +224,7 @@ class Fit:
         with suppress(Over):
             if self._driver.loop and not trainer.control.should_training_stop:
                 self._own._run_epoch(model=model, train_dataloader=_NO_BATCHES, **given)
-            place = sources.place_after(self._driver.loop, self._data)
+            place = self._driver.place
             is_last = place and place[0] >= trainer.state.num_train_epochs
             if is_last and not trainer.control.should_training_stop:
                 self._driver.advance()  # which ends the job

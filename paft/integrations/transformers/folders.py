@@ -14,7 +14,7 @@ from transformers.trainer_utils import sort_checkpoints
 
 from paft.checkpoint.internal import ReplicaRanks
 from paft.integrations import resuming
-from paft.integrations.driver import replaced
+from paft.integrations.patches import replaced
 from paft.integrations.transformers import shards
 
 

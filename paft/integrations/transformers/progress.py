@@ -1,14 +1,15 @@
 """What a ``Trainer`` keeps of its loop and its logs, for heals and checkpoints to carry."""
 
 import copy
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
-from paft.integrations.driver import replaced
+from paft.integrations.patches import replaced
 
 OF_STATE = (
     "epoch",
@@ -55,6 +56,20 @@ class TrainerProgress:
         for name, callback in self._restorable():
             vars(callback).update(state.get("callbacks", {}).get(name, {}))
 
+    def load_imported(self, kept: Mapping[str, Any]) -> None:
+        """Go on from what ``paft checkpoint import`` kept of the loop."""
+        trainer, state = self._trainer, json.loads(kept["state"])
+        state.pop("global_step", None)  # the step is the import's, which --step may have chosen
+        vars(trainer.state).update({name: state[name] for name in state.keys() & OF_STATE})
+        if kept["scaler"] and trainer.accelerator.scaler:
+            trainer.accelerator.scaler.load_state_dict(kept["scaler"])
+        if trainer.args.restore_callback_states_from_checkpoint:
+            for name, stored in (state.get("stateful_callbacks") or {}).items():
+                ours = [c for c in trainer.callback_handler.callbacks if type(c).__name__ == name]
+                each = stored if isinstance(stored, list) else [stored]
+                for callback, own in zip(ours, each, strict=False):
+                    vars(callback).update(own.get("attributes", {}))
+
     def _restorable(self) -> list[tuple[str, Any]]:
         """Callbacks that a life may have loaded from a checkpoint that is ahead of the job."""
         trainer = self._trainer
@@ -77,17 +92,13 @@ class TrainerProgress:
         lines = added["lines"] = []
         with replaced(trainer, log=lambda logs, *_, **__: lines.append(dict(logs))):
             yield added
-        added["seen"], trainer.state.num_input_tokens_seen = (
-            trainer.state.num_input_tokens_seen - seen,
-            seen,
-        )
+        added["seen"] = trainer.state.num_input_tokens_seen - seen
+        trainer.state.num_input_tokens_seen = seen
         if before is not None:
             added["metrics"], logs[mode] = dict(logs[mode]), before
         if hasattr(trainer, "_total_train_tokens"):
-            added["tokens"], trainer._total_train_tokens = (
-                trainer._total_train_tokens - tokens,
-                tokens,
-            )
+            added["tokens"] = trainer._total_train_tokens - tokens
+            trainer._total_train_tokens = tokens
 
     def add(self, added: dict[str, Any], mode: str = "train") -> None:
         """As if that batch had run here."""

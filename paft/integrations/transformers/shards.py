@@ -7,14 +7,14 @@ save the optimizer. Here a folder holds whole tensors, as an unsharded model's d
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from paft.integrations.driver import replaced
+from paft.integrations import whole
+from paft.integrations.patches import replaced
 
 
 def is_sharded(model: object) -> bool:
@@ -35,7 +35,7 @@ def taking_whole_tensors(model: Any) -> Iterator[None]:
     def cut(module: nn.Module, stored: dict[str, Any], prefix: str, *_: object) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if prefix + name in stored:
-                stored[prefix + name] = _shard(stored[prefix + name], parameter)
+                stored[prefix + name] = whole.part_of(stored[prefix + name], parameter)
 
     with ExitStack() as hooks:
         for module in model.modules() if is_sharded(model) else ():
@@ -46,19 +46,14 @@ def taking_whole_tensors(model: Any) -> Iterator[None]:
 @contextmanager
 def giving_whole_tensors(trainer: Any) -> Iterator[None]:
     """In the block, the optimizer's state is whole on the host of a rank that saves."""
-
-    def whole(value: Any) -> Any:
-        if not isinstance(value, DTensor):
-            return value
-        value = cast(DTensor, value.to(value.device_mesh.device_type)).full_tensor()
-        return value.cpu() if trainer.args.should_save else None
-
     if not is_sharded(trainer.model):
         yield
         return
-    stored = dict(trainer.optimizer.state_dict())
-    state = sorted(stored["state"].items())  # so that all ranks gather in one order
-    stored["state"] = {i: {key: whole(each[key]) for key in sorted(each)} for i, each in state}
+    stored, keeps = dict(trainer.optimizer.state_dict()), trainer.args.should_save
+    stored["state"] = {  # sorted, so that all ranks gather in one order
+        index: {key: whole.gathered(each[key], keeps=keeps) for key in sorted(each)}
+        for index, each in sorted(stored["state"].items())
+    }
     with replaced(trainer.optimizer, state_dict=lambda: stored):
         yield
 
@@ -69,16 +64,5 @@ def load_optimizer(trainer: Any, folder: str) -> None:
     if not (file.is_file() and schedule.is_file()):
         return
     stored = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    parameters = [p for group in trainer.optimizer.param_groups for p in group["params"]]
-    for index, state in stored["state"].items():
-        state.update({key: _shard(value, parameters[index]) for key, value in state.items()})
-    trainer.optimizer.load_state_dict(stored)
+    whole.load_optimizer(trainer.optimizer, stored)
     trainer.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
-
-
-def _shard(value: Any, like: torch.Tensor) -> Any:
-    if not (isinstance(like, DTensor) and type(value) is torch.Tensor and value.ndim):
-        return value
-    mesh = like.device_mesh
-    placements = like.placements if value.shape == like.shape else [Replicate()] * mesh.ndim
-    return distribute_tensor(value, mesh, placements, src_data_rank=None)

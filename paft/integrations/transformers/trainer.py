@@ -10,6 +10,7 @@ import transformers
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from paft.integrations import driver
+from paft.integrations.patches import replaced
 from paft.integrations.transformers import folders, refusals, shards
 from paft.integrations.transformers.fit import Fit
 from paft.integrations.trl.fit import GeneratingFit
@@ -51,7 +52,7 @@ class FaultTolerant(_Base):
         if arguments:
             refusals.of_arguments(arguments)  # before the library looks for what they need
         if arguments and not arguments.save_only_model and shards.are_asked_for(given, arguments):
-            with driver.replaced(arguments, save_only_model=True):  # or the library refuses them
+            with replaced(arguments, save_only_model=True):  # or the library refuses them
                 super().__init__(*args, **kwargs)
             self.args.save_only_model = False  # TRL may have made a copy
         else:
@@ -69,7 +70,7 @@ class FaultTolerant(_Base):
         folder, self._unread = folders.to_resume(resume_from_checkpoint, self.args)
         searches = self.args.auto_find_batch_size
         try:
-            with driver.replaced(self.args, auto_find_batch_size=False):
+            with replaced(self.args, auto_find_batch_size=False):
                 return super().train(folder, *args, **kwargs)
         except torch.OutOfMemoryError as error:
             if not searches:

@@ -2,39 +2,26 @@
 
 import transformers
 
-OLDEST, NEWEST = "5.10", "5.27"  # that have been tried
+from paft.integrations.versions import require
+
+_WORKS = "5.10", "5.27"
 _REPLACED = (
     "_init_training_state",
     "_prepare_for_training",
     "_run_epoch",
     "_evaluate",
-    "_save_checkpoint",
+    "_save_checkpoint(model, trial)",
     "_finalize_training",
-    "_track_num_input_tokens",
-    "_load_rng_state",
-    "_load_best_model",
-    "_load_from_checkpoint",
-    "_load_optimizer_and_scheduler",
-    "_save_optimizer_and_scheduler",
+    "_track_num_input_tokens(inputs)",
+    "_load_rng_state(checkpoint)",
+    "_load_best_model()",
+    "_load_from_checkpoint(resume_from_checkpoint)",
+    "_load_optimizer_and_scheduler(checkpoint)",
+    "_save_optimizer_and_scheduler(output_dir)",
     "_push_from_checkpoint",
     "_inner_training_loop",
-    "get_batch_samples",
+    "get_batch_samples(epoch_iterator, num_batches, device)",
+    "training_step(model, inputs, num_items_in_batch)",
 )
 
-
-def check() -> None:
-    found = transformers.__version__
-    lacks = [name for name in _REPLACED if not hasattr(transformers.Trainer, name)]
-    if lacks or _numbers(found) < _numbers(OLDEST):
-        why = f", whose Trainer has no {lacks[0]}" if lacks else ""
-        raise ImportError(
-            f"paft cannot drive transformers {found}{why}; {OLDEST} to {NEWEST} work: "
-            f"pip install 'transformers>={OLDEST},<={NEWEST}.99'"
-        )
-
-
-def _numbers(version: str) -> list[int]:
-    return list(map(int, version.split(".")[:2]))
-
-
-check()
+require("transformers", transformers.__version__, _WORKS, {"transformers:Trainer": _REPLACED})

@@ -6,26 +6,40 @@ step has made. A microbatch then trains on a slice of one, so any replica can co
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from paft.checkpoint.internal import image
-from paft.integrations.driver import replaced
+from paft.integrations.patches import beneath_overrides, replaced, wrapped
 from paft.integrations.transformers.fit import Fit
 from paft.integrations.transformers.progress import TrainerProgress
 from paft.integrations.trl import settings
 from paft.integrations.trl.pictures import packed, unpacked
 from paft.integrations.trl.prompts import Prompts, loader_of
 from paft.integrations.trl.rollouts import Rollouts
+from paft.integrations.versions import require
 from paft.training.data import seeding
 from paft.training.data.samplers import layers
 from paft.training.data.source import Data
 
 Generations = dict[int, list[list[dict[str, Any]]]]  # by number, rank and slice
+_WORKS = "1.21", "1.21"  # 1.17 ends with other weights
+_REPLACED = (
+    "_prepare_inputs(generation_batch)",
+    "_generate_and_score_completions(inputs)",
+    "_generate(prompts)",
+    "_calculate_rewards",
+    "_get_per_token_logps_and_entropies",
+    "_buffered_inputs",
+    "_logs",
+    "_metrics",
+    "_step",
+)
 
 
 class _Progress(TrainerProgress):
@@ -56,6 +70,8 @@ class GeneratingFit(Fit):
     _shares_batches = False  # it shares their generations
 
     def __init__(self, trainer: Any, resources: ExitStack, options: Mapping[str, Any]) -> None:
+        kind = settings.library_class(trainer)
+        require("trl", version("trl"), _WORKS, {f"{kind.__module__}:{kind.__name__}": _REPLACED})
         args, accumulation = trainer.args, trainer.args.gradient_accumulation_steps
         super().__init__(trainer, resources, options)
         self._progress: _Progress = _Progress(trainer)
@@ -64,41 +80,26 @@ class GeneratingFit(Fit):
         self._period = self._slices * trainer.num_iterations  # microbatches that use a generation
         self._generations: Generations = {}
         rows = self._slices * args.per_device_train_batch_size * args.world_size
-        resources.enter_context(
-            replaced(args, steps_per_generation=self._slices, generation_batch_size=rows)
-        )
+        enter = resources.enter_context
+        enter(replaced(args, steps_per_generation=self._slices, generation_batch_size=rows))
         trainer._logs = _new_table(trainer, rows)
-        self._rollouts = Rollouts(trainer, self._share, size)
         self._own.training_step = partial(self._train_on_slice, self._own.training_step)
-        methods: dict[str, Callable[..., Any]] = {
-            "get_train_dataloader": lambda own: loader_of(trainer, own),
-            "evaluation_loop": self._evaluate_together,
-            "log": self._log,
-        }
-        wrapped = {name: partial(each, getattr(trainer, name)) for name, each in methods.items()}
-        resources.enter_context(replaced(trainer, **wrapped))
-        resources.enter_context(settings.steady_checkpointing(trainer.model))
-        self._prepare_inputs = settings.library_class(trainer)._prepare_inputs
-        resources.enter_context(self._beneath_overrides("_prepare_inputs", self._slice))
-        resources.enter_context(
-            self._beneath_overrides("_generate_and_score_completions", self._rollouts.score)
-        )
+        enter(wrapped(trainer, get_train_dataloader=partial(loader_of, trainer)))
+        enter(wrapped(trainer, evaluation_loop=self._evaluate_together, log=self._log))
+        enter(settings.steady_checkpointing(trainer.model))
+        self._prepare_inputs = kind._prepare_inputs
+        for name, method in (
+            ("_prepare_inputs", self._slice),
+            ("_generate_and_score_completions", Rollouts(trainer, self._share, size).score),
+        ):  # so that a subclass's override sees whole batches
+            enter(beneath_overrides(kind, name, partial(self._in_training, method)))
 
-    @contextmanager
-    def _beneath_overrides(self, name: str, method: Callable[[Any, Any], Any]) -> Iterator[None]:
-        """Replace TRL's own method in training, so that a subclass's sees whole batches."""
-
-        def either(trainer: Any, inputs: Any) -> Any:
-            if trainer is self._trainer and trainer.model.training:
-                return method(partial(own, trainer), inputs)
-            return own(trainer, inputs)
-
-        own = getattr(kind := settings.library_class(self._trainer), name)
-        setattr(kind, name, either)
-        try:
-            yield
-        finally:
-            setattr(kind, name, own)
+    def _in_training(
+        self, method: Callable[[Any, Any], Any], own: Any, trainer: Any, inputs: Any
+    ) -> Any:
+        if trainer is self._trainer and trainer.model.training:
+            return method(partial(own, trainer), inputs)
+        return own(trainer, inputs)
 
     def _data_of(self, loader: Any) -> Data:
         self._prompts = Prompts(super()._data_of(loader), self._trainer.args.train_batch_size)
@@ -135,7 +136,7 @@ class GeneratingFit(Fit):
                 if number not in self._generations:
                     self._generations[number] = self._generate(number)
         loss = super()._train(model, _, items)
-        progress.add(added | {"flos": 0.0})
+        progress.add(added)
         current = (microbatches[-1] + 1) // self._period
         progress.waiting = {n: each for n, each in self._generations.items() if n >= current}
         self._generations, logs = {}, trainer._metrics["train"]

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from paft.integrations.driver import replaced
+from paft.integrations.patches import replaced
 from paft.integrations.sources import Wrapped
 from paft.protocol.history import Cursor
+from paft.training.data.prefetch import options_of
 from paft.training.data.samplers import layers
 from paft.training.data.source import Data
 from paft.training.errors import JobError
-
-_OF_LOADER = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 
 
 def loader_of(trainer: Any, own: Callable[[], Any]) -> Any:
@@ -30,9 +29,8 @@ def loader_of(trainer: Any, own: Callable[[], Any]) -> Any:
         whole = own()
     if streams:
         return whole
-    options = {name: getattr(whole, name) for name in _OF_LOADER}
     sliced = _Sliced(whole.batch_sampler, size, slices)
-    return DataLoader(whole.dataset, batch_sampler=sliced, **options)
+    return DataLoader(whole.dataset, batch_sampler=sliced, **options_of(whole))
 
 
 class _Sliced:

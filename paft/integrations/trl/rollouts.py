@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paft.integrations.driver import replaced
+from paft.integrations.patches import replaced
 
 # As `Job.map`, but an item gives a list of what each rank returned.
 Share = Callable[[Callable[[Any], Any], Sequence[Any]], list[list[Any]]]

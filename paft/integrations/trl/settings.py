@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from paft.integrations import driver
-from paft.integrations.driver import replaced
+from paft.integrations.patches import replaced
 from paft.training.arguments import whole
 from paft.training.connection.environment import Environment
 

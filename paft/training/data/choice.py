@@ -44,3 +44,6 @@ class _Indices(DataSource):
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> int:
         return microbatch
+
+    def deals_to_ranks(self) -> bool:
+        return False

@@ -98,11 +98,9 @@ class _Batches(Resumable):
         self._loaded, self._part.start, seed = False, self._state, self._state["seed"]
         datasets.seed_pipeline(self.dataset, seed, self.epoch)
         if self._workers:
-            options: dict[str, Any] = self._options | {
-                "generator": torch.Generator().manual_seed(seed)
-            }
+            self._options["generator"] = torch.Generator().manual_seed(seed)
             batches = DataLoader(
-                batches, None, num_workers=self._workers, collate_fn=unchanged, **options
+                batches, None, num_workers=self._workers, collate_fn=unchanged, **self._options
             )
         for worker, place, batch in filter(None, batches):
             places = list(self._state["places"])
@@ -133,10 +131,8 @@ class _Part(IterableDataset[Any]):
             return
         if state is not None:
             self._dataset.load_state_dict(state)
-        seed, stores = (
-            seeding.derive(self.start["seed"], "worker", worker),
-            has_state(self._dataset),
-        )
+        seed = seeding.derive(self.start["seed"], "worker", worker)
+        stores = has_state(self._dataset)
         first = 0 if state is None else taken
         for group in self.groups(itertools.islice(self._samples(seed, first), taken - first, None)):
             taken += len(group)

@@ -50,3 +50,8 @@ class _Sampler:
 
 def unchanged(batch: Any) -> Any:
     return batch
+
+
+def options_of(loader: Any) -> dict[str, Any]:
+    """For a ``DataLoader`` that loads as this one does, in another order."""
+    return {name: getattr(loader, name) for name in ("collate_fn", "num_workers", *OF_WORKERS)}

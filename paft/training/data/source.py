@@ -54,6 +54,10 @@ class DataSource(ABC):
         """Their indices, to name a poisonous batch."""
         return ()
 
+    def deals_to_ranks(self) -> bool:
+        """Whether it gives each data rank other samples."""
+        return True
+
     def size(self, microbatches: Iterable[int]) -> int:
         return sum(self.unit for _ in microbatches)
 

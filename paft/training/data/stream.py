@@ -129,6 +129,9 @@ class _Shards(DataSource):
             self._readers[lane] = reader
         return batch
 
+    def deals_to_ranks(self) -> bool:
+        return self._stride > 1
+
     def note(self, plan: TrainPlan) -> bytes:
         """Of each lane, the last position from which nothing that is still to do was read."""
         cursor = plan.state.start.after(plan.count, plan.missing)
@@ -215,9 +218,7 @@ class _Shards(DataSource):
 
     def _read_for_all(self, first: int, plan: TrainPlan) -> None:
         """Lanes that would move from one replica to the next are each read by one, for all."""
-        spacing = math.gcd(
-            self._stride, self._lanes, self._first.count
-        )  # of the lanes that this rank meets
+        spacing = math.gcd(self._stride, self._lanes, self._first.count)  # of this rank's lanes
         for microbatch in range(first, first + _STEPS_AHEAD * self.microbatches):
             count, lane = self._place(microbatch)
             if lane // spacing % plan.size == plan.index and microbatch not in self._parcels:

@@ -14,6 +14,7 @@ from paft.checkpoint.internal import listing
 from paft.collectives.digest import digest
 from paft.compat import collectives
 from paft.compat.tensors import is_dtensor
+from paft.training.accumulation import in_pipeline
 from paft.training.errors import JobError
 from paft.training.features.points import Feature
 from paft.training.inner_loop import InnerLoop
@@ -24,7 +25,7 @@ _Digests = dict[str, int]
 
 class Averaging(Feature):
     def __init__(self, setup: Setup) -> None:
-        self._inventory, self._where = setup.state.inventory, setup.source.coordinates
+        self._inventory, self._source = setup.state.inventory, setup.source
         self._ranks, self._work = setup.ranks, setup.work
         self._begun, self._checks, self._checked = False, False, 0
         self._watched: dict[str, Tensor] = {}
@@ -55,8 +56,7 @@ class Averaging(Feature):
         mixed = {_root(name) for name in self._first.keys() - equal}
         self._shared = {name for name in equal if _root(name) not in mixed}
         self._unproven = bool(mixed) and len(self._watched) == len(names)
-        if self._watched:
-            self._listening.enter_context(collectives.listening(self._hear))
+        self._listening.enter_context(collectives.listening(self._hear))
 
     def after_step(self, loop: InnerLoop) -> None:
         self.at_break(loop)
@@ -91,7 +91,7 @@ class Averaging(Feature):
 
     def _find_peers(self) -> None:
         """The ranks that have this one's place in the model, and other samples."""
-        own = self._where.stage, self._where.data_rank
+        own = self._source.coordinates.stage, self._source.coordinates.data_rank
         everyone = self._ranks.gather(own, tuple[int, int])
         places = [(each[0], everyone[:rank].count(each)) for rank, each in enumerate(everyone)]
         self._peers = {rank for rank, at in enumerate(places) if at == places[self._ranks.rank]}
@@ -114,6 +114,12 @@ class Averaging(Feature):
             return
         routes = collective.name.startswith(("alltoall", "scatter")) and not collective.in_backward
         pipes = collective.name in ("send", "recv") and len(self._peers) == self._ranks.size
+        if pipes and self._source.deals_to_ranks() and in_pipeline():
+            raise JobError(
+                "the stages of a pipeline get different samples, so the targets would not be those "
+                "of the inputs; use paft.Batches(..., mesh=mesh['dp']) with a mesh that has a 'pp' "
+                "dimension, or put each stage under fully_shard(stage, mesh=mesh['dp'])"
+            )
         if routes or pipes:  # to experts or to stages, which may well begin equal
             self._shared = set()
         if routes or pipes or collective.in_backward:

@@ -1,4 +1,8 @@
-"""Refuses a collective that spanned the whole job under DDP, and now spans one process."""
+"""Refuses a collective that spanned the whole job under DDP, and now spans one replica.
+
+Among several ranks, one inside a batch is left alone. It spans that microbatch, whose samples are
+the same with any number of replicas.
+"""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -8,11 +12,13 @@ from types import FrameType
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from paft.compat import collectives
-from paft.compat.tensors import local, storage_id
+from paft.compat.tensors import is_dtensor, local, storage_id
 from paft.training.errors import JobError
 from paft.training.inner_loop import InnerLoop
+from paft.training.setup import Setup
 from paft.training.state.inventory import Inventory
 
 # These mean the replica when they use its group. Autograd itself begins DDP's all-reduce.
@@ -27,27 +33,46 @@ _PASSERS = (
     *(f"accelerate.accelerator.{name}()" for name in ("gather", "reduce", "check_trigger")),
 )
 _GROUP = "spans only this process, as each replica has a process group of its own"
+_INSTEAD = (
+    "For a mean over the job use step.record() and step.metrics, for a count of tokens "
+    "step.weight(), for a shared decision job.once() or job.stop()"
+)
 _LARGER = "give a replica several ranks, with --replica-size and DistributedDataParallel"
 
 
 @contextmanager
-def refused(inventory: Inventory, open_loop: Callable[[], InnerLoop | None]) -> Iterator[None]:
-    """For a replica of one rank among several. Outside its steps anything goes."""
+def refused(setup: Setup, open_loop: Callable[[], InnerLoop | None]) -> Iterator[None]:
+    """Outside its steps anything goes."""
+    inventory, env = setup.state.inventory, setup.env
+    # A trainer's sums after a step are for its adapter to deal with.
+    if env.replicas == 1 or (env.size > 1 and setup.under_trainer):
+        yield
+        return
 
     def hear(collective: collectives.Collective) -> None:
-        if not (loop := open_loop()) or not (frame := _script_behind(collective.caller)):
+        if not (loop := open_loop()) or (env.size > 1 and not loop.committed):
+            return
+        if not (frame := _script_behind(collective.caller)):
             return
         in_batch = loop.work.entry is not None
         # An evaluation that is shared out by the group's ranks covers all its data here.
         evaluates = not torch.is_grad_enabled() or not any(m.training for m in inventory.models)
         if (evaluates and not in_batch) or _keeps_ranks_equal(collective, inventory):
             return
-        raise JobError(
-            f"the collective {collective.name} in {frame.f_code.co_filename}, line "
-            f"{frame.f_lineno}, {_GROUP}; remove it. For a mean over the job use step.record() and "
-            "step.metrics, for a count of tokens step.weight(), for a shared decision job.once() "
-            f"or job.stop(). For a loss that needs other processes' samples, {_LARGER}"
+        it = (
+            f"the collective {collective.name} in {frame.f_code.co_filename}, line {frame.f_lineno}"
         )
+        if env.size == 1:
+            raise JobError(
+                f"{it}, {_GROUP}; remove it. {_INSTEAD}. For a loss that needs other processes' "
+                f"samples, {_LARGER}"
+            )
+        if _adds_up_batches(collective, inventory, env.size) and not _in_task(frame):
+            raise JobError(
+                f"{it}, spans only this replica, whose share of a step's batches changes with "
+                f"every fault; remove it. {_INSTEAD}. If it is meant for this replica's ranks "
+                "alone, put it under torch.no_grad()"
+            )
 
     def normalize(path: str, module: nn.Module, _: object) -> None:
         if module.training and open_loop():
@@ -60,7 +85,7 @@ def refused(inventory: Inventory, open_loop: Callable[[], InnerLoop | None]) -> 
         if torch.distributed.is_initialized():
             stack.enter_context(collectives.listening(hear))
         for path, module in inventory.modules.items():
-            if isinstance(module, nn.SyncBatchNorm):  # on a group of one it begins no collective
+            if env.size == 1 and isinstance(module, nn.SyncBatchNorm):  # it begins no collective
                 stack.callback(module.register_forward_pre_hook(partial(normalize, path)).remove)
         yield
 
@@ -75,6 +100,29 @@ def _script_behind(caller: FrameType | None) -> FrameType | None:
         if module and not name.startswith(("torch.", *_PASSERS)):
             return frame
     return None
+
+
+def _in_task(caller: FrameType) -> bool:
+    """The function of ``job.map`` runs on the ranks of one replica."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(caller))
+    return any(name.startswith("paft.training.") for name in modules)
+
+
+def _adds_up_batches(collective: collectives.Collective, inventory: Inventory, ranks: int) -> bool:
+    """After the inner loop, DDP's ranks differ only in what their batches left. Where ranks share
+    the model, they may also add up a norm or a flag of their shards, so only a count stands out."""
+    if "allreduce" not in collective.name or (tensor := collective.tensor) is None:
+        return False
+    replicated = {
+        parameter
+        for module in inventory.modules.values()
+        if isinstance(module, DistributedDataParallel)
+        if module.process_group.size() == ranks and not module.parameters_to_ignore
+        for parameter in module.parameters()
+    }
+    if replicated.issuperset(inventory.parameters) and not any(map(is_dtensor, replicated)):
+        return True
+    return tensor.dtype in (torch.int32, torch.int64) and bool((tensor > 1).any())
 
 
 def _keeps_ranks_equal(collective: collectives.Collective, inventory: Inventory) -> bool:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from paft.checkpoint.internal import ReplicaRanks, listing
-from paft.compat.tensors import local
 from paft.protocol.plans import SavePlan, TrainPlan
+from paft.training.features.measuring import values_of
 from paft.training.state.attributes import spell
 from paft.training.state.train_state import TrainState
 
@@ -68,7 +68,5 @@ class Divergence:
 
 
 def _values(parameter: Tensor) -> Tensor:
-    values = local(parameter).detach()
-    if values.layout is not torch.strided:
-        values = values.to_sparse_coo().coalesce().values()
+    values = values_of(parameter)
     return values.float() if values.element_size() == 1 else values  # float8 has no sum

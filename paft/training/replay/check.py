@@ -17,7 +17,7 @@ from paft.collectives.transport.group import GroupError
 from paft.protocol.plans import GroupPlan, RestorePlan, TrainPlan
 from paft.protocol.rules.replays import AFTER_ROLLBACK
 from paft.protocol.votes import Found
-from paft.training.errors import RefusedError, RolledBackError, UnrepeatableError
+from paft.training.errors import RefusedError, RolledBackError, UnrepeatableError, WrongUpdateError
 from paft.training.features.points import Feature
 from paft.training.inner_loop import Batch, InnerLoop
 from paft.training.maps import Trace
@@ -83,6 +83,7 @@ class ReplayCheck(Feature):
         self._trained = False
         self._stored: Reference | None = None  # that the first step here is to be compared with
         self._strict = False  # a difference from that stops the job
+        self._may_rescue = False  # its update is compared, in a job with no checkpoint_dir
         self._rounding = self._scale = 0.0  # of that comparison, for the update that follows it
         self._kept: dict[int, Mapping[str, Any]] = {}  # the newest reference, by its state's step
         self._gradients: dict[int, Unread | Summary] = {}  # by microbatch, from the step's state
@@ -127,6 +128,7 @@ class ReplayCheck(Feature):
         # An asked rollback may lead to other data.
         asked = (each.serial for each in (*plan.rollbacks, *found.rollbacks))
         if found.branch and max(asked, default=0) <= stored.serial:
+            self._may_rescue = self._strict and not self._job.checkpoint_every
             place = plan.sites.folder, found.branch.name, found.step + 1
             self._updates.expect(*place, stored=found.source == "storage")
 
@@ -285,10 +287,13 @@ class ReplayCheck(Feature):
         self._updates.note(optimizer)
 
     def after_step(self, loop: InnerLoop) -> None:
-        if what := self._updates.end(self._slack, self._rounding, self._scale):
+        what = self._updates.end(self._slack, self._rounding, self._scale)
+        if self._may_rescue:  # which takes all ranks, though only one may see a difference
+            what, self._may_rescue = self._on_any_rank(what), False
+        if what:
             text = f"step {loop.number} does not end as it did before: {what}"
             if self._strict:
-                raise UnrepeatableError(f"{AFTER_ROLLBACK}, {text}. {_UPDATE_CAUSES}")
+                raise WrongUpdateError(f"{AFTER_ROLLBACK}, {text}. {_UPDATE_CAUSES}")
             self._state.warn(_RESUMED.format(text, _UPDATE_CAUSES))
 
     def close(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from paft.training.state.settings import label
+
 Settings = dict[str, list[float]]
 
 
@@ -13,7 +15,6 @@ def of_optimizers(optimizers: list[Optimizer]) -> Settings:
     """Those held in tensors are left out, as reading them would wait for a GPU."""
     found: Settings = {}
     for number, optimizer in enumerate(optimizers):
-        label = f"optimizer {number}" if number else "the optimizer"
         for group in optimizer.param_groups:
             for name in optimizer.defaults:
                 value: Any = group.get(name)
@@ -21,7 +22,7 @@ def of_optimizers(optimizers: list[Optimizer]) -> Settings:
                     # Flags are left out too: load_state_dict() adds some to the defaults.
                     is_number = isinstance(each, int | float) and not isinstance(each, bool)
                     if is_number and math.isfinite(each):
-                        found.setdefault(f"{name} of {label}", []).append(float(each))
+                        found.setdefault(f"{name} of {label(number)}", []).append(float(each))
     return found
 
 

@@ -153,17 +153,16 @@ class Updates:
 
     def _record(self, plan: TrainPlan, weights: cuda.HostCopy | None) -> Callable[[], Update]:
         """Calling the result waits for a GPU."""
-        given, update = (
-            list(self._given),
-            Update(plan.state.branch.name, plan.step, plan.computed),
-        )
-        update = replace(update, maps=self._maps.traces)
+        given, traces = list(self._given), self._maps.traces
         rates = settings.of_optimizers(self._state.inventory.optimizers) if weights else {}
-        return lambda: replace(
-            update,
+        return lambda: Update(
+            plan.state.branch.name,
+            plan.step,
+            plan.computed,
             gradients=tuple(each.read().numpy().tobytes() for each in given),
             weights=weights.read().numpy().tobytes() if weights else b"",
             rates=rates,
+            maps=traces,
         )
 
     def _write(self, plan: TrainPlan, record: Callable[[], Update], *, whole: bool) -> None:

@@ -129,15 +129,12 @@ class Encoder:
             keys, items = self._in_blocks(keys, blocks), self._in_blocks(items, blocks)
         encoded: Any = value if type(value) in (*encoding.SEQUENCES, *encoding.MAPPINGS) else base()
         if isinstance(value, dict):
-            factory = value.default_factory if type(value) is defaultdict else None
-            plain = factory in (int, float, list, dict, set)
-            encoded = (
-                defaultdict(factory)
-                if plain
-                else {}
-                if type(encoded) is defaultdict
-                else type(encoded)()
-            )
+            if type(value) is not defaultdict:
+                encoded = type(encoded)()
+            elif value.default_factory in (int, float, list, dict, set):
+                encoded = defaultdict(value.default_factory)
+            else:
+                encoded = {}
             watches.refill(encoded, items, keys)
         else:
             encoded = items if type(encoded) is list else encoding.like(encoded, items)

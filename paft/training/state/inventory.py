@@ -205,10 +205,8 @@ def _walk(value: object, path: str = "") -> Iterator[tuple[str, Any]]:
         if not isinstance(held, Mapping | list | tuple) or objects.is_stateful(held):
             yield path, held
         elif id(held) not in above:
-            items, above = (
-                held.items() if isinstance(held, Mapping) else enumerate(held),
-                above | {id(held)},
-            )
+            items = held.items() if isinstance(held, Mapping) else enumerate(held)
+            above |= {id(held)}
             inner = [(key, v) for key, v in items if not isinstance(v, _PLAIN)]
             pending += [(f"{path}/{key}", v, above) for key, v in reversed(inner)]
 

@@ -28,24 +28,15 @@ from paft.training.state.tracker import Tracker
 class TrainState:
     """The script's objects, and paft's own record of what their ``state_dict`` leaves out."""
 
-    def __init__(
-        self,
-        model: object,
-        optimizer: object,
-        state: Mapping[str, object],
-        *,
-        wait_for_readers: Callable[[], None] = lambda: None,
-    ) -> None:
-        """``wait_for_readers`` returns once no snapshot or heal reads the state in the background.
-        It is called before anything but the optimizer may write a parameter."""
-        self.wait_for_readers = wait_for_readers
+    def __init__(self, model: object, optimizer: object, state: Mapping[str, object]) -> None:
+        self.finish_reading: Callable[[], None] = lambda: None  # awaits reads in the background
         self.inventory = Inventory(model, optimizer, state)
         self.fingerprint = self.inventory.fingerprint
         self.device: torch.device = self.inventory.parameters[0].device
         self.freezing = Freezing(self.parameters)
         self.tracker = Tracker(self.warn)
         self.rules: dict[Key, list[Rule]] = {}  # how batches' writes merge; [] if no rule fits
-        self.overridden: dict[str, str] = {}  # settings that the script has changed for a resume
+        self.overridden: dict[str, str] = {}  # settings, in checkpoints of earlier releases
         self.replaced: list[str] = []  # constants that the last load gave other values
         self.evaluating: list[nn.Module] = []  # models that a resume has put in eval mode
         self.carried: dict[str, Any] = {}  # paft's own objects, which replicas do not compare
@@ -84,6 +75,10 @@ class TrainState:
         """Return the state to store or send. Without ``values``, leave out tracked attributes,
         which replicas compare in every step anyway."""
         return _Entries(self, values)
+
+    def wait_for_readers(self) -> None:
+        """Of snapshots and heals. Call it before anything but the optimizer writes a parameter."""
+        self.finish_reading()
 
     def warn(self, text: str, kind: tuple[object, ...] = ()) -> None:
         """Warn once for each ``kind``, since all layers of a class do the same thing."""
@@ -207,7 +202,7 @@ class TrainState:
         }
         if values:
             rules = dict(sorted(self.rules.items(), key=repr))
-            record |= {"values": self.tracker.stored(), "rules": rules, "settings": self.overridden}
+            record |= {"values": self.tracker.stored(), "rules": rules}
             carried = {name: each.state_dict() for name, each in self.carried.items()}
             record["carried"] = {name: part for name, part in carried.items() if part}
         record = {name: part for name, part in record.items() if part}

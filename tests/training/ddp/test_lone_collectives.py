@@ -1,4 +1,4 @@
-"""One process with a group of one, which takes itself for one replica of two."""
+"""One replica, which takes itself for one of two."""
 
 import os
 from unittest import mock
@@ -40,7 +40,7 @@ def nothing(*_):
     pass
 
 
-def train(model=None, *, loss=nothing, batch=nothing, after=nothing, replicas=2):
+def train(model=None, *, loss=nothing, batch=nothing, after=nothing, mapped=None, replicas=2):
     def connect(environment):
         environment.replicas = 1
         try:
@@ -59,6 +59,8 @@ def train(model=None, *, loss=nothing, batch=nothing, after=nothing, replicas=2)
                 batch(model)
             optimizer.step()
             after(model)
+            if mapped:
+                job.map(mapped, [0])
         dist.all_reduce(torch.ones(1))
 
 
@@ -128,6 +130,43 @@ def _alone(_):
 
 def test_the_scripts_own_collectives_are_refused_and_no_others():
     on_ranks(1, _alone)
+
+
+def count(_):
+    dist.all_reduce(torch.tensor(12))
+
+
+def of_shards(model):
+    squares = sum(p.grad.to_local().square().sum() for p in model.parameters())
+    for tensor in squares, squares.isfinite().int():
+        dist.all_reduce(tensor)
+
+
+def _together(_):
+    def replicated():
+        return DistributedDataParallel(network())
+
+    def sharded():
+        return fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+
+    def gather_both(outputs):
+        differentiable.all_gather(outputs)
+
+    for make in replicated, sharded:
+        train(make(), loss=gather_both, batch=count, after=torch.no_grad()(count), mapped=count)
+    train(sharded(), after=of_shards)
+    train(replicated(), after=count, replicas=1)
+    for make, after in [
+        (replicated, lambda _: dist.all_reduce(torch.tensor(0.5))),
+        (replicated, count),
+        (sharded, count),
+    ]:
+        with refused("allreduce"):
+            train(make(), after=after)
+
+
+def test_ranks_may_share_a_microbatch_but_not_add_up_their_replicas_batches():
+    on_ranks(2, _together)
 
 
 def _accelerated(_):

@@ -42,6 +42,21 @@ def test_so_it_is_stored_when_a_rollback_fails_its_check(tmp_path):
 
 
 @pytest.mark.slow
+def test_and_when_its_update_differs_it_is_stored_without_that_update(tmp_path, undisturbed):
+    hooks = {
+        "batch": "if step.number == 5 and once('bug'): os.kill(os.getpid(), 9)",
+        "body": "if (folder / 'bug.once').exists() and once('odd'): model.head.bias.data += 1",
+    }
+    launch = {"job": {"exact": True, "snapshot_every": 1}, "hooks": hooks}
+    run = jobs.run(tmp_path, code=1, **launch)
+    folder = re.search("step 4 does not end as it did.*checkpoint_dir='(.*)'", run.output)[1]
+    assert stored(folder) == [3]
+    run = jobs.run(tmp_path, **launch)
+    assert run.events(events.Began)[-1].step == 3
+    assert run.hash == undisturbed().hash
+
+
+@pytest.mark.slow
 def test_ctrl_c_under_the_launcher_stores_the_step_and_a_second_one_stops_at_once(tmp_path):
     press = "os.kill(__import__('psutil').Process().parent().ppid(), 2)"
     hooks = {
