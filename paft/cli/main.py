@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import wraps
+from importlib.metadata import version
 from os.path import expanduser
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -56,6 +58,15 @@ for launches in (run, chaos):
 for command in (status, report, drain, rollback, power, coordinator, plan, simulate):
     app.command()(_command(command))
 app.add_typer(checkpoint.app, name="checkpoint")
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    shows: Annotated[bool, typer.Option("--version", help="Show paft's version.")] = False,
+) -> None:
+    if shows:
+        typer.echo(f"paft {version('paft')}")
+        raise typer.Exit
 
 
 def main() -> None:

@@ -4,14 +4,9 @@ from typing import Annotated
 
 import typer
 
-from paft.cli.numbers import (
-    number,
-    positive_count,
-    positive_hours,
-    seconds,
-)
+from paft.cli.numbers import number, positive_count, positive_hours, seconds
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
-from paft.cli.terminal import print_assumptions, print_json, refuse
+from paft.cli.terminal import print_assumptions, print_json
 from paft.fleet.topology.platforms import SPARES
 from paft.projection import planner
 from paft.text import counted, duration
@@ -35,12 +30,9 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Size a cluster for a job: racks, power, interruptions and the checkpoint interval."""
-    try:
-        layout = planner.layout_for(
-            gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
-        )
-    except ValueError as error:
-        refuse(error)
+    layout = planner.layout_for(
+        gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
+    )
     cluster = planner.plan_cluster(
         gpus, layout, mtbi_gpu_hours, restart_seconds, save_stall_seconds
     )

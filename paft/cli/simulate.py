@@ -16,7 +16,7 @@ from paft.cli.numbers import (
     seconds,
 )
 from paft.cli.options import AsJson, PlatformName, Replicas, ReserveRacks, Spares
-from paft.cli.terminal import print_assumptions, print_json, refuse, tell
+from paft.cli.terminal import print_assumptions, print_json, refusing, tell
 from paft.errors import UserError
 from paft.fleet.topology.platforms import SPARES
 from paft.projection import planner, scenario
@@ -108,33 +108,30 @@ def simulate(
         stall_seconds=stall_seconds,
         save_stall_seconds=save_stall_seconds,
     )
-    try:
-        if trace:
-            if clash := _given(**rates, evenly_spaced=evenly_spaced or None):
-                raise ValueError(f"--trace sets the faults and repairs; drop {_flags(clash)}.")
-            faults = settings["trace"] = read_trace(trace, trace_servers, gpus_per_server)
-            settings.setdefault("days", faults.seconds / planner.DAY)
-            gpus = gpus or (faults.servers or faults.seen) * gpus_per_server
-        elif trace_servers:
-            raise ValueError("--trace-servers needs --trace.")
-        if not gpus:
-            raise ValueError("give the size of the job, such as --gpus 32768.")
-        measured = _measured(costs_from, settings) if costs_from else {}
-        job = scenario.Scenario(
-            gpus,
-            planner.layout_for(
-                gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
-            ),
-            strategy,
-            evenly_spaced=evenly_spaced,
-            rack_mtbi_hours=rack_mtbi_hours,
-            rack_repair_hours=rack_repair_hours,
-            checkpoint_seconds=checkpoint_seconds,
-            **settings | measured,
-        )
-        points = _plot(job, plot, seed, runs) if plot else []
-    except (ValueError, OSError) as error:
-        refuse(error)
+    if trace:
+        if clash := _given(**rates, evenly_spaced=evenly_spaced or None):
+            raise UserError(f"--trace sets the faults and repairs; drop {_flags(clash)}.")
+        faults = settings["trace"] = read_trace(trace, trace_servers, gpus_per_server)
+        settings.setdefault("days", faults.seconds / planner.DAY)
+        gpus = gpus or (faults.servers or faults.seen) * gpus_per_server
+    elif trace_servers:
+        raise UserError("--trace-servers needs --trace.")
+    if not gpus:
+        raise UserError("give the size of the job, such as --gpus 32768.")
+    measured = _measured(costs_from, settings) if costs_from else {}
+    job = scenario.Scenario(
+        gpus,
+        planner.layout_for(
+            gpus, platform, replicas=replicas, spares=spares, reserve_racks=reserve_racks
+        ),
+        strategy,
+        evenly_spaced=evenly_spaced,
+        rack_mtbi_hours=rack_mtbi_hours,
+        rack_repair_hours=rack_repair_hours,
+        checkpoint_seconds=checkpoint_seconds,
+        **settings | measured,
+    )
+    points = _plot(job, plot, seed, runs) if plot else []
     projection = simulator.simulate(job, seed, runs)
     if measured:
         projection.assumptions.append(
@@ -160,15 +157,15 @@ def _measured(run_dir: Path, given: dict[str, Any]) -> dict[str, Any]:
 
     try:
         costs = account(run_dir).costs
-    except UserError as error:
-        raise ValueError(f"--costs-from: {error}") from None
+    except (UserError, OSError) as error:
+        raise UserError(f"--costs-from: {error}") from None
     paid = _given(
         stall_seconds=costs.stall_seconds,
         restart_seconds=costs.rejoin_seconds or costs.rollback_seconds,
         save_stall_seconds=costs.checkpoint_stall_seconds,
     )
     if not paid:
-        raise ValueError(
+        raise UserError(
             f"--costs-from: the run in {run_dir} had no fault and no checkpoint to measure; "
             "make one with `paft run --inject kill:step=20 ...`."
         )
@@ -191,7 +188,8 @@ def _plot(job: scenario.Scenario, path: Path, seed: int, runs: int | None) -> "l
         disable=not console.is_terminal,
     )
     points = [plot.point(sized, seed, runs) for sized in sizes]
-    plot.draw(points, job, path)
+    with refusing(OSError):
+        plot.draw(points, job, path)
     tell(f"wrote {path}")
     return points
 

@@ -4,6 +4,7 @@ import math
 
 import msgspec
 
+from paft.errors import UserError
 from paft.fleet.topology import platforms
 from paft.fleet.topology.layout import Layout
 
@@ -56,9 +57,9 @@ def layout_for(
     of 2%. The slots of a rack that are not spares are its slice."""
     slice = platforms.RACK_SLOTS - spares
     if slice < 1:
-        raise ValueError(f"{spares} spares leave none of a rack's {platforms.RACK_SLOTS} slots.")
+        raise UserError(f"{spares} spares leave none of a rack's {platforms.RACK_SLOTS} slots.")
     if replicas and replicas > gpus:
-        raise ValueError(f"{gpus:,} GPUs are too few for {replicas:,} replicas.")
+        raise UserError(f"{gpus:,} GPUs are too few for {replicas:,} replicas.")
     size = -(-gpus // replicas) if replicas else min(gpus, slice)
 
     def with_reserve(racks: int) -> Layout:

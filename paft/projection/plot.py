@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from paft.errors import UserError
 from paft.projection.planner import layout_for
 from paft.projection.scenario import Scenario, Strategy
 from paft.projection.simulator import simulate
@@ -24,7 +25,7 @@ class Point(msgspec.Struct, frozen=True):
 def scaled(scenario: Scenario) -> Iterator[Scenario]:
     """The scenario at each size, with the same replica size and share of reserve racks."""
     if scenario.trace and not scenario.trace.servers:
-        raise ValueError("--plot scales the trace to other sizes, so it needs --trace-servers.")
+        raise UserError("--plot scales the trace to other sizes, so it needs --trace-servers.")
     layout = scenario.layout
     sizes = (2**power for power in range(SMALLEST.bit_length() - 1, LARGEST.bit_length()))
     for replicas in sorted({-(-size // layout.replica_size) for size in sizes} | {layout.replicas}):
@@ -39,15 +40,15 @@ def scaled(scenario: Scenario) -> Iterator[Scenario]:
 
 
 def check_drawable(path: Path) -> None:
-    """Raise ``ValueError`` now for what would stop ``draw`` after the simulations."""
+    """Raise ``UserError`` now for what would stop ``draw`` after the simulations."""
     if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"--plot {path}: the name must end in one of {', '.join(FORMATS)}.")
+        raise UserError(f"--plot {path}: the name must end in one of {', '.join(FORMATS)}.")
     if not path.parent.is_dir():
-        raise ValueError(f"--plot {path}: there is no folder {path.parent}.")
+        raise UserError(f"--plot {path}: there is no folder {path.parent}.")
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise ValueError("--plot needs matplotlib: pip install 'paft[plot]'.") from None
+        raise UserError("--plot needs matplotlib: pip install 'paft[plot]'.") from None
 
 
 def point(scenario: Scenario, seed: int, runs: int | None) -> Point:

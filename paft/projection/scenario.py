@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from paft.errors import UserError
 from paft.fleet.topology.layout import Layout
 from paft.projection import planner
 from paft.projection.planner import DAY, HOUR
@@ -40,17 +41,17 @@ class Scenario:
 
     def __post_init__(self) -> None:
         if self.checkpoint_seconds == 0 and self.save_stall_seconds:
-            raise ValueError(
+            raise UserError(
                 "--checkpoint-seconds 0 saves all the time, so it needs --save-stall-seconds 0."
             )
         if self.trace and self.trace.gpus_per_server > self.layout.rack_size:
-            raise ValueError(f"--gpus-per-server can be at most {self.layout.rack_size}.")
+            raise UserError(f"--gpus-per-server can be at most {self.layout.rack_size}.")
         if self.layout.replicas > MAX_REPLICAS:
-            raise ValueError(
+            raise UserError(
                 f"{self.layout.replicas:,} replicas are over the limit of {MAX_REPLICAS:,}."
             )
         if self.expected_faults > MAX_FAULTS:
-            raise ValueError(
+            raise UserError(
                 f"{self.days:,g} days of {self.gpus:,} GPUs hold {self.expected_faults:,.0f} "
                 f"faults, and the limit is {MAX_FAULTS:,}; lower --days."
             )

@@ -1,17 +1,13 @@
 import json
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from paft.cli.plan import plan
-
-app = typer.Typer()
-app.command()(plan)
+from paft.cli.main import app
 
 
 def run(line):
-    return CliRunner().invoke(app, line)
+    return CliRunner().invoke(app, f"plan {line}")
 
 
 @pytest.mark.parametrize("line", ["32768 --platform clemente", "32,768 --platform CLEMENTE"])

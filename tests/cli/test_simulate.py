@@ -1,14 +1,10 @@
 import json
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from paft import events
-from paft.cli.simulate import simulate
-
-app = typer.Typer()
-app.command()(simulate)
+from paft.cli.main import app
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +13,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 def run(line):
-    return CliRunner().invoke(app, line)
+    return CliRunner().invoke(app, f"simulate {line}")
 
 
 def projected(line):

@@ -66,7 +66,7 @@ def _line(event: events.Event) -> str | None:
         case events.AtRisk(text=text) if text:
             return text
         case events.AtRisk(lost="replicas") if event.seconds >= 1:
-            spacing = "in every step" if event.steps == 1 else "spaced out, as each holds a step up"
+            spacing = "in every step" if event.steps == 1 else "spaced out, as each delays a step"
             cost = "1 step" if event.steps == 1 else f"{event.steps:,} steps"
             return f"{_at(event.step)}snapshots are {spacing}; a rollback would repeat up to {cost}"
         case events.Saving():

@@ -106,7 +106,7 @@ def interruptions_table(report: RunReport, most: int, *, logs: bool = False) -> 
     if report.interruption_count > len(rows):
         note = f"The last {len(rows)} of {report.interruption_count:,}; --json lists more."
     if not logs and (last := next((loss.log for loss in reversed(shown) if loss.log), None)):
-        note = f"{note} The last worker's output is in {printable(last)}.".strip()
+        note = f"{note} The last lost worker's output is in {printable(last)}.".strip()
     headings = "at", "step", "replica", "slot", "cost", "back in", "cause", *("output",) * logs
     return Table(headings, rows, (3, 6, 7), note)
 
