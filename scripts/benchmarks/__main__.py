@@ -1,7 +1,7 @@
 """Runs paft and its peers in turn on the same work, and prints medians with their ranges.
 
-With no name, every measure but gpu runs. docs/benchmarks.md gives the methods. Those in the second
-group below are programs with options of their own: scripts/bench checkpoints --help
+With no name, every measure but gpu and soak runs. docs/benchmarks.md gives the methods. Those in
+the second group below are programs with options of their own: scripts/bench checkpoints --help
 """
 
 import argparse
@@ -24,6 +24,7 @@ from scripts.benchmarks import (
     disturbed,
     failover,
     figures,
+    goodput,
     shared_writing,
     storage_requests,
     undisturbed,
@@ -38,7 +39,7 @@ MEASURES: dict[str, Callable[[int], None]] = {
     "kill": disturbed.kill,
     "heal": disturbed.heal,
     "all-killed": disturbed.all_killed,
-    "goodput": disturbed.goodput,
+    "goodput": goodput.goodput,
     "audits": audits.audits,
     "audit-catches": audit_catches.catches,
     "buildings": buildings.link,
@@ -88,6 +89,16 @@ def program(name: str, *arguments: str) -> int:
     return subprocess.run(command).returncode
 
 
+def measure(name: str, rounds: int) -> int:
+    """A contender that fails ends its measure, and not the hour's other measures."""
+    try:
+        MEASURES[name](rounds)
+    except SystemExit as failure:
+        print(failure, file=sys.stderr)
+        return 1
+    return 0
+
+
 def main() -> int:
     if sys.argv[2:] and sys.argv[1] in PROGRAMS and sys.argv[2].startswith("-"):
         return program(*sys.argv[1:])
@@ -96,7 +107,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=known)
     parser.add_argument("--rounds", type=int, default=3, help="for the first group (default: 3)")
     options = parser.parse_intermixed_args()
-    names = options.names or [name for name in (*MEASURES, *PROGRAMS) if name != "gpu"]
+    names = options.names or [n for n in (*MEASURES, *PROGRAMS) if n not in ("gpu", "soak")]
     if unknown := [name for name in names if name not in MEASURES | PROGRAMS]:
         parser.error(f"there is no measure {unknown[0]!r}; choose from {known}")
     if options.rounds < 1:
@@ -112,10 +123,7 @@ def main() -> int:
         for name in names:
             start = time.monotonic()
             figures.collect(name)
-            if name in PROGRAMS:
-                failed |= program(name) != 0
-            else:
-                MEASURES[name](options.rounds)
+            failed |= (program(name) if name in PROGRAMS else measure(name, options.rounds)) != 0
             print(f"({name} took {time.monotonic() - start:.0f} s)\n", flush=True)
         print(f"The targets\n{table.read()}", end="")
     return int(failed)

@@ -9,14 +9,11 @@ from typing import NamedTuple
 
 from scripts.benchmarks.contenders import Run, running
 from scripts.benchmarks.figures import over_median, row
-from scripts.benchmarks.stamps import Stamp, Work
+from scripts.benchmarks.stamps import Stamp
 from scripts.benchmarks.undisturbed import LARGE, SMALL, WARM_UP_STEPS
 
 KILLED = SMALL._replace(samples=16, microbatches=6)
-# Replicas that compete for cores would gain from each other's deaths, so these mostly sleep.
-PACED = Work(width=256, layers=5, samples=16, pause=0.025, checkpoints=True)
 HEALED = LARGE._replace(samples=1, microbatches=4, pause=0.3, replicas=2)
-KILL_EVERY = 10.0
 
 
 class Recovery(NamedTuple):
@@ -130,44 +127,3 @@ def all_killed(rounds: int) -> None:
         over_median(seconds["paft"], seconds["torchrun + DCP"]),
         0.15,
     )
-
-
-def progress(run: Run, moment: float) -> float:
-    """The microbatches that had reached the model by then, each counted once, interpolated."""
-    sizes: dict[int, dict[int, int]] = {}
-    reached: dict[int, float] = {}
-    for stamp in run.stamps:
-        sizes.setdefault(stamp.step, {}).setdefault(stamp.replica, stamp.microbatches)
-        reached.setdefault(stamp.step, stamp.time)
-    total = 0.0
-    for (_, start), (step, end) in pairwise(reached.items()):
-        total += sum(sizes[step].values()) * min(max((moment - start) / (end - start), 0), 1)
-    return total
-
-
-def rates(run: Run, rounds: int) -> tuple[float, list[float]]:
-    """Microbatches a second: undisturbed, and from each kill to the next."""
-    run.train(WARM_UP_STEPS)
-    moments = [time.monotonic()]
-    run.train(30)
-    for number in range(rounds):
-        moments.append(run.kill(number % run.work.replicas))
-        run.wait(lambda: run.stamps if time.monotonic() >= moments[-1] + KILL_EVERY else [])
-    moments.append(time.monotonic())
-    run.train(2)
-    calm, *stormy = [(progress(run, b) - progress(run, a)) / (b - a) for a, b in pairwise(moments)]
-    return calm, stormy
-
-
-def goodput(rounds: int) -> None:
-    print(f"One of 3 replicas killed every {KILL_EVERY:.0f} s; the rate over the undisturbed rate")
-    stormy = {}
-    for name in ("paft", "torchft tuned", "torchft", "torchrun + DCP"):
-        with running(name, PACED) as run:
-            calm, stormy[name] = rates(run, rounds)
-        row(f"{name}: microbatches a second, undisturbed", [calm])
-        shares = [rate / calm for rate in stormy[name]]
-        row(f"{name}: goodput", shares, least=0.95 if name == "paft" else 0)
-    ours = stormy.pop("paft")
-    for name, theirs in stormy.items():
-        row(f"rate under kills: {name} / paft", over_median(theirs, ours), 1.0)

@@ -44,5 +44,11 @@ def paired(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(ours, theirs, strict=True)]
 
 
+def ratio_of_totals(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
+    """With its standard error. Totals count what happens only in some turns."""
+    error = statistics.stdev(paired(ours, theirs)) / math.sqrt(len(ours))
+    return sum(ours) / sum(theirs), error
+
+
 def over_median(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
     return [value / statistics.median(theirs) for value in ours]

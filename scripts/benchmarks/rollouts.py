@@ -11,9 +11,9 @@ import psutil
 from paft import events
 from scripts.benchmarks.contenders import HERE, Run, running
 from scripts.benchmarks.figures import over_median, row
+from scripts.benchmarks.goodput import KILL_EVERY
 from scripts.benchmarks.stamps import Work
 
-KILL_EVERY = 10.0
 SMALL = Work(width=64, layers=2, samples=4, microbatches=4, replicas=4, checkpoints=True)
 
 

@@ -11,6 +11,7 @@ class Work(NamedTuple):
     samples: int  # in a microbatch, on each rank
     microbatches: int = 12  # in a step, over the whole job
     pause: float = 0.0  # seconds a microbatch sleeps, as if it waited for its own accelerator
+    start: float = 0.0  # seconds a script sleeps before its loop, as if it loaded a model
     replicas: int = 3
     ranks: int = 1  # of a replica
     checkpoints: bool = False

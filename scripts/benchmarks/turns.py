@@ -4,16 +4,14 @@ The machine's speed drifts by more between two launches than the jobs differ. A 
 while it waits, or its heartbeats would slow the other.
 """
 
-import math
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from scripts.benchmarks.contenders import COMMANDS, Run, running
-from scripts.benchmarks.figures import paired, row
+from scripts.benchmarks.figures import ratio_of_totals, row
 from scripts.benchmarks.stamps import Work
 
 
@@ -62,7 +60,5 @@ def take_turns(
 
 
 def ratio_row(name: str, ours: list[float], theirs: list[float], most: float | None) -> None:
-    """Of the totals, so that what happens only in some steps counts."""
-    ratios = paired(ours, theirs)
-    error = statistics.stdev(ratios) / math.sqrt(len(ratios))
-    row(name, [sum(ours) / sum(theirs)], most, error=error)
+    ratio, error = ratio_of_totals(ours, theirs)
+    row(name, [ratio], most, error=error)

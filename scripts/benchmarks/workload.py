@@ -18,6 +18,7 @@ SHARE = WORK.microbatches // WORK.replicas
 
 
 def make_model() -> nn.Sequential:
+    time.sleep(WORK.start)
     torch.manual_seed(0)
     layers = [nn.Linear(WORK.width, WORK.width) for _ in range(WORK.layers)]
     return nn.Sequential(*(nn.Sequential(layer, nn.GELU()) for layer in layers))

@@ -40,6 +40,7 @@ class Host:
             )
         self.launchers.append(self.launcher.pid)
         self.may_exit: set[int] = set()  # with these codes, after what was done to it
+        self.preempted = False
 
     def processes(self) -> Iterator[tuple[str, psutil.Process]]:
         """With their roles."""
@@ -83,6 +84,9 @@ class Run:
         ]
 
     def goes_on(self) -> bool:
+        # A spare leaves at once. Its successor would join the job that is ending, and end with it.
+        if any(host.preempted and host.launcher.poll() is None for host in self.hosts):
+            return True
         for host in self.hosts:
             if (code := host.launcher.poll()) in host.may_exit:
                 owed = host.may_exit & {PREEMPTED} - {code}  # its successor may yet hear of that

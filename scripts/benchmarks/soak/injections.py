@@ -13,7 +13,7 @@ MIX = {  # and each fault's share. A flipped bit is left out: a lone survivor wo
     "kill:coordinator,phase=commit": 2,
     "hang": 0.3,
     "gil:for=200ms": 20,
-    "raise:phase=backward": 3,
+    "raise:phase=backward,times=2": 3,  # a launch; a third in one microbatch rightly ends the job
     "slow:by=20ms": 4,
     "cut": 4,
     "fail:for=1s": 3,
@@ -27,6 +27,7 @@ def flags(setup: Setup, rate: float, seed: int) -> Iterator[str]:
     mix = MIX | (WITH_BUILDINGS if setup.buildings else {})
     if setup.replicas == 1:
         mix = {fault: share for fault, share in mix.items() if fault not in BETWEEN_REPLICAS}
+        rate /= 3  # each fault stops the whole job, which would hardly commit a step
     for fault, share in mix.items():
         text = fault.format(building="building1" if setup.hosts > 1 else 1)
         own = rate * share / sum(mix.values())

@@ -148,6 +148,8 @@ class Striker:
 
     def _preempt(self) -> bool:
         self._allow_preemption()
+        for host in self._run.hosts:
+            host.preempted = True
         return _send(_all_of(self._run.hosts), signal.SIGTERM)
 
     def _allow_preemption(self) -> None:
