@@ -1,8 +1,8 @@
 """What earlier releases stored still reports, and resumes as it would have there.
 
 Each folder of stored/ has a program, what its release left after 6 steps, and that release's
-report. `first` is of adb58c0, with kills, and `third` of da59305. The weights are those of 12
-steps at the release.
+report. `first` is of adb58c0, with kills, `third` of da59305, and `fourth` of the release after it.
+The weights are those of 12 steps at the release.
 """
 
 import json
@@ -28,6 +28,7 @@ RELEASES = {
         ["--replicas=1"],
         [-107.9125747680664, -98.82289123535156, -144.55014038085938, -175.50393676757812],
     ),
+    "fourth": ([], [-6.236693382263184, -5.949154376983643, -9.35805606842041, -8.486042976379395]),
 }
 
 
