@@ -99,8 +99,9 @@ class Maps:
             before = _fingerprint(own := items[item : item + 1], exact=exact)
             try:
                 with (
-                    self._isolated(task, undone),
+                    self._isolated(undone),
                     self._seeded(seeding.derive(seed, "item", item), captured),
+                    self._passes_as_progress(task),
                 ):
                     data = task.encode(function(items[item])) if items else encode(None)
                 if _fingerprint(own, exact=exact) != before:
@@ -166,11 +167,11 @@ class Maps:
             yield
 
     @contextmanager
-    def _isolated(self, task: Task, undone: _Undoing) -> Iterator[None]:
+    def _isolated(self, undone: _Undoing) -> Iterator[None]:
         """Only one replica computes an item, so it must leave no trace there."""
         state, parameters = self._state, self._state.parameters
         before, settings = versions(parameters), of_optimizers(state.inventory)
-        with undone(), _gradients_aside(parameters), self._passes_as_progress(task):
+        with undone(), _gradients_aside(parameters):
             yield
         now = of_optimizers(state.inventory)
         _refuse([f"the {name}" for name, text in settings.items() if now.get(name) != text])

@@ -226,3 +226,16 @@ def test_items_that_differ_anywhere_have_other_fingerprints():
     items = [["a"], ["b"], [torch.ones(2)], [torch.zeros(2)], [{"x": np.ones(1)}], [{"x": 1}]]
     assert len({maps._fingerprint(each, exact=False) for each in items}) == len(items)
     assert maps._fingerprint([object()], exact=True) == maps._fingerprint([object()], exact=True)
+
+
+def test_a_generator_that_the_script_makes_after_a_map_is_lent_to_the_steps_batches():
+    model, drawn = nn.Linear(2, 2), []
+    with paft.Job(model, torch.optim.SGD(model.parameters()), 2) as job:
+        for step in job.steps(1):
+            job.map(abs, [1])
+            model.noise = random.Random(0)
+            for _ in step:
+                drawn.append(model.noise.random())
+                model(torch.ones(2)).sum().backward()
+            assert model.noise.random() == random.Random(0).random()
+    assert len(set(drawn)) == 2

@@ -19,14 +19,16 @@ class Draws:
 
     def __init__(self, source: DataSource, inventory: Inventory) -> None:
         self._seed, self._where, self._inventory = source.seed, source.coordinates, inventory
-        self._borrowed, self._searched = ExitStack(), False
+        self._borrowed, self._searched, self._in_batches = ExitStack(), False, False
         self._began: dict[int, list[tuple[Any, Any, int]]] = {}  # by microbatch, if sequential
 
     def begin_step(self, number: int) -> None:
-        self._began, self._searched = {}, False
+        self._began, self._in_batches, self._searched = {}, False, False
         seeding.seed_all(seeding.derive(self._seed, "step", number))
 
     def begin_batch(self, microbatch: int) -> None:
+        self._searched &= self._in_batches  # a map's search came before some of the step's body
+        self._in_batches = True
         where = self._where.data_rank, self._where.stage
         seeding.seed_all(value := seeding.derive(self._seed, "microbatch", microbatch, *where))
         if self._seed.now.sequential:

@@ -8,7 +8,7 @@ from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,35 +35,60 @@ _HOLDERS += (SimpleNamespace, Namespace, UserDict, UserList, threading.local)
 _by_kind: Callable[[Callable[[type], Any]], Callable[[type], Any]] = functools.lru_cache(1024)
 
 
+class _Watched(NamedTuple):
+    value: Any
+    attributes: object
+    held: bytes  # the ids of all that the two hold, packed so that they compare in one call
+    parts: dict[object, int]  # ids by name, of those that may hold more
+
+    @classmethod
+    def of(cls, value: Any) -> "_Watched":
+        attributes = getattr(value, "__dict__", None)
+        parts = {name: id(part) for name, part in _parts(value) if type(part) not in _LEAVES}
+        return cls(value, attributes, _ids_in(value, attributes), parts)
+
+
 class Search:
     """``found`` is in the order of a breadth-first walk, which stored runs rely on."""
 
     def __init__(self, holders: Iterable[object], skipped: tuple[type, ...] = ()) -> None:
         """It does not look into objects of the kinds in ``skipped``."""
         self.found: dict[Path, Any] = {}
-        self._watched: dict[Path, tuple[object, object]] = {}  # each with its attributes
+        self._watched: dict[Path, _Watched] = {}  # each comes after those that hold it
         self._skipped = skipped
-        self._ids = b""  # of all that those hold, packed so that they compare in one call
         self._walk([((at,), holder, True) for at, holder in enumerate(holders)])
+        self._first = set(self.found)  # these stay, wherever they go
 
     def refresh(self) -> None:
-        """Look into whatever has been put in a watched place since."""
+        """Look into whatever has been put in a watched place since, and let go of what has left."""
         held = gc.get_referents(*self._watch)
-        before, self._ids = self._ids, cpython.addresses(held)
-        if before == self._ids:
+        if self._ids == cpython.addresses(held):
             return
         new = {id(each) for each in held if type(each) not in _LEAVES}
-        new.difference_update(memoryview(before).cast("P"))
-        places = []
-        for path, pair in list(self._watched.items()):
-            if new and not new.isdisjoint(map(id, gc.get_referents(*pair))):
-                places += [((*path, k), v, True) for k, v in _parts(pair[0]) if id(v) in new]
-            if _is_wide(pair[0]) and not _is_for_generators(pair[0]):
-                del self._watched[path]
+        new.difference_update(memoryview(self._ids).cast("P"))
+        places: list[_Place] = []
+        left: set[Path] = set()
+        for path, was in list(self._watched.items()):
+            if _is_under(path, left):
+                new.add(id(self._watched.pop(path).value))  # another place may hold it too
+            elif was.held == _ids_in(was.value, was.attributes):
+                continue
+            elif _is_wide(was.value) and not _is_for_generators(was.value):
+                left.add(path)
+                places.append((path, self._watched.pop(path).value, True))
+            else:
+                now = self._watched[path] = _Watched.of(was.value)
+                left.update((*path, k) for k, at in was.parts.items() if now.parts.get(k) != at)
+        for path in self.found.keys() - self._first:
+            if _is_under(path, left):
+                new.add(id(self.found.pop(path)))
+        for path, now in self._watched.items() if new else ():
+            if not new.isdisjoint(memoryview(now.held).cast("P")):
+                places += [((*path, k), v, True) for k, v in _parts(now.value) if id(v) in new]
         self._walk(places)
 
     def _walk(self, level: list[_Place]) -> None:
-        seen = {id(pair[0]): pair[0] for pair in self._watched.values()}
+        seen = {id(each.value): each.value for each in self._watched.values()}
         seen |= {id(each): each for each in self.found.values()}
         later: list[_Place] = []
         while level:
@@ -74,8 +99,8 @@ class Search:
                     last = _is_wide(value) or issubclass(type(value), nn.Module)
                     (later if last else below).extend(self._visit(path, value, watched))
             level, later = (below, later) if below else (later, [])
-        self._watch = [each for pair in self._watched.values() for each in pair]
-        self._ids = cpython.addresses(gc.get_referents(*self._watch))
+        self._watch = [part for each in self._watched.values() for part in each[:2]]
+        self._ids = _ids_in(*self._watch)
 
     def _visit(self, path: Path, value: Any, watched: bool) -> list[_Place]:
         kind = type(value)
@@ -92,7 +117,7 @@ class Search:
         if not watched and hasattr(value, "__dict__") and not hasattr(kind, "keys"):
             watched = callable(value) or hasattr(kind, "__getitem__")
         if watched and (not wide or _is_for_generators(value)):
-            self._watched[path] = value, getattr(value, "__dict__", None)
+            self._watched[path] = _Watched.of(value)
         if wide and kind in _CONTAINERS and _LEAVES.issuperset(map(type, _values(value))):
             return []
         return [
@@ -100,6 +125,14 @@ class Search:
             for name, part in _parts(value)
             if type(part) not in _LEAVES and not (wide and _is_plain(part, 3))
         ]
+
+
+def _is_under(path: Path, places: set[Path]) -> bool:
+    return bool(places) and any(path[: end + 1] in places for end in range(len(path)))
+
+
+def _ids_in(*holders: object) -> bytes:
+    return cpython.addresses(gc.get_referents(*holders))
 
 
 def _parts(value: Any) -> Iterator[tuple[object, object]]:
