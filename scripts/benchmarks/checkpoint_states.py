@@ -23,7 +23,7 @@ class Live:
 
     def __init__(self, tensors: Tensors, device: str) -> None:
         self.model = nn.Module()
-        self.tensors = {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}
+        own = {key: tensor.to(device, copy=True) for key, tensor in tensors.items()}
         names = [key.removeprefix("weight/") for key in tensors if key.startswith("weight/")]
         for name in names:
             *parents, last = name.split(".")
@@ -32,23 +32,27 @@ class Live:
                 if not hasattr(module, part):
                     module.add_module(part, nn.Module())
                 module = getattr(module, part)
-            module.register_parameter(last, nn.Parameter(self.tensors[f"weight/{name}"]))
+            module.register_parameter(last, nn.Parameter(own[f"weight/{name}"]))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), LEARNING_RATE)
         for name, parameter in self.model.named_parameters():
-            moments = {kind: self.tensors[f"{kind}/{name}"] for kind in MOMENTS}
+            moments = {kind: own[f"{kind}/{name}"] for kind in MOMENTS}
             self.optimizer.state[parameter] = {"step": torch.tensor(float(STEPS[0])), **moments}
         self.state = {"model": self.model, "optimizer": self.optimizer}
         self.nbytes = sum(tensor.nbytes for tensor in tensors.values())
+
+    def held(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Aliases, which a training script would not keep across a save."""
+        return _held(self.model, self.optimizer)
 
     def dicts(self) -> dict[str, object]:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def become(self, tensors: Tensors) -> None:
-        for key, live in _held(self.model, self.optimizer):
+        for key, live in self.held():
             live.copy_(tensors[key])
 
     def check(self, tensors: Tensors) -> None:
-        for key, live in _held(self.model, self.optimizer):
+        for key, live in self.held():
             if not torch.equal(live.cpu(), tensors[key]):
                 raise SystemExit(f"{key} was not restored")
 

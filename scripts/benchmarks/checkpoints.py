@@ -84,10 +84,10 @@ def speed(folder: Path, states: list[Tensors], options: argparse.Namespace) -> N
     cuda = options.device.startswith("cuda")
     live = Live(states[0], options.device)
     timings = Timings(live, states, cuda)
-    copies = {k: torch.zeros(t.shape, pin_memory=cuda) for k, t in live.tensors.items()}
+    copies = {k: torch.zeros(t.shape, pin_memory=cuda) for k, t in live.held()}
 
     def warm_copy() -> None:
-        for key, tensor in live.tensors.items():
+        for key, tensor in live.held():
             copies[key].copy_(tensor, non_blocking=True)
 
     contenders: dict[str, Any] = {
