@@ -9,7 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from paft.compat.datasets import comes_from, is_mosaic
 from paft.protocol.history import Cursor
-from paft.training.data.iterables import Resumable, as_shard, copy_of, has_state
+from paft.training.data.copying import copy_of
+from paft.training.data.iterables import Resumable, as_shard, has_state
 from paft.training.data.loader import Loader
 from paft.training.data.source import Data, DataSource, open_source
 from paft.training.data.stream import Stream

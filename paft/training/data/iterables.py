@@ -4,7 +4,6 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from paft.compat import datasets
 from paft.training.data import seeding
+from paft.training.data.copying import copy_of
 from paft.training.data.generators import Generators
 from paft.training.data.prefetch import OF_WORKERS, unchanged
 
 _END = object()
-_SHARED = ("threading", "multiprocessing", "concurrent", "queue")  # are never taken apart
 
 
 def has_state(value: object) -> bool:
@@ -157,26 +156,3 @@ class _Part(IterableDataset[Any]):
             if (sample := next(samples, _END)) is _END:
                 return
             yield sample
-
-
-def copy_of(value: Any) -> Any:
-    """A deep one, which shares what cannot be copied: locks, threads, connections and files."""
-    shared: dict[int, Any] = {}
-    seen: set[int] = set()
-
-    def attempt(part: Any) -> Any:
-        with suppress(Exception):
-            return copy.deepcopy(part, dict(shared))
-        if id(part) in seen:  # it holds what holds it
-            return part
-        seen.add(id(part))
-        if not inspect.ismodule(part) and type(part).__module__.partition(".")[0] not in _SHARED:
-            held = part if isinstance(part, list | tuple | dict) else getattr(part, "__dict__", ())
-            for each in list(held.values() if isinstance(held, dict) else held):
-                attempt(each)
-            with suppress(Exception):
-                return copy.deepcopy(part, dict(shared))
-        shared[id(part)] = part
-        return part
-
-    return attempt(value)

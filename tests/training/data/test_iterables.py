@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import paft
-from paft.training.data.iterables import copy_of
+from paft.training.data.copying import copy_of
 from tests.training.data.members import Members, resumes_anywhere
 from tests.training.data.test_stream import numbers, rows
 
