@@ -1,5 +1,6 @@
 """The generators that a dataset or a collator holds. Their draws must not depend on who loads."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -53,13 +54,17 @@ class Generators:
     def load(self, value: int, load: Callable[[], T], own: int = 0) -> T:
         """Call ``load`` under that seed, and leave the generators as they were."""
         self._refresh()
-        while True:
-            with kept(self.found.values()):
-                if self.found:
+        for tries in itertools.count():
+            with kept(seeded := list(self.found.values())):
+                if seeded:
                     self.seed(value, own)
                 batch = load()
-            if not self._refresh():  # or it has made a generator, which had no seed of ours
-                return batch
+            # A generator that it has made had no seed of ours, as it would where a cache holds it.
+            # One that is made in every try draws the same in every process.
+            is_new = self._refresh()
+            if not is_new and (tries or set(map(id, self.found.values())) <= set(map(id, seeded))):
+                break
+        return batch
 
     def _refresh(self) -> bool:
         self._search.refresh()

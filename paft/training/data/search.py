@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import PurePath
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from paft.training.state.encoding import MACHINERY
 Path = tuple[object, ...]
 _Place = tuple[Path, Any, bool]  # and whether it is watched
 
-_WIDE = 64  # a longer container is searched last, and is watched only if it is one of generators
+_WIDE = 64  # a longer container is searched last, and is not watched if it holds mere samples
 _LEAVES = frozenset({type(None), bool, int, float, str, bytes, Tensor, nn.Parameter, np.ndarray})
 _CONTAINERS = (list, tuple, dict, deque)
 _FUNCTIONS = (functools.partial, MethodType, FunctionType, CellType)
@@ -73,7 +74,7 @@ class Search:
                 new.add(id(self._watched.pop(path).value))  # another place may hold it too
             elif was.held == _ids_in(was.value, was.attributes):
                 continue
-            elif _is_wide(was.value) and not _is_for_generators(was.value):
+            elif _is_wide(was.value) and not (_is_cache(was.value) or self._has_found(path)):
                 left.add(path)
                 places.append((path, self._watched.pop(path).value, True))
             else:
@@ -86,6 +87,9 @@ class Search:
             if not new.isdisjoint(memoryview(now.held).cast("P")):
                 places += [((*path, k), v, True) for k, v in _parts(now.value) if id(v) in new]
         self._walk(places)
+
+    def _has_found(self, place: Path) -> bool:
+        return any(path[: len(place)] == place for path in self.found)
 
     def _walk(self, level: list[_Place]) -> None:
         seen = {id(each.value): each.value for each in self._watched.values()}
@@ -113,10 +117,8 @@ class Search:
         if "DataCollatorForLanguageModeling" in _names(kind):
             value.seed = value.generator = None  # its generator would go by the worker
         wide = _is_wide(value)
-        # Among samples, only what runs code of its own may make a generator later.
-        if not watched and hasattr(value, "__dict__") and not hasattr(kind, "keys"):
-            watched = callable(value) or hasattr(kind, "__getitem__")
-        if watched and (not wide or _is_for_generators(value)):
+        watched = watched or _runs_code(kind)
+        if watched and (not wide or _is_cache(value)):
             self._watched[path] = _Watched.of(value)
         if wide and kind in _CONTAINERS and _LEAVES.issuperset(map(type, _values(value))):
             return []
@@ -140,8 +142,8 @@ def _parts(value: Any) -> Iterator[tuple[object, object]]:
     if issubclass(kind, _CONTAINERS):
         yield "", getattr(value, "__dict__", None)
         items = list(dict.items(value)) if issubclass(kind, dict) else enumerate(value)
-        # The text of another key may differ from one process to the next.
-        yield from ((k if type(k) in (int, str) else at, v) for at, (k, v) in enumerate(items))
+        for at, (key, part) in enumerate(items):
+            yield key if type(key) in (int, str) else _text_of(key) or at, part
     elif kind is functools.partial:
         yield from enumerate((value.func, *value.args, *value.keywords.values()))
     elif kind is MethodType:
@@ -155,9 +157,16 @@ def _parts(value: Any) -> Iterator[tuple[object, object]]:
             yield "", value.cell_contents
     else:
         own = list(getattr(value, "__dict__", {}).items())  # another thread may add to it
-        yield from ((k, v) for k, v in own if type(v) is not OrderedDict or v)  # a module's hooks
+        hooks = OrderedDict if issubclass(kind, nn.Module) else None
+        yield from ((k, v) for k, v in own if not (type(v) is hooks and "hook" in k and not v))
         for name in _declared(kind):
             yield name, getattr(value, name, None)
+
+
+def _text_of(key: object) -> str:
+    """Empty if it may differ from one process to the next."""
+    parts = key if type(key) is tuple else (key,)
+    return repr(key) if all(isinstance(p, int | str | np.integer | PurePath) for p in parts) else ""
 
 
 @_by_kind
@@ -188,10 +197,19 @@ def _is_wide(value: Any) -> bool:
     return issubclass(type(value), _CONTAINERS) and len(value) > _WIDE
 
 
-def _is_for_generators(container: Any) -> bool:
-    values = _values(container)
-    return all(each is None for each in values) or any(
-        not _names(kind).isdisjoint(_GENERATORS) for kind in set(map(type, values))
+@_by_kind
+def _runs_code(kind: type) -> bool:
+    """Among samples, only such an object may make a generator later."""
+    members = {name for base in kind.__mro__ for name in vars(base)}
+    is_object = "__dict__" in members and "keys" not in members and _may_hold(kind)
+    return is_object and not members.isdisjoint(("__call__", "__getitem__"))
+
+
+def _is_cache(container: Any) -> bool:
+    """Of generators, or of what may make one. It is watched however long it is."""
+    kinds = set(map(type, _values(container)))
+    return kinds == {type(None)} or any(
+        _runs_code(kind) or not _names(kind).isdisjoint(_GENERATORS) for kind in kinds
     )
 
 

@@ -1,9 +1,10 @@
 """Notices what a script changes in its modules, optimizers and dicts, in a batch or outside."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,8 @@ class Tracker:
         self._warn = warn
         self.tracked: dict[str, TrackedObject] = {}
         self._shared: dict[str, object] = {}  # what several modules hold, by its first key
+        # The same for what only one holds so far, and may drop to free its memory.
+        self._unshared: WeakValueDictionary[str, object] = WeakValueDictionary()
         self._parameters: list[Tensor] = []
         self._fresh: dict[Key, History] = {}  # what has changed since the last commit
         self._met: dict[nn.Module, str] | None = None  # modules that have no name yet
@@ -44,7 +47,7 @@ class Tracker:
             found[f"{key}[{counts[key]}]" if counts[key] else key] = module
             counts[key] += 1
         if found:
-            self.tracked, self._shared = {}, {}
+            self.tracked, self._shared, self._unshared = {}, {}, WeakValueDictionary()
         return found
 
     def follow(self, holders: Mapping[str, Any], named: Mapping[str, Any]) -> list[TrackedObject]:
@@ -53,8 +56,8 @@ class Tracker:
         if not known:
             self._share(holders)
         wholes = {path: h.whole if isinstance(h, Partly) else h for path, h in holders.items()}
-        self._named = {**self._shared, **_FUNCTIONS, **named, **wholes}
-        self._names = {id(value): name for name, value in reversed(self._named.items())}
+        self._named = ChainMap({**_FUNCTIONS, **named, **wholes}, self._shared, self._unshared)
+        self._names = {id(value): name for name, value in reversed([*self._named.items()])}
         self._parameters = [value for value in named.values() if isinstance(value, Tensor)]
         vars(self).pop("_storages", None)
         self.tracked, new = {}, []
@@ -282,14 +285,17 @@ class Tracker:
                     continue
                 if hasattr(value, "__dict__") and id(value) not in seen:
                     seen.add(id(value))
-                    self._shared[spell((path, name))] = value
+                    table = self._unshared if type(value).__weakrefoffset__ else self._shared
+                    table[spell((path, name))] = value
 
     def _name_of(self, key: str, value: object) -> Encoded:
         if isinstance(value, encoding.Like):
             modules = ((path, m) for path, m in self._named.items() if isinstance(m, nn.Module))
             alike = (path for path, module in modules if _are_alike(module, value.module))
             return next((("paft:ref", path) for path in alike), None)
-        if (name := self._names.get(id(value), key)) != key:
+        if (name := self._names.get(id(value), key)) != key and self._named.get(name) is value:
+            if name in self._unshared:
+                self._shared[name] = value
             return "paft:ref", name
         if isinstance(value, Tensor) and _storage(value) in self._storages:
             return encoding.OPAQUE  # a view, which follows its parameter
