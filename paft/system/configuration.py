@@ -5,13 +5,15 @@ writes, or sees change, is not configuration: it becomes *live*, and is read fro
 """
 
 # ``open`` takes paths whose links are not resolved, so pathlib does not fit.
-# ruff: noqa: PTH100, PTH109, PTH113
+# ruff: noqa: PTH100, PTH109
 
 import builtins
+import errno
 import io
 import multiprocessing
 import os
 import re
+import stat
 import sys
 import threading
 from collections.abc import Callable
@@ -42,7 +44,7 @@ _CHANGED_ARGUMENTS = {
     "replace": slice(2),
     "symlink": slice(1, 2),
 }
-_open = io.open
+_open, _stat = io.open, os.stat
 
 
 class Configuration:
@@ -54,6 +56,8 @@ class Configuration:
         self._given: dict[str, bytes] = {}  # by path
         self._on_disk: dict[str, list[bytes | None]] = {}  # at each read since the last loop
         self._first: set[str] = set()  # the paths that this process read before any other
+        self._asked = 0  # the files whose presence this process was the first to ask about
+        self._told: set[str] = set()  # the paths that it has said were added or removed
 
     def install(self) -> None:
         self._named = {os.path.abspath(word.rpartition("=")[2]) for word in sys.argv[1:]}
@@ -62,6 +66,9 @@ class Configuration:
             plain = getattr(os, name)
             setattr(os, name, stand_in := _StandIn(plain, partial(self._change, plain, which)))
             os.supports_dir_fd.add(stand_in)
+        os.stat = _StandIn(_stat, self._stat)
+        for able in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
+            able.add(os.stat)
 
     def enter_loop(self) -> None:
         """List the project's files as used, so that hosts compare them. Others may differ."""
@@ -86,9 +93,45 @@ class Configuration:
                 # A copy, such as one beside a checkpoint, changes nothing that the script holds.
                 if sys._getframe(2).f_globals.get("__name__") != "shutil":
                     self._note_poll(path)
+            elif self._presence_of(path) is False:
+                raise _missing(file)
             elif not options.get("opener") and (text := self._text_of(path)) is not None:
                 options["opener"] = partial(_descriptor_with, text)
         return _open(file, mode, *args, **options)
+
+    def _stat(self, path: Any, **options: Any) -> os.stat_result:
+        """Hydra and others ask whether a file is there before they open it."""
+        may_be_kept = isinstance(path, str | os.PathLike) and os.fsdecode(path).endswith(_SUFFIXES)
+        if may_be_kept and not options.get("dir_fd") and self._is_on_its_way():
+            presence = (name := self._path_of(path)) and self._presence_of(name)
+            if presence is False:
+                raise _missing(path)
+            text = self._sources.get("configuration", f"{self._loops}:{name}") if presence else None
+            if text is not None:
+                with _open(_descriptor_with(text), "rb") as file:
+                    return os.fstat(file.fileno())
+        return _stat(path, **options)
+
+    def _presence_of(self, path: str) -> bool | None:
+        """Whether the file was there for the first life, if the disk now says otherwise."""
+        sources, key, now = self._sources, f"{self._loops}:{path}", _is_file(path)
+        if not sources.has("present", key):
+            self._asked += 1
+            if self._asked > MOST_FILES or self._is_live(path):
+                return None
+            if not now:
+                _touch(_mark_of(f"absent {path}"))
+        was = bool(sources.put("present", key, b"1" * now))
+        if was == now or self._is_live(path):
+            return None
+        if not sources.has("reached", str(self._loops)):  # the script may be waiting for it
+            self._make_live(path)
+            return None
+        if path not in self._told:
+            self._told.add(path)
+            change = "removed" if was else "added"
+            print(f"paft: {path} has been {change}; this launch goes on as before", file=sys.stderr)
+        return was
 
     def _change(self, plain: Callable[..., None], which: slice, *args: Any, **options: Any) -> None:
         """Removing or replacing a file, or a folder above it, is a write too."""
@@ -148,15 +191,13 @@ class Configuration:
         was_kept = self._given.pop(path, None) is not None
         for name in {path, os.path.realpath(path)}:
             self._sources.put("live", name, b"")
-            # No host has kept a new file.
-            if (was_kept or os.path.isfile(name)) and (mark := _mark_of(name)):
-                with suppress(OSError):
-                    mark.parent.mkdir(exist_ok=True)
-                    mark.touch()
+            # No host has kept a new file, unless one has looked for it in vain.
+            if was_kept or _is_file(name) or _is_file(_mark_of(f"absent {name}") or ""):
+                _touch(_mark_of(name))
 
     def _is_live(self, path: str) -> bool:
         return any(
-            self._sources.has("live", name) or os.path.isfile(_mark_of(name) or "")
+            self._sources.has("live", name) or _is_file(_mark_of(name) or "")
             for name in {path, os.path.realpath(path)}
         )
 
@@ -183,9 +224,27 @@ def _mark_of(path: str) -> Path | None:
     return Path(run_dir, "live", name) if run_dir else None
 
 
+def _touch(mark: Path | None) -> None:
+    if mark:
+        with suppress(OSError):
+            mark.parent.mkdir(exist_ok=True)
+            mark.touch()
+
+
+def _missing(name: Any) -> OSError:
+    return OSError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(name))
+
+
+def _is_file(path: str | Path) -> bool:
+    """On disk."""
+    with suppress(OSError, ValueError):
+        return stat.S_ISREG(_stat(path).st_mode)
+    return False
+
+
 def _read(path: str) -> bytes | None:
     with suppress(OSError):
-        if os.path.isfile(path):  # and not a pipe, which can be read only once
+        if _is_file(path):  # and not a pipe, which can be read only once
             with _open(path, "rb") as file:
                 text = file.read(MOST_BYTES + 1)
             return text if len(text) <= MOST_BYTES else None

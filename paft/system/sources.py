@@ -23,6 +23,7 @@ Kind = Literal[
     "used",  # the digest of each text that has run, by a name that holds on every host
     "settled",  # once the files nearby have been read: the modules that were sought in vain
     "configuration",  # by the number of the loop that it is read for, and its path
+    "present",  # likewise: whether the file was there when a life first asked
     "reached",  # the numbers of the loops that some life has begun
     "live",  # the paths of files that look like configuration, but change as the job runs
 ]

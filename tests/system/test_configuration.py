@@ -87,6 +87,39 @@ def test_a_file_that_the_script_removes_is_gone_for_this_launch(project, tmp_pat
         assert project.run("show('c.yaml')") == "3"
 
 
+def test_later_lives_find_the_files_that_the_first_found(project):
+    code = """
+        for name in "c.yaml", "local.yaml":
+            print(os.path.exists(name), pathlib.Path(name).is_file())
+            try:
+                show(name)
+            except FileNotFoundError:
+                print("none")
+        imports.settle()
+        print(os.path.exists("local.yaml"))
+    """
+    first = ["True", "True", "1", "False", "False", "none"]
+    assert project.run(code).split() == [*first, "False"]
+    (project.root / "c.yaml").rename(project.root / "local.yaml")
+    assert project.run(code).split() == [*first, "True"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        "edit('s.yaml', 2); show('s.yaml'); imports.settle()",
+        "imports.settle(); open('s.yaml', 'w')",
+    ],
+)
+def test_a_file_that_the_script_makes_is_there_on_every_host(project, make, tmp_path, monkeypatch):
+    monkeypatch.setenv("PAFT_RUN_DIR", str(tmp_path))
+    other, look = Configured(project.root), "print(os.path.exists('s.yaml')); "
+    assert other.run(look + "imports.settle()") == "False"
+    assert project.run(look + make).startswith("False")
+    assert other.run(look) == project.run(look) == "True"
+    other.sources.close()
+
+
 def test_a_poll_in_the_loop_sees_an_edit_and_then_later_lives_do_but_a_copy_changes_nothing(
     project,
 ):
