@@ -35,6 +35,8 @@ def as_a_new_script():
     """A job's seed follows from the script's calls to torch, and from its earlier jobs."""
     if seeds := sys.modules.get("paft.training.data.seed"):
         seeds._Script.last, seeds._Script.jobs = None, 0
+    if calls := sys.modules.get("paft.integrations.calls"):
+        calls.FINISHED.clear()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
 

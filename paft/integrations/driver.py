@@ -1,6 +1,5 @@
 """A job under a trainer, which takes its steps by explicit calls."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from types import SimpleNamespace
@@ -180,15 +179,6 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
             "on_failure='shrink' cannot go with a trainer, which counts on the steps of an epoch"
         )
     return dict(options)
-
-
-def of_call(options: Mapping[str, Any], finished: int) -> Mapping[str, Any]:
-    """A trainer that trains again does a new job, which must not resume from the one before."""
-    if not finished:
-        return options
-    url = options.get("checkpoint_dir")
-    own = url and f"{os.fspath(url).rstrip('/')}/call-{finished + 1}"
-    return {**options, "checkpoint_dir": own, "resume_from": None}
 
 
 def microbatches_of(

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 import paft
 from paft import events
 from paft.cli.checkpoint import app
+from paft.integrations.calls import FINISHED
 from paft.integrations.lightning import Strategy, library
 from tests import jobs
 from tests.integrations import lit
@@ -24,6 +25,7 @@ EXACT = {"exact": True}
 
 
 def here(folder, **options):
+    FINISHED.clear()  # it stands for a launch
     module = lit.main(str(folder), **options)
     return module, ending(jobs.Run(folder, 0, ""))
 
@@ -246,6 +248,47 @@ def test_a_second_fit_is_a_new_job_and_a_batch_may_call_its_logger(tmp_path):
         trainer.fit(module, lit.data(16, 0), lit.data(8, 1))
         ends.append(module.state_dict())
     torch.testing.assert_close(*ends, rtol=0, atol=1e-5)
+
+
+def test_a_second_trainer_with_the_same_folder_trains_its_own_model(tmp_path):
+    def sweep(job):
+        loaders = lit.data(16, 0), lit.data(16, 1)
+        return [fingerprint(fitted(tmp_path, each, job, max_epochs=1)[0]) for each in loaders]
+
+    expected, job = sweep({}), {"checkpoint_dir": tmp_path / "stored"}
+    assert sweep(job) == expected and len(set(expected)) == 2
+    assert (tmp_path / "stored" / "call-2").is_dir()
+    FINISHED.clear()
+    assert sweep(job) == expected
+    assert not (tmp_path / "stored" / "call-3").exists()
+
+
+DEFAULTS = """
+import lightning, sys
+from paft.integrations.lightning import Strategy
+from tests.integrations import lit
+from tests.notes import Notes, fingerprint
+
+lightning.seed_everything(0)
+module = lit.Classifier(True, True, 0.03)
+strategy = Strategy(exact=True, checkpoint_dir="stored", microbatches=2)
+trainer = lightning.Trainer(strategy=strategy, max_epochs=3, log_every_n_steps=1)
+trainer.fit(module, lit.data(24, 0))
+if trainer.is_global_zero:
+    Notes(".")("end", hash=fingerprint(module), logger=type(trainer.logger).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_lightnings_default_logger_and_hyperparameters_outlive_leaders_and_launches(tmp_path):
+    (script := tmp_path / "train.py").write_text(DEFAULTS)
+    common = {"script": script, "replicas": 2, "flags": ["--preload", "tests.integrations.lit"]}
+    calm = ending(jobs.run(tmp_path / "calm", **common))
+    faults = ["kill:replica=leader,step=2", "kill:replica=all,step=5", "preempt:step=7"]
+    folder = tmp_path / "faults"
+    jobs.finish(jobs.start(jobs.command(folder, inject=faults, **common), folder), folder, 143)
+    assert ending(jobs.run(folder, **common)) == calm
+    assert calm["logger"] == "TensorBoardLogger"
 
 
 class Counts(callbacks.ModelCheckpoint):

@@ -12,6 +12,7 @@ import trl
 import paft
 from paft import events
 from paft.control.addresses import reserve_port
+from paft.integrations.calls import FINISHED
 from paft.integrations.transformers import Trainer
 from tests import jobs
 from tests.integrations import hf
@@ -32,6 +33,7 @@ BEST = {
 
 
 def here(folder, **options):
+    FINISHED.clear()  # it stands for a launch
     hf.main(str(folder), **options)
     return jobs.Run(folder, 0, "")
 
@@ -330,6 +332,7 @@ def test_a_second_call_trains_again_and_keeps_a_callback_that_the_first_added(tm
 
     ends, stored = [], {"checkpoint_dir": tmp_path / "stored"}
     for job in None, stored, stored:  # the last only resumes both
+        FINISHED.clear()
         trainer, kept = hf.make(tmp_path, job=job, max_steps=3), []
         trainer.add_callback(Adds())
         trainer.train()

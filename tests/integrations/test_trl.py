@@ -11,6 +11,7 @@ import paft
 from paft import events
 from paft.checkpoint.internal import image
 from paft.fleet.messages import PREEMPTED
+from paft.integrations.calls import FINISHED
 from paft.integrations.trl.pictures import packed, unpacked
 from tests import jobs
 from tests.integrations import rl
@@ -60,6 +61,7 @@ def test_given_the_same_completions_it_trains_and_logs_as_trl_does(
 
 
 def here(folder, **options):
+    FINISHED.clear()  # it stands for a launch
     rl.main(str(folder), **options)
     return jobs.Run(folder, 0, "")
 

@@ -52,7 +52,7 @@ class Fit:
         self._driver.importers["lightning"] = self._progress.load_imported
         self._steps = Steps(trainer, self._driver, self._logged)
         self._loader: Any = None
-        self.finished = self._spread = self._one_epoch = False
+        self.finished = self._spread = self._one_epoch = self._sets_up = False
         self._has_files = self._driver.leads and not trainer.global_rank
         self._rows: list[tuple[int, Callable[[], None]]] = []  # each with its logger's number
         enter, epoch_loop = resources.enter_context, trainer.fit_loop.epoch_loop
@@ -170,10 +170,11 @@ class Fit:
     def _follow_leader(self, *, runs: bool = False) -> None:
         rank = self._trainer.global_rank or int(not (runs or self.leads))
         self._package.utilities.rank_zero_only.rank, leads = rank, not rank
-        if leads and not self._has_files:
+        had_files, self._has_files = self._has_files, leads
+        if leads and not had_files:
             self._files.take_over()
-            self._set_up_leader()
-        self._has_files = leads
+            with replaced(self, _sets_up=True):
+                self._set_up_leader()
 
     def _set_up_leader(self) -> None:
         """As Lightning did on the first leader, before the first batch."""
@@ -188,9 +189,11 @@ class Fit:
 
     def _log_row(self, number: int, log: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """A rank may log without the others, so its rows wait until they all end the step."""
-        if self._logged.holds_row(number, args, kwargs):
+        if self._sets_up:  # TensorBoard's logger has a row for the hyperparameters
+            log(*args, **kwargs)
+        elif self._logged.holds_row(number, args, kwargs):
             return
-        if self._trainer.world_size == 1:
+        elif self._trainer.world_size == 1:
             self._rows.append((number, partial(log, *args, **kwargs)))
             self._write_rows()
         elif self._driver.loop:

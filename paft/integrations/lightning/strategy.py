@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from paft.fleet.worker import launch_spec
 from paft.integrations import driver
+from paft.integrations.calls import Calls
 from paft.integrations.lightning import library, refusals, shards
 from paft.integrations.lightning.fit import Fit
 from paft.integrations.patches import replaced
@@ -45,7 +46,7 @@ class Strategy(DDPStrategy):
         self._options = driver.checked(options)
         self._tensor_ranks = whole("tensor_parallel_size", tensor_parallel_size)
         self._fit: Fit | None = None
-        self._resources, self._jobs_done = ExitStack(), 0
+        self._resources, self._calls = ExitStack(), Calls(self._options)
         self.device_mesh: DeviceMesh | None = None
         self._lends_group = False  # of one rank, in case ``configure_model`` wants a mesh
         for name in library.imported():  # so that the Trainer of either package takes it
@@ -151,7 +152,7 @@ class Strategy(DDPStrategy):
         )
         if trainer.state.fn == "fit":
             refusals.of_fit(trainer)
-            options = driver.of_call(self._options, self._jobs_done)
+            options = self._calls.begin((trainer.max_steps, trainer.max_epochs))
             self._fit = Fit(trainer, self._resources, options)
 
     def setup(self, trainer: Any) -> None:
@@ -166,7 +167,7 @@ class Strategy(DDPStrategy):
 
     def teardown(self) -> None:
         if self._fit and self._fit.finished:
-            self._jobs_done += 1
+            self._calls.finish()
         self._fit = None
         self._resources.close()
         if not self._sharded:

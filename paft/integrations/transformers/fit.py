@@ -48,7 +48,7 @@ _NOT_THE_SCRIPTS = (
     "current_gradient_accumulation_steps",
     "_eval_dataloaders",
     "_job_options",
-    "_jobs_done",
+    "_job_calls",
     "_fit",
     "_signature_columns",
     "_mixed_mesh_grads",

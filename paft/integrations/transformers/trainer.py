@@ -10,6 +10,7 @@ import transformers
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from paft.integrations import driver
+from paft.integrations.calls import Calls
 from paft.integrations.patches import replaced
 from paft.integrations.transformers import folders, refusals, shards
 from paft.integrations.transformers.fit import Fit
@@ -40,13 +41,13 @@ class FaultTolerant(_Base):
     """
 
     _fit: Fit | None = None
-    _jobs_done = 0
     _unread = ""
     _built = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in driver.OPTIONS & kwargs.keys()}
         self._job_options = driver.checked(options)
+        self._job_calls = Calls(self._job_options)
         given = [*args, *kwargs.values()]
         arguments = next((e for e in given if isinstance(e, transformers.TrainingArguments)), None)
         if arguments:
@@ -129,9 +130,10 @@ class FaultTolerant(_Base):
         with ExitStack() as resources:
             resources.callback(setattr, self, "_fit", None)
             kind = GeneratingFit if library_class(self) else Fit
-            self._fit = kind(self, resources, driver.of_call(self._job_options, self._jobs_done))
+            options = self._job_calls.begin((self.args.max_steps, self.args.num_train_epochs))
+            self._fit = kind(self, resources, options)
             output = super()._inner_training_loop(*args, **kwargs)
-        self._jobs_done += 1
+        self._job_calls.finish()
         return output
 
 
