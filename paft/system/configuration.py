@@ -16,6 +16,7 @@ import re
 import stat
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
@@ -56,7 +57,6 @@ class Configuration:
         self._given: dict[str, bytes] = {}  # by path
         self._on_disk: dict[str, list[bytes | None]] = {}  # at each read since the last loop
         self._first: set[str] = set()  # the paths that this process read before any other
-        self._asked = 0  # the files whose presence this process was the first to ask about
         self._told: set[str] = set()  # the paths that it has said were added or removed
 
     def install(self) -> None:
@@ -93,19 +93,20 @@ class Configuration:
                 # A copy, such as one beside a checkpoint, changes nothing that the script holds.
                 if sys._getframe(2).f_globals.get("__name__") != "shutil":
                     self._note_poll(path)
-            elif self._presence_of(path) is False:
-                raise _missing(file)
             elif not options.get("opener") and (text := self._text_of(path)) is not None:
                 options["opener"] = partial(_descriptor_with, text)
         return _open(file, mode, *args, **options)
 
     def _stat(self, path: Any, **options: Any) -> os.stat_result:
-        """Hydra and others ask whether a file is there before they open it."""
+        """Hydra asks whether a file is there before it opens it, and it may be optional.
+
+        Others get the truth: a script may clear a folder in which it misses its config.json.
+        """
         may_be_kept = isinstance(path, str | os.PathLike) and os.fsdecode(path).endswith(_SUFFIXES)
-        if may_be_kept and not options.get("dir_fd") and self._is_on_its_way():
+        if may_be_kept and not options.get("dir_fd") and self._is_on_its_way() and _hydra_asks():
             presence = (name := self._path_of(path)) and self._presence_of(name)
             if presence is False:
-                raise _missing(path)
+                raise OSError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
             text = self._sources.get("configuration", f"{self._loops}:{name}") if presence else None
             if text is not None:
                 with _open(_descriptor_with(text), "rb") as file:
@@ -115,16 +116,10 @@ class Configuration:
     def _presence_of(self, path: str) -> bool | None:
         """Whether the file was there for the first life, if the disk now says otherwise."""
         sources, key, now = self._sources, f"{self._loops}:{path}", _is_file(path)
-        if not sources.has("present", key):
-            self._asked += 1
-            if self._asked > MOST_FILES or self._is_live(path):
-                return None
-            if not now:
-                _touch(_mark_of(f"absent {path}"))
         was = bool(sources.put("present", key, b"1" * now))
         if was == now or self._is_live(path):
             return None
-        if not sources.has("reached", str(self._loops)):  # the script may be waiting for it
+        if not sources.has("reached", str(self._loops)):  # the script may have had it made
             self._make_live(path)
             return None
         if path not in self._told:
@@ -191,9 +186,11 @@ class Configuration:
         was_kept = self._given.pop(path, None) is not None
         for name in {path, os.path.realpath(path)}:
             self._sources.put("live", name, b"")
-            # No host has kept a new file, unless one has looked for it in vain.
-            if was_kept or _is_file(name) or _is_file(_mark_of(f"absent {name}") or ""):
-                _touch(_mark_of(name))
+            # No host has kept a new file.
+            if (was_kept or _is_file(name)) and (mark := _mark_of(name)):
+                with suppress(OSError):
+                    mark.parent.mkdir(exist_ok=True)
+                    mark.touch()
 
     def _is_live(self, path: str) -> bool:
         return any(
@@ -224,15 +221,12 @@ def _mark_of(path: str) -> Path | None:
     return Path(run_dir, "live", name) if run_dir else None
 
 
-def _touch(mark: Path | None) -> None:
-    if mark:
-        with suppress(OSError):
-            mark.parent.mkdir(exist_ok=True)
-            mark.touch()
-
-
-def _missing(name: Any) -> OSError:
-    return OSError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(name))
+def _hydra_asks() -> bool:
+    """Itself or through the standard library, and not from the script's main function."""
+    stack = traceback.walk_stack(sys._getframe())
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in stack)
+    others = (each for each in packages if each != "paft" and each not in sys.stdlib_module_names)
+    return next(others, "") == "hydra"
 
 
 def _is_file(path: str | Path) -> bool:

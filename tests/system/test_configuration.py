@@ -87,37 +87,20 @@ def test_a_file_that_the_script_removes_is_gone_for_this_launch(project, tmp_pat
         assert project.run("show('c.yaml')") == "3"
 
 
-def test_later_lives_find_the_files_that_the_first_found(project):
+def test_hydra_finds_the_files_that_it_first_found_and_the_script_those_that_are_there(project):
+    project.write("conf/main.yaml", "defaults: [loss: a, _self_, optional local: own]")
+    project.write("conf/loss/a.yaml", "target: 1")
     code = """
-        for name in "c.yaml", "local.yaml":
-            print(os.path.exists(name), pathlib.Path(name).is_file())
-            try:
-                show(name)
-            except FileNotFoundError:
-                print("none")
+        import hydra
+        print(os.path.exists("conf/local/own.yaml"))
+        with hydra.initialize_config_dir(os.path.abspath("conf"), version_base=None):
+            print(hydra.compose("main"))
         imports.settle()
-        print(os.path.exists("local.yaml"))
     """
-    first = ["True", "True", "1", "False", "False", "none"]
-    assert project.run(code).split() == [*first, "False"]
-    (project.root / "c.yaml").rename(project.root / "local.yaml")
-    assert project.run(code).split() == [*first, "True"]
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        "edit('s.yaml', 2); show('s.yaml'); imports.settle()",
-        "imports.settle(); open('s.yaml', 'w')",
-    ],
-)
-def test_a_file_that_the_script_makes_is_there_on_every_host(project, make, tmp_path, monkeypatch):
-    monkeypatch.setenv("PAFT_RUN_DIR", str(tmp_path))
-    other, look = Configured(project.root), "print(os.path.exists('s.yaml')); "
-    assert other.run(look + "imports.settle()") == "False"
-    assert project.run(look + make).startswith("False")
-    assert other.run(look) == project.run(look) == "True"
-    other.sources.close()
+    assert project.run(code).splitlines() == ["False", "{'loss': {'target': 1}}"]
+    project.write("conf/local/own.yaml", "rate: 2")
+    (project.root / "conf/loss/a.yaml").rename(project.root / "conf/loss/b.yaml")
+    assert project.run(code).splitlines() == ["True", "{'loss': {'target': 1}}"]
 
 
 def test_a_poll_in_the_loop_sees_an_edit_and_then_later_lives_do_but_a_copy_changes_nothing(
