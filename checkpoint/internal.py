@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .memory.elsewhere import Elsewhere, Holders
     from .read import moments
     from .state import adapters, generators, objects, values
-    from .state.capture import Changes, flatten
+    from .state.capture import Changes, flatten, no_collections
     from .state.generators import is_generator
     from .state.layout import DTYPES, OWN, Node
     from .store import catalog, chunks, retention
@@ -36,7 +36,7 @@ _NAMES = {
     "memory.elsewhere": ["Elsewhere", "Holders"],
     "read": ["moments"],
     "state": ["adapters", "generators", "objects", "values"],
-    "state.capture": ["Changes", "flatten"],
+    "state.capture": ["Changes", "flatten", "no_collections"],
     "state.generators": ["is_generator"],
     "state.layout": ["DTYPES", "Node", "OWN"],
     "store": ["catalog", "chunks", "retention"],

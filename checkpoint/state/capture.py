@@ -44,7 +44,7 @@ class Captured(NamedTuple):
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
+def no_collections() -> Iterator[None]:
     """A large state makes enough objects to set off passes over the whole process's heap."""
     enabled = gc.isenabled()
     gc.disable()
@@ -55,7 +55,7 @@ def _no_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_no_collections()
+@no_collections()
 def flatten(state: Mapping[str, object], *, gradients: bool = False) -> Captured:
     """Describe `state`. The tensors alias the live ones, and tied ones appear once."""
     objects.check_state(state)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from paft.training.data.copying import LARGE_BYTES, copy_of
+from paft.training.data.copying import LARGE_BYTES, LONG, copy_of
 
 COUNT = 16 * LARGE_BYTES // 4
 
@@ -22,6 +22,7 @@ IN_MEMORY = {
     "columns": lambda: np.arange(COUNT, dtype="f").reshape(4, -1).T,
     "every other": lambda: np.arange(2 * COUNT, dtype="f")[::2],
     "tensor": lambda: torch.arange(float(COUNT)),
+    "shared memory": lambda: torch.arange(float(COUNT)).share_memory_(),
     "part of a tensor": lambda: torch.arange(float(COUNT)).view(4, -1)[1:, ::2],
 }
 
@@ -48,8 +49,27 @@ def test_copies_share_a_tables_memory_but_not_their_writes(make):
     assert process.num_fds() == files
 
 
-def test_views_of_one_tensor_stay_so():
-    whole = torch.zeros(COUNT)
-    made = copy_of([whole, whole[5:]])
-    made[1][0] = 1
-    assert (made[0][5], whole[5]) == (1, 0)
+@pytest.mark.parametrize("count", [8, COUNT])
+@pytest.mark.parametrize("library", [np, torch])
+def test_views_of_one_table_stay_so(library, count):
+    whole = library.zeros((count // 2, 2))
+    made = copy_of([whole, whole[1:, -1]])
+    made[0][1] = 1
+    assert (made[1][0], whole[1, 1]) == (1, 0)
+
+
+def test_a_file_that_is_mapped_to_be_shuffled_is_copied(tmp_path):
+    np.ones(COUNT, "f").tofile(tmp_path / "tokens")
+    table = np.memmap(tmp_path / "tokens", "f", "c")
+    copy_of(table)[:] = 2
+    assert (copy_of(table) == 1).all()
+
+
+@pytest.mark.parametrize("last", [None, SimpleNamespace(ids=[1])])
+def test_a_long_list_of_samples_is_copied_to_any_depth(last):
+    rows = [{"ids": [at, 0], "pair": ("a", [at])} for at in range(LONG)] + [last]
+    made = copy_of(rows)
+    assert made == rows and (last is None or made[-1] is not last)
+    made[0]["ids"].append(1)
+    made[0]["pair"][1].clear()
+    assert rows[0] == {"ids": [0, 0], "pair": ("a", [0])}
