@@ -49,6 +49,8 @@ class Setup:
         self._processes = accelerated.processes_of(data)
         source = open_source(data, options.seed, state.parameters, env.rank, env.size)
         self.source: DataSource = source
+        if source.generators:
+            source.generators.exact = options.exact
         state.carried["data"] = self._processes.around(source) if self._processes else source
         state.carried |= {**accelerated.scalers(optimizer), "seed": source.seed}
         accelerated.make_loss_scales(state.device)

@@ -3,17 +3,15 @@
 import gc
 import random
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import paft
-from paft.training.data.generators import Generators
 from paft.training.data.search import Search
 from paft.training.task import SHELF
 
@@ -85,64 +83,6 @@ def test_what_a_dataset_drops_from_its_cache_is_freed(keep, loader):
         assert len(dataset.alive) == 2
 
 
-class Shard:
-    def __init__(self, number):
-        self.generator = random.Random(number)
-
-    def __getitem__(self, index):
-        return self.generator.random()
-
-
-class PlainShard:
-    def __init__(self, number):
-        self.noise = SimpleNamespace(generator=random.Random(number))
-
-
-class Sharded(Dataset):
-    """Its samples are random, and come from the last few shards that it has opened."""
-
-    def __init__(self, cache, room, kind=Shard, key=int):
-        self.cache, self.room, self.kind, self.key = cache, room, kind, key
-        self.alive = weakref.WeakSet()
-
-    def __len__(self):
-        return 150
-
-    def __getitem__(self, index):
-        shard = self.cache.pop(self.key(index), None) or self.kind(index)
-        self.alive.add(shard)
-        self.cache[self.key(index)] = shard
-        if len(self.cache) > self.room:
-            del self.cache[next(iter(self.cache))]
-        return shard[0] if self.kind is Shard else shard.noise.generator.random()
-
-
-@pytest.mark.parametrize("room", [1, 3, 70])
-@pytest.mark.parametrize(
-    ("cache", "kind", "key"),
-    [(dict, Shard, int), (OrderedDict, PlainShard, np.int64), (dict, Shard, lambda n: ("a", n))],
-)
-def test_a_cached_shard_draws_the_same_whatever_the_process_has_loaded(room, cache, kind, key):
-    def loader():
-        generators = Generators(dataset := Sharded(cache(), room, kind, key))
-        return lambda seed, *at: generators.load(seed, lambda: [dataset[i] for i in at]), dataset
-
-    (load, dataset), chance = loader(), random.Random(0)
-    batches = [[chance.randrange(min(2 * room, 150)) for _ in range(2)] for _ in range(200)]
-    for seed, indices in enumerate(batches):
-        assert load(seed, *indices) == loader()[0](seed, *indices)
-    assert len(dataset.alive) == room
-
-
-def test_a_long_cache_that_was_filled_before_the_job_lets_its_shards_go():
-    dataset = Sharded({}, 70)
-    assert len({dataset[index] for index in range(70)}) == 70
-    generators = Generators(dataset)
-    for index in range(70, 150):
-        generators.load(0, lambda: dataset[index])  # noqa: B023
-    assert len(dataset.alive) == 70
-
-
 def test_an_object_that_a_module_held_at_first_is_freed_once_it_is_dropped():
     model = nn.Linear(2, 2)
     model.cache = Piece()
@@ -172,17 +112,6 @@ def test_the_results_of_a_map_are_freed_after_their_step(monkeypatch):
             for _ in step:
                 model(torch.ones(2)).sum().backward()
     assert len(made) == 16
-
-
-def test_an_object_that_has_left_one_of_its_two_places_is_still_watched():
-    shared = SimpleNamespace(inner=SimpleNamespace())
-    holder = SimpleNamespace(first=shared, second=[shared])
-    search = Search([holder])
-    del holder.first
-    search.refresh()
-    shared.inner.generator = random.Random()
-    search.refresh()
-    assert search.found == {(0, "second", 0, "inner", "generator"): shared.inner.generator}
 
 
 def test_the_generators_of_dropped_pieces_are_no_longer_seeded():

@@ -112,7 +112,7 @@ class _Samples(DataSource, Dataset[Any]):
             seed, held=self._generators.own, order=batches.seed or 0, changed=self._take_seed
         )
         super().__init__(batches.microbatches(where.data_ranks), own, where)
-        self._batches = batches
+        self._batches, self.generators = batches, self._generators
         self.unit = batches.microbatch_size * where.data_ranks
         if callable(batches.batch_size):
             self.ramp = Ramp(batches.batch_size, batches.microbatch_size, where.data_ranks)

@@ -1,6 +1,5 @@
 """The generators that a dataset or a collator holds. Their draws must not depend on who loads."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,14 +10,24 @@ from xxhash import xxh3_64_intdigest
 from paft.training.data import seeding
 from paft.training.data.search import Path, Search
 from paft.training.data.seeding import kept
+from paft.training.errors import JobError
 
 T = TypeVar("T")
 
 # Those that loading has made. Only some processes have them, so no search may count on them.
 _LAZY: dict[int, object] = {}
 
+_TRIES = 10  # to load a batch with every generator seeded
+_HISTORY = (
+    "exact=True cannot hold: the dataset keeps random generators in {}, so their numbers depend "
+    "on what each process has loaded. Keep them in a dict by name or number that drops the least "
+    "recently used, or draw from the global generators"
+)
+
 
 class Generators:
+    exact = False  # whether to refuse draws that depend on the process
+
     def __init__(self, *holders: object) -> None:
         self._holders, self._search = holders, Search(holders)
         first = {path: each for path, each in self.found.items() if id(each) not in _LAZY}
@@ -33,10 +42,10 @@ class Generators:
 
     def __getstate__(self) -> object:
         """For a loader worker that is spawned, and has other objects."""
-        return self._holders, self._numbers
+        return self._holders, self._numbers, self.exact
 
     def __setstate__(self, state: Any) -> None:
-        self._holders, self._numbers = state
+        self._holders, self._numbers, self.exact = state
         self._search = Search(self._holders)
 
     @property
@@ -54,25 +63,32 @@ class Generators:
     def load(self, value: int, load: Callable[[], T], own: int = 0) -> T:
         """Call ``load`` under that seed, and leave the generators as they were."""
         self._refresh()
-        for tries in itertools.count():
+        before: set[Path] = set()
+        for _ in range(_TRIES):
             with kept(seeded := list(self.found.values())):
                 if seeded:
                     self.seed(value, own)
                 batch = load()
             # A generator that it has made had no seed of ours, as it would where a cache holds it.
             # One that is made in every try draws the same in every process.
-            is_new = self._refresh()
-            if not is_new and (tries or set(map(id, self.found.values())) <= set(map(id, seeded))):
-                break
+            self._refresh()
+            known = set(map(id, seeded))
+            made = {path for path, each in self.found.items() if id(each) not in known}
+            if self.exact and any(map(self._search.is_in_moving_list, made)):
+                raise JobError(_HISTORY.format("a list or deque that grows or shifts"))
+            if not made or made == before:
+                return batch
+            before = made
+        if self.exact:
+            raise JobError(_HISTORY.format("a cache that one microbatch keeps turning over"))
         return batch
 
-    def _refresh(self) -> bool:
+    def _refresh(self) -> None:
         self._search.refresh()
         new = self.found.keys() - self._numbers.keys()
         for path in new:
             number = xxh3_64_intdigest(repr(path).encode())
             self._numbers[path], _LAZY[id(self.found[path])] = (number, number), self.found[path]
-        return bool(new)
 
 
 def reseed(generator: Any, value: int) -> None:

@@ -53,6 +53,7 @@ class _Epochs(DataSource):
         # Under seed=, that alone has always fixed the numbers of a loader's generators.
         held = self._batches.generators.own if seed is None else 0
         super().__init__(data.microbatches, Seed(seed, held=held, changed=self._take_seed), where)
+        self.generators = self._batches.generators
         self._orders, self._most = Orders(loader), data.most
         if (shards := self._orders.shards) not in (1, where.data_ranks):
             raise ValueError(

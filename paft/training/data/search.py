@@ -4,7 +4,7 @@ import functools
 import gc
 import threading
 from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import Counter, OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
@@ -57,6 +57,7 @@ class Search:
         self.found: dict[Path, Any] = {}
         self._watched: dict[Path, _Watched] = {}  # each comes after those that hold it
         self._skipped = skipped
+        self._moves: Counter[Path] = Counter()  # how often a list has grown or shifted
         self._walk([((at,), holder, True) for at, holder in enumerate(holders)])
         self._first = set(self.found)  # these stay, wherever they go
 
@@ -80,6 +81,8 @@ class Search:
             else:
                 now = self._watched[path] = _Watched.of(was.value)
                 left.update((*path, k) for k, at in was.parts.items() if now.parts.get(k) != at)
+                if isinstance(now.value, list | deque) and _has_moved(was, now):
+                    self._moves[path] += 1
         for path in self.found.keys() - self._first:
             if _is_under(path, left):
                 new.add(id(self.found.pop(path)))
@@ -87,6 +90,10 @@ class Search:
             if not new.isdisjoint(memoryview(now.held).cast("P")):
                 places += [((*path, k), v, True) for k, v in _parts(now.value) if id(v) in new]
         self._walk(places)
+
+    def is_in_moving_list(self, path: Path) -> bool:
+        """Its place then depends on the order in which things came. One filling does not count."""
+        return any(self._moves[path[:end]] > 1 for end in range(len(path)))
 
     def _has_found(self, place: Path) -> bool:
         return any(path[: len(place)] == place for path in self.found)
@@ -127,6 +134,12 @@ class Search:
             for name, part in _parts(value)
             if type(part) not in _LEAVES and not (wide and _is_plain(part, 3))
         ]
+
+
+def _has_moved(was: _Watched, now: _Watched) -> bool:
+    places = {at: name for name, at in was.parts.items()}
+    shifted = (places.get(at, name) != name for name, at in now.parts.items())
+    return len(was.held) != len(now.held) or any(shifted)
 
 
 def _is_under(path: Path, places: set[Path]) -> bool:
@@ -205,6 +218,14 @@ def _runs_code(kind: type) -> bool:
     return is_object and not members.isdisjoint(("__call__", "__getitem__"))
 
 
+@_by_kind
+def _is_record(kind: type) -> bool:
+    """Such as a dataclass, which has no generator but in its fields."""
+    is_passive = _may_hold(kind) and not (_runs_code(kind) or kind in _FUNCTIONS)
+    declares = any(_is_generator(getattr(kind, name, None)) for name in _declared(kind))
+    return is_passive and not declares and _names(kind).isdisjoint(_GENERATORS)
+
+
 def _is_cache(container: Any) -> bool:
     """Of generators, or of what may make one. It is watched however long it is."""
     kinds = set(map(type, _values(container)))
@@ -215,9 +236,12 @@ def _is_cache(container: Any) -> bool:
 
 def _is_plain(value: Any, depth: int) -> bool:
     """A quick way past the usual samples, which takes no memory."""
-    if type(value) not in _CONTAINERS or not depth:
+    if depth and type(value) in _CONTAINERS:
+        values = _values(value)
+    elif depth and _is_record(type(value)):  # vars() would make a dict for each
+        values = [each for each in gc.get_referents(value) if each is not type(value)]
+    else:
         return type(value) in _LEAVES
-    values = _values(value)
     return _LEAVES.issuperset(map(type, values)) or all(_is_plain(v, depth - 1) for v in values)
 
 

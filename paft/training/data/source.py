@@ -10,6 +10,7 @@ from torch import Tensor
 from paft.protocol.history import Cursor
 from paft.protocol.plans import TrainPlan
 from paft.training.data import coordinates
+from paft.training.data.generators import Generators
 from paft.training.data.ramp import Ramp
 from paft.training.data.seed import Seed
 from paft.training.errors import JobError
@@ -44,6 +45,7 @@ class DataSource(ABC):
         self.unit = 1  # samples in a microbatch, over the replica's ranks
         self.order: dict[str, Any] = {}  # all that decides which sample stands at an offset
         self.contents: dict[str, str] = {}  # fingerprints of the samples
+        self.generators: Generators | None = None  # of a dataset that any replica loads from
         self.ramp: Ramp | None = None  # if the script says how large each step is
 
     @abstractmethod
