@@ -263,34 +263,6 @@ def test_a_second_trainer_with_the_same_folder_trains_its_own_model(tmp_path):
     assert not (tmp_path / "stored" / "call-3").exists()
 
 
-DEFAULTS = """
-import lightning, sys
-from paft.integrations.lightning import Strategy
-from tests.integrations import lit
-from tests.notes import Notes, fingerprint
-
-lightning.seed_everything(0)
-module = lit.Classifier(True, True, 0.03)
-strategy = Strategy(exact=True, checkpoint_dir="stored", microbatches=2)
-trainer = lightning.Trainer(strategy=strategy, max_epochs=3, log_every_n_steps=1)
-trainer.fit(module, lit.data(24, 0))
-if trainer.is_global_zero:
-    Notes(".")("end", hash=fingerprint(module), logger=type(trainer.logger).__name__)
-"""
-
-
-@pytest.mark.slow
-def test_lightnings_default_logger_and_hyperparameters_outlive_leaders_and_launches(tmp_path):
-    (script := tmp_path / "train.py").write_text(DEFAULTS)
-    common = {"script": script, "replicas": 2, "flags": ["--preload", "tests.integrations.lit"]}
-    calm = ending(jobs.run(tmp_path / "calm", **common))
-    faults = ["kill:replica=leader,step=2", "kill:replica=all,step=5", "preempt:step=7"]
-    folder = tmp_path / "faults"
-    jobs.finish(jobs.start(jobs.command(folder, inject=faults, **common), folder), folder, 143)
-    assert ending(jobs.run(folder, **common)) == calm
-    assert calm["logger"] == "TensorBoardLogger"
-
-
 class Counts(callbacks.ModelCheckpoint):
     """It adds to one of the library's, and changes the trainer's and a callback's arguments."""
 

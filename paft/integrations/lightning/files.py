@@ -2,11 +2,15 @@
 
 import csv
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fsspec.core import url_to_fs
 
 from paft.integrations.lightning import library
+from paft.integrations.patches import replaced
+from paft.system.configuration import LAUNCH_VARIABLE
 
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
@@ -19,7 +23,8 @@ class Files:
         self._loggers, self._kinds = trainer.loggers, package.loggers
         saver = package.callbacks.ModelCheckpoint
         self.savers = [each for each in trainer.callbacks if isinstance(each, saver)]
-        self._follow_logger = [each.dirpath is None for each in self.savers]
+        self._follow_logger = [self._is_in_logs(each.dirpath) for each in self.savers]
+        self._launch = os.environ.get(LAUNCH_VARIABLE, "")
         self.rows = [0] * len(self._loggers)  # that each logger has been given
         # A step that is done again must overwrite its checkpoint, and not take another name.
         self._existing: set[str] = set()
@@ -42,7 +47,20 @@ class Files:
                 logger._experiment = _Continued(logger.log_dir, rows)
             elif isinstance(logger, self._kinds.TensorBoardLogger):
                 logger.finalize("success")
-                logger._experiment = None
+                if logger._experiment:  # the script may hold it, and it opens anew when it is used
+                    logger._experiment.log_dir = logger.log_dir
+
+    @contextmanager
+    def set_up_again(self) -> Iterator[None]:
+        """A graph is traced on one rank, and hyperparameters would erase TensorBoard's curve."""
+        with ExitStack() as stack:
+            for logger in self._loggers:
+                stack.enter_context(replaced(logger, log_graph=_nothing))
+                if isinstance(logger, self._kinds.TensorBoardLogger):
+                    filesystem, path = url_to_fs(f"{logger.log_dir}/{logger.NAME_HPARAMS_FILE}")
+                    if filesystem.isfile(path):
+                        stack.enter_context(replaced(logger, log_hyperparams=_nothing))
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -52,6 +70,7 @@ class Files:
                 {n: getattr(each, n) for n in ("dirpath", *_UNSAVED)} for each in self.savers
             ],
             "existing": self._existing,
+            "launch": self._launch,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -62,11 +81,23 @@ class Files:
         for saver, follows, fields in zip(
             self.savers, self._follow_logger, state["savers"], strict=False
         ):
-            vars(saver).update(fields, **{} if follows else {"dirpath": saver.dirpath})
+            # Only for a new launch can a script have chosen another folder, and not by the clock.
+            stays = follows or (self._launch and state.get("launch") == self._launch)
+            vars(saver).update(fields, **{} if stays else {"dirpath": saver.dirpath})
+
+    def _is_in_logs(self, folder: Any) -> bool:
+        """Such a folder has the logger's version in its name, which each process counts anew."""
+        logs = (each.log_dir for each in self._numbered())
+        starts = tuple(f"{each}/" for log in logs for each in (log, os.path.realpath(log)))
+        return folder is None or f"{folder}/".startswith(starts)
 
     def _numbered(self) -> list[Any]:
         kinds = self._kinds.CSVLogger, self._kinds.TensorBoardLogger
         return [each for each in self._loggers if isinstance(each, kinds)]
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
 
 
 class _Continued(library.FIRST.loggers.csv_logs.ExperimentWriter):  # type: ignore[misc]

@@ -18,6 +18,7 @@ from paft.integrations import driver, resuming, sources
 from paft.integrations.driver import Driver, Over, refuse
 from paft.integrations.holders import attributes_of, set_by_library
 from paft.integrations.lightning import library, loaders, refusals
+from paft.integrations.lightning.experiments import following_the_lead
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.lightning.progress import FitProgress
@@ -63,6 +64,7 @@ class Fit:
         enter(replaced(epoch_loop.automatic_optimization, run=self._train))
         for saver in self._files.savers:
             enter(replaced(saver, file_exists=self._files.exists))
+        enter(following_the_lead(trainer.loggers))
         for number, logger in enumerate(trainer.loggers):
             enter(wrapped(logger, log_metrics=partial(self._log_row, number)))
         connector, fit_loop = trainer._checkpoint_connector, trainer.fit_loop
@@ -173,7 +175,7 @@ class Fit:
         had_files, self._has_files = self._has_files, leads
         if leads and not had_files:
             self._files.take_over()
-            with replaced(self, _sets_up=True):
+            with replaced(self, _sets_up=True), self._files.set_up_again():
                 self._set_up_leader()
 
     def _set_up_leader(self) -> None:
