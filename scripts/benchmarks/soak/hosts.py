@@ -89,7 +89,9 @@ class Run:
             return True
         for host in self.hosts:
             if (code := host.launcher.poll()) in host.may_exit:
-                owed = host.may_exit & {PREEMPTED} - {code}  # its successor may yet hear of that
+                # Its successor may yet hear of that, from a host that has not left the job.
+                stays = (each.may_exit for each in self.hosts if each.launcher.poll() is None)
+                owed = {PREEMPTED} & (host.may_exit - {code}).union(*stays)
                 host.start()
                 host.may_exit |= owed
             elif code:
