@@ -12,6 +12,7 @@ from paft.protocol.coordinator.rounds import Round
 from paft.protocol.coordinator.state import CoordinatorState, Send
 from paft.protocol.history import Request, Rollback, State
 from paft.protocol.messages import Recorded, Status
+from paft.protocol.rules.cadence import CHECKED_STEPS
 from paft.protocol.rules.shares import Shares
 from paft.protocol.settings import JobSettings
 from paft.protocol.votes import CheckVote
@@ -67,7 +68,8 @@ def decide(state: CoordinatorState, check: Round, now: float) -> bool:
     can_restart = any(vote.can_restart for vote in votes.values())
     step, skip = request.step, None
     if request.by == "audit":
-        if error := out_of_reach(settings, step, kept, reached.step):
+        audited = (each.step for each in state.rollbacks if each.skip is None)
+        if error := out_of_reach(settings, step, kept, reached.step, audited):
             state.answer(error)
             state.end(reached.step, "failed", error)
             return False
@@ -92,12 +94,16 @@ def decide(state: CoordinatorState, check: Round, now: float) -> bool:
     return True
 
 
-def out_of_reach(settings: JobSettings, step: int, kept: Sequence[int], reached: int) -> str:
-    """Why an audit cannot take the job back to that step.
+def out_of_reach(
+    settings: JobSettings, step: int, kept: Sequence[int], reached: int, audited: Iterable[int]
+) -> str:
+    """Why an audit cannot take the job back to that step, after others to the ``audited`` ones.
 
-    Starting anew is the next rung of the ladder only if that has been kept from the start.
+    Starting anew is the next rung of the ladder only if that has been kept from the start. Its
+    lowest rung is then at most two thirds of the furthest step that the job has reached.
     """
-    if not kept or kept[0] <= step or 2 * kept[0] <= reached or settings.forked:
+    furthest = max([reached, *(each + CHECKED_STEPS for each in audited)])
+    if not kept or kept[0] <= step or 3 * kept[0] <= 2 * furthest or settings.forked:
         return ""
     if not settings.checkpoint_every or reached < 4 * settings.checkpoint_every:
         return ""

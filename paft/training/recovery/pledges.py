@@ -41,7 +41,8 @@ class Pledges:
             serial, step = int(match[1]), int(match[2])
             anew = names and names[-1].serial < serial and step < kept[0]
             if match[3] is None:
-                if anew and (error := out_of_reach(self._job, step, kept, kept[-1])):
+                audited = (int(m[2]) for m in found if m[3] is None and int(m[1]) < serial)
+                if anew and (error := out_of_reach(self._job, step, kept, kept[-1], audited)):
                     raise JobError(error)
                 yield Rollback(serial, step, None)
             elif not anew or can_restart(kept[-1], kept):
