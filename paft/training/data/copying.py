@@ -17,13 +17,13 @@ import torch
 from xxhash import xxh3_128_digest
 
 from paft.checkpoint.internal import no_collections
+from paft.training.state.encoding import ATOMS
 
 LARGE_BYTES = 1 << 20
 LONG = 1000  # items
 _SHARED = ("threading", "multiprocessing", "concurrent", "queue")  # are never taken apart
 _NOT_COPIED = (type, ModuleType, FunctionType, GeneratorType, FrameType)
 _IN_MEMORY = (b"/memfd:", b"/dev/shm/torch_", b"/dev/zero")
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 
 _files: "WeakValueDictionary[bytes, _File]" = WeakValueDictionary()  # by checksum
 
@@ -66,7 +66,7 @@ class _StandIns:
         self._memories: dict[tuple[int, int], Any] = {}  # so that views of one table stay so
         pending, seen = [value], set()
         while pending:
-            if (kind := type(part := pending.pop())) in _ATOMS or id(part) in seen:
+            if (kind := type(part := pending.pop())) in ATOMS or id(part) in seen:
                 continue
             seen.add(id(part))
             if (made := self._of(part)) is not None:
@@ -122,11 +122,11 @@ class _StandIns:
 
 def _plain_copy(value: Any) -> Any:
     """Many times quicker than a deep copy, for samples such as lists of tokens."""
-    if (kind := type(value)) in _ATOMS:
+    if (kind := type(value)) in ATOMS:
         return value
     if kind not in (list, tuple, dict):
         raise TypeError(kind)
-    if _ATOMS.issuperset(map(type, value.values() if kind is dict else value)):
+    if ATOMS.issuperset(map(type, value.values() if kind is dict else value)):
         return kind(value)
     if kind is dict:
         return {key: _plain_copy(each) for key, each in value.items()}
