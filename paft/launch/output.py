@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from paft.control.store.files import RunFolder
+from paft.launch.lines import Lines, Source
 from paft.launch.loop import Loop
 from paft.system import threads
 from paft.text import printable_lines
@@ -26,6 +27,7 @@ STDOUT, STDERR = 1, 2
 LOG_FOLDER = "workers"  # in the run directory
 MOST_WAITING = 64 << 20  # bytes; past that, output is dropped
 _FRAMES = re.compile(rb"^(Exception raised from |frame #\d+: ).*\n", re.MULTILINE)
+_LAUNCHER = "launcher"
 _OVERHEAD = 200  # bytes that a waiting write takes beside its data
 
 
@@ -93,7 +95,7 @@ class Terminal:
     def __init__(self, loop: Loop) -> None:
         self._spool: Spool[int] = Spool("paft-terminal", _write)
         self._recent_errors, self._in_line = b"", False
-        self._loop = loop
+        self._loop, self._lines = loop, Lines(loop, self._show)
         # The fork server and the coordinator write here, so no reader can block or break them.
         self._pipes = {stream: os.pipe() for stream in (STDOUT, STDERR)}
         self.inlets = self._pipes[STDOUT][1], self._pipes[STDERR][1]
@@ -101,20 +103,18 @@ class Terminal:
             os.set_blocking(reading, False)
             loop.watch(reading, self._relay)
 
-    def pass_through(self, stream: int, data: bytes) -> None:
+    def pass_through(self, writer: str, stream: int, data: bytes) -> None:
         if stream == STDERR:
             self._recent_errors = (self._recent_errors + data)[-65536:]
-        self._in_line = data[-1:] not in (b"", b"\n")
-        self._spool.put(stream, data)
+        self._lines.put((writer, stream), data)
 
     def say(self, line: str) -> None:
-        start = "\n" if self._in_line else ""  # as after a progress bar
-        self.pass_through(STDERR, printable_lines(f"{start}paft: {line}\n").encode())
+        self.pass_through(_LAUNCHER, STDERR, printable_lines(f"paft: {line}\n").encode())
 
     def show_once(self, text: str) -> None:
         """Show a worker's last words, unless they came through as the leader's."""
         if text.strip().encode(errors="backslashreplace") not in self._recent_errors:
-            self.pass_through(STDERR, printable_lines(f"{text.strip()}\n").encode())
+            self.pass_through(_LAUNCHER, STDERR, printable_lines(f"{text.strip()}\n").encode())
 
     def close(self, patient: Callable[[], bool]) -> None:
         self._relay()
@@ -122,12 +122,19 @@ class Terminal:
             self._loop.forget(reading)
             os.close(reading)
             os.close(writing)
+        self._lines.close()
         self._spool.close(patient)
+
+    def _show(self, source: Source, data: bytes) -> None:
+        writer, stream = source
+        start = b"\n" if self._in_line and writer == _LAUNCHER else b""  # as after a progress bar
+        self._in_line = not data.endswith(b"\n")
+        self._spool.put(stream, start + data)
 
     def _relay(self) -> None:
         for stream, (reading, _) in self._pipes.items():
             with suppress(BlockingIOError):
-                self.pass_through(stream, os.read(reading, 1 << 16))
+                self.pass_through("inlet", stream, os.read(reading, 1 << 16))
 
 
 def without_nccl_stack(data: bytes) -> bytes:

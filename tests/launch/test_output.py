@@ -35,11 +35,23 @@ def test_the_stack_of_nccls_watchdog_is_left_out_and_no_other():
 def test_the_launchers_lines_begin_on_a_line_of_their_own(capfd):
     with closing(Loop()) as loop:
         terminal = output.Terminal(loop)
-        terminal.pass_through(output.STDERR, b"50%|##  |")
+        terminal.pass_through("rank", output.STDERR, b"50%|##  |")
         terminal.say("one")
         terminal.say("two")
         terminal.close(lambda: True)
     assert capfd.readouterr().err == "50%|##  |\npaft: one\npaft: two\n"
+
+
+def test_an_unbuffered_print_is_not_cut_by_the_launcher(capfd):
+    with closing(Loop()) as loop:
+        terminal = output.Terminal(loop)
+        terminal.pass_through("rank", output.STDERR, b"weights")
+        terminal.say("finished")
+        terminal.show_once("last words")
+        terminal.pass_through("rank", output.STDERR, b" [1]\nloss")
+        terminal.pass_through("rank", output.STDERR, b" 2\n")
+        terminal.close(lambda: True)
+    assert capfd.readouterr().err == "weights [1]\npaft: finished\nlast words\nloss 2\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)

@@ -144,7 +144,7 @@ class Worker:
                 if stream == STDERR:
                     self._last_words = (self._last_words + data)[-_LAST_WORDS:]
                 if led or self._leads:
-                    self._terminal.pass_through(stream, without_nccl_stack(data))
+                    self._terminal.pass_through(self._name, stream, without_nccl_stack(data))
         return any(output.values())
 
     def _read_pipe(self, stream: int) -> bytes:
