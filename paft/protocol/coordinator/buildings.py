@@ -23,6 +23,7 @@ class Buildings:
         self._names: dict[int, str] = {}  # by life
         self.limit: tuple[int, int] | None = None  # of restores, until all find the same state
         self._stored: dict[int, set[int]] = {}  # steps of this branch, by building
+        self._loss = ""  # of stored states, which a launch found before it looked further back
 
     @property
     def independent(self) -> bool:
@@ -162,14 +163,23 @@ class Buildings:
                 f"{count}, which would change its result; launch it in {found.parts}, or start a "
                 "new run from it with resume_from= and another checkpoint_dir"
             )
-        for own in self.split(votes) if self.needs_all and not self.parts else ():
-            if (step := agreement.newest({k: votes[k] for k in own})[0].step) < found.held:
-                return (
-                    f"building {self._names[own[0]]} can restore nothing later than step {step}, "
-                    f"though all had stored step {found.held}; put its folder in checkpoint_dir "
-                    "back, or start a new run with resume_from= and another checkpoint_dir"
-                )
-        return ""
+        if not self.needs_all or self.parts:
+            return ""
+        newest = {
+            self._names[own[0]]: agreement.newest({k: votes[k] for k in own})[0]
+            for own in self.split(votes)
+        }
+        behind = min(newest, key=lambda name: newest[name].step)
+        if not self._loss and newest[behind].step < found.held:
+            self._loss = (
+                f"building {behind} can restore nothing later than step {newest[behind].step}, "
+                f"though all had stored step {found.held}, and they have no earlier step in "
+                "common; put its folder in checkpoint_dir back, or start a new run with "
+                "resume_from= and another checkpoint_dir"
+            )
+        # All may go back to a step that each still has, but not give up the whole run.
+        has_state = all(each.source in ("memory", "storage") for each in newest.values())
+        return "" if has_state else self._loss
 
     def begin_branch(self, found: Found, lives: Iterable[int]) -> None:
         assert self._settings

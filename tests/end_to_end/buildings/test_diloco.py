@@ -102,6 +102,25 @@ def test_a_job_resumes_between_outer_steps_from_what_all_buildings_have(tmp_path
 
 
 @pytest.mark.slow
+def test_all_go_back_past_a_buildings_lost_checkpoints_but_never_to_scratch(tmp_path, calm):
+    job = {**STORED["job"], "checkpoint_every": 2, "keep": 9}
+    launch = {"replicas": 2, "flags": TWO, **STORED, "job": job}
+    for step in 4, 7:  # the second launch knows that both have stored the first one's last step
+        jobs.run(tmp_path, inject=[f"preempt:step={step}"], code=143, **launch)
+    folders = tmp_path / "checkpoints/manifests", tmp_path / "checkpoints/building-1/manifests"
+    for manifest in sorted(folders[1].iterdir())[1:]:
+        manifest.unlink()
+    oldest, *later = sorted(folders[0].iterdir())
+    oldest.rename(tmp_path / "away")
+    assert "no earlier step in common" in jobs.run(tmp_path, code=1, **launch).output
+    assert sorted(folders[0].iterdir()) == later
+    (tmp_path / "away").rename(oldest)
+    run = jobs.run(tmp_path, **launch)
+    assert run.events(events.Began)[-1].step == 2
+    assert run.hash == calm.hash
+
+
+@pytest.mark.slow
 def test_without_exact_the_others_go_on_and_a_building_rejoins_at_an_outer_step(tmp_path):
     hooks = {"body": "if step.number % 5 == 1 and replica == 1 and step.number > 5: job.stop()"}
     script = {"diloco": DILOCO, "job": {}, "steps": 5000, "hooks": hooks}
