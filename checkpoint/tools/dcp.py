@@ -12,12 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import CheckpointError
 from ..memory.pages import Budget
 from ..store.chunks import Progress
 from ..store.format import MAX_MANIFEST_BYTES
+from . import pickled
 
 METADATA = ".metadata"
 
@@ -155,7 +154,7 @@ def _item(folder: Path, at: dict[str, Any], key: str, entry: str) -> Any:
         file.seek(at["offset"])
         data = io.BytesIO(file.read(at["length"]))
     try:
-        return torch.load(data, map_location="cpu", weights_only=True)
+        return pickled.load(data)
     except Exception:  # Bad bytes raise errors of many kinds.
         raise CheckpointError(
             f"{key!r} in {folder} is damaged, or is an object that only running pickled code "

@@ -1,7 +1,6 @@
 """Read other tools' files and folders as a state to save."""
 
 import re
-import warnings
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,7 +15,7 @@ from .. import private
 from ..errors import CheckpointError, listing
 from ..state.layout import OWN
 from ..store.chunks import Progress
-from . import dcp, folders, lightning, renaming
+from . import dcp, folders, lightning, pickled, renaming
 
 Tell = Callable[[str], None]
 
@@ -189,17 +188,15 @@ def _read_file(source: Path, progress: Progress, tell: Tell) -> Any:
             return _read_safetensors(source, progress, tell)
         file.seek(0)
         try:
-            harmless = torch.serialization.safe_globals(lightning.HARMLESS)
-            with warnings.catch_warnings(action="ignore"), harmless:
-                return torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # Bad bytes raise errors of many kinds.
-            unsafe = str(error).partition("Unsupported global: GLOBAL ")[2].partition(" ")[0]
-    if unsafe:
-        raise CheckpointError(
-            f"{source} holds a {unsafe}, which only running pickled code could load. If you trust "
-            "the file, load it yourself and save its state_dict()s and plain values."
-        )
-    raise CheckpointError(f"{source} is damaged, or is not a safetensors or torch.save file")
+            return pickled.load(file)
+        except pickled.UnsafeError as unsafe:
+            raise CheckpointError(
+                f"{source} holds a {unsafe}, which only running pickled code could load. If you "
+                "trust the file, load it yourself and save its state_dict()s and plain values."
+            ) from None
+        except Exception:  # Bad bytes raise errors of many kinds.
+            text = f"{source} is damaged, or is not a safetensors or torch.save file"
+            raise CheckpointError(text) from None
 
 
 def _indexed(index: Path) -> dict[Path, list[str]]:

@@ -1,9 +1,6 @@
 """What is in a checkpoint of Lightning's."""
 
-from argparse import Namespace
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from pathlib import PosixPath
 from typing import Any
 
 from torch import is_tensor
@@ -13,14 +10,6 @@ from ..state import values
 
 _MARK = "pytorch-lightning_version"
 _TRAINED = "current_model_state"  # With weight averaging, `state_dict` has the average.
-_HOMES = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
-_OLDER_HOMES = ("lightning.pytorch.utilities.parsing", "pytorch_lightning.utilities.parsing")
-# Hyperparameters are often of these types. Loading them runs none of the file's code.
-HARMLESS: list[Any] = [
-    Namespace,
-    PosixPath,
-    *((OrderedDict, f"{home}.AttributeDict") for home in (*_HOMES, *_OLDER_HOMES)),
-]
 
 
 def is_lightnings(value: object) -> bool:

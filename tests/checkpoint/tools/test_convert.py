@@ -4,6 +4,7 @@ import pickle
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -198,6 +199,27 @@ def test_no_pickled_code_is_run(tmp_path):
     with pytest.raises(CheckpointError, match="leave it out with --skip extra"):
         read_source(folder)
     assert_same(read_source(folder, skip=["extra"]), {"model": weights})
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda x, to: dcp.save(x, checkpoint_id=to)])
+def test_numpys_values_come_along_but_no_array_of_objects(tmp_path, save):
+    grid = np.arange(6.0).reshape(2, 3)
+    extra = {"rng": np.random.RandomState(0).get_state(), "best": np.float32(0.5)}
+    extra |= {"turned": grid.T, "swapped": grid.astype(">i2"), "empty": np.zeros((0, 2))}
+    extra |= {"names": np.array(["cat", "é"]), "name": np.str_("dog"), "done": np.True_}
+    save({"model": {"w": torch.ones(1)}, "extra": extra}, tmp_path / "good")
+    state = read_source(tmp_path / "good")
+    with checkpoint.Checkpointer(tmp_path / "job") as checkpointer:
+        checkpointer.save(1, state)
+    found = checkpoint.load(tmp_path / "job")["extra"]
+    assert found.pop("names") == extra.pop("names").tolist()
+    np.testing.assert_equal(found, extra)
+
+    marker = tmp_path / "ran"
+    save({"model": {"w": torch.ones(1)}, "extra": np.array([Touches(marker)])}, tmp_path / "bad")
+    with pytest.raises(CheckpointError, match="only running pickled code"):
+        read_source(tmp_path / "bad")
     assert not marker.exists()
 
 
