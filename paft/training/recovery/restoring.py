@@ -90,6 +90,7 @@ class Restoring:
         if ours and "freezing" in restored.meta:
             state.freezing.adopt(restored.meta["freezing"])
         cursor = self._cursor(restored)
+        self._retuning.align(restored.kept)
         self._retune(restored, cursor, launches=not rollback)
         if not rollback:
             self._tell_of_resume(restored)

@@ -92,6 +92,18 @@ class Retuning:
             if self._set_groups(number, changed) and self._can_replay(number):
                 self._replay(number)
 
+    def align(self, lacking: Collection[str]) -> None:
+        """An import may have an optimizer without its scheduler, or the reverse.
+
+        Many schedulers multiply the last rate, so that must be the one of their position.
+        """
+        paths = dict(objects.stateful_objects(self._inventory.entries))
+        new = {id(paths[path]) for path in lacking if path in paths}
+        for number, optimizer in enumerate(self._inventory.optimizers):
+            parts = optimizer, *map(paths.get, self._of(number))
+            if not new.isdisjoint(map(id, parts)) and self._can_replay(number):
+                self._replay(number)
+
     def fork(
         self, changed: Collection[str], new: Collection[str], left: int, *, anew: bool
     ) -> None:

@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.optim import lr_scheduler
 from torch.optim.swa_utils import AveragedModel
 from typer.testing import CliRunner
 
@@ -148,3 +149,39 @@ def test_a_job_does_not_go_back_to_weights_alone_with_the_moments_that_it_has_si
             optimizer.step()
             if step.number == 3:
                 job.roll_back(1)
+
+
+SCHEDULES = {
+    "warm-up": lambda o: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, 0.1, total_iters=3), lr_scheduler.CosineAnnealingLR(o, 9)], [3]
+    ),
+    "steps": lambda o: lr_scheduler.StepLR(o, 4),
+    "cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.02, total_steps=13),
+}
+
+
+@pytest.mark.parametrize("place", ["checkpoint_dir", "resume_from"])
+@pytest.mark.parametrize("lacking", ["optimizer", "scheduler"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_rate_is_that_of_the_schedulers_position(bring, schedule, lacking, place):
+    def build():
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        return {"model": model, "optimizer": optimizer, "scheduler": SCHEDULES[schedule](optimizer)}
+
+    def update(state):
+        rate = state["optimizer"].param_groups[0]["lr"]
+        state["optimizer"].step()
+        state["scheduler"].step()
+        return rate
+
+    old, new, seen = build(), build(), []
+    rates = [update(old) for _ in range(6)]
+    bring({name: each.state_dict() for name, each in old.items() if name != lacking}, "--step=6")
+    options = {"state": {"scheduler": new["scheduler"]}, place: bring.url}
+    with paft.Job(new["model"], new["optimizer"], 1, **options) as job:
+        for step in job.steps(12):
+            for _ in step:
+                new["model"](torch.ones(2)).sum().backward()
+            seen.append(update(new))
+    assert seen == pytest.approx(rates if lacking == "scheduler" else [update(old) for _ in seen])
