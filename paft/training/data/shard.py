@@ -1,7 +1,8 @@
 """Reads one lane of a stream from any position, and checks that it goes on as it did before.
 
 A lane is one shard, epoch after epoch. If there are more shards than lanes, each epoch of a lane
-goes through every ``lanes``-th shard, from the start of each to its end.
+goes through every ``lanes``-th shard, from the start of each to its end. Lanes take turns whatever
+their shards' lengths, so each epoch moves them on by one shard, or short ones would be read more.
 """
 
 import dataclasses
@@ -66,7 +67,7 @@ class Shard:
         """The shard that its lane then reads, and in which epoch."""
         shards = range(self.index, self.count, self.lanes or self.count)
         epoch, at = divmod(visit, len(shards))
-        return dataclasses.replace(self, index=shards[at], lanes=0), epoch
+        return dataclasses.replace(self, index=(shards[at] + epoch) % self.count, lanes=0), epoch
 
     def open(self) -> Any:
         loader = self.make(self.index, self.count)

@@ -1,6 +1,7 @@
 """Data that can only be read in order: shards whose positions are part of each commit."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -98,7 +99,7 @@ class _Shards(DataSource):
         self._reached: dict[int, dict[int, Position]] = {}  # by lane and count, since the commit
         self._parcels: _Parcels = {}
         self._unsent: _Parcels = {}
-        self._sends = True
+        self._sends, self._uneven = True, False
 
     @cached_property
     def _loose(self) -> frozenset[Path]:
@@ -150,9 +151,11 @@ class _Shards(DataSource):
         for positions, sent in map(_NOTE.decode, notes):
             self._parcels |= sent
             for lane, position in positions.items():
-                if position.count > self._committed.get(lane, Position()).count:
+                if position.count > (before := self._committed.get(lane, Position())).count:
                     self._committed[lane] = position
                     self._forget_before(lane, position.count)
+                    if position.epoch > before.epoch:
+                        self._compare_lengths(lane)
         pending, self._unsent = cursor.microbatch(0), {}
         self._parcels = {at: parcel for at, parcel in self._parcels.items() if at >= pending}
 
@@ -228,6 +231,21 @@ class _Shards(DataSource):
                     return
                 parcel = data, self._reached[lane][count + 1]
                 self._parcels[microbatch] = self._unsent[microbatch] = parcel
+
+    def _compare_lengths(self, ended: int) -> None:
+        """Equal turns may be meant, as for a mix of sources, or come from one short file."""
+        if self._uneven or self._lanes < self._first.count:
+            return
+        epochs = {lane: position.epoch for lane, position in self._committed.items()}
+        longest = min(epochs, key=epochs.__getitem__)
+        if epochs[ended] > 2 * (epochs[longest] + 1):
+            self._uneven = True
+            warnings.warn(
+                f"shard {ended} of the stream has been read {epochs[ended]} times, and shard "
+                f"{longest} is in its pass {epochs[longest] + 1}, as all have equal turns. Unless "
+                "that mix is meant, give the shards similar lengths",
+                stacklevel=1,
+            )
 
     def _forget_before(self, lane: int, count: int) -> None:
         reached = self._reached.pop(lane, {})

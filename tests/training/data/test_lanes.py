@@ -1,6 +1,7 @@
 """Who reads which shard of a stream, how often, and how many are open."""
 
 import weakref
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -60,6 +61,31 @@ def test_an_epoch_of_many_shards_of_one_length_has_each_row_once():
     data = paft.Stream(lambda at, n: Numbers(range(at, 148, n)), shards=37, microbatches=4)
     seen = Members(data, 2).take(74)
     assert sorted(seen[:148]) == sorted(seen[148:]) == list(range(148))
+
+
+@pytest.mark.parametrize(("shards", "microbatches"), [(70, 6), (48, 16), (35, 1)])
+def test_many_uneven_shards_are_read_equally_often_in_the_long_run(shards, microbatches):
+    lengths = [1 + 7 * (index % 16 < 8) for index in range(shards)]  # the worst, for 16 lanes
+    data = paft.Stream(
+        lambda at, _: Numbers([(at, row) for row in range(lengths[at])]),
+        shards=shards,
+        microbatches=microbatches,
+    )
+    passes = Counter(Members(data).take(48 * sum(lengths) // microbatches)).values()
+    assert 40 <= min(passes) <= max(passes) <= 56
+
+
+def test_few_shards_have_equal_turns_and_a_short_one_is_named_once(recwarn):
+    def stream(lengths):
+        return paft.Stream(
+            lambda at, _: Numbers([at] * lengths[at]), shards=len(lengths), microbatches=3
+        )
+
+    Members(stream([10, 10, 6])).take(60)
+    assert not recwarn
+    assert Counter(Members(stream([10, 10, 2])).take(60)) == {0: 60, 1: 60, 2: 60}
+    (warning,) = recwarn
+    assert "shard 2 of the stream has been read 3 times" in str(warning.message)
 
 
 def test_uneven_shards_restore_and_empty_ones_are_passed_over():
