@@ -21,6 +21,7 @@ from paft.timing import HOST_SILENCE
 HOST_PREFIX = "host:"  # of a launcher's name as a sender
 SCRIPT = ""  # its name among the sources, where modules have their paths from its folder
 PREEMPTED = 143  # the exit code that a shell reports for SIGTERM
+RESUMES = "the same command resumes"
 
 
 class LaunchSettings(Struct, frozen=True):

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from paft.events import Cause
-from paft.fleet.messages import PREEMPTED, Exited, ExitStatus
+from paft.fleet.messages import PREEMPTED, RESUMES, Exited, ExitStatus
 from paft.fleet.quarantine import Quarantine
 from paft.fleet.records import Life, LifeReports
 from paft.fleet.state import ClusterState
@@ -131,7 +131,7 @@ class Restarts:
             text, _, detail = over.text.partition("\n")
             return ExitStatus(1, text, detail) if not lives or waited > EXIT_PATIENCE else None
         if over.outcome == "preempted":
-            text = f"preempted; {over.text or 'the same command resumes'}"
+            text = f"preempted; {over.text or RESUMES}"
             return None if lives else ExitStatus(PREEMPTED, text)
         if state.record.leader_done:
             if not lives:

@@ -1,6 +1,7 @@
 """The launcher of one host: it reports to the supervisor and follows its orders."""
 
 import secrets
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -12,7 +13,7 @@ from paft.control.store.files import RunFolder
 from paft.events import Event, RunEnded
 from paft.faults.effects import LauncherFaults
 from paft.fleet import messages
-from paft.fleet.messages import PREEMPTED, ExitStatus, Orders
+from paft.fleet.messages import PREEMPTED, RESUMES, ExitStatus, Orders
 from paft.launch import hosting, run_dir, run_names, whereabouts
 from paft.launch.alerts import Alerts
 from paft.launch.capping import Capping
@@ -112,7 +113,9 @@ class _Launcher:
         if self._options.etcd and self.run_dir and own and own.claim and not own.running:
             run_dir.fetch_log(self.run_dir.name, self._options.etcd)
         if self.run_dir and not status.code and self._machine.run_dir:
-            run_names.keep(self.run_dir.name, self._machine.run, None)
+            run_names.keep(
+                self.run_dir.name, self._machine.run, self._options.command, finished=True
+            )
         told = status == self._orders.exit_status and not (self._leaving or self._orders.standby)
         if told or self._options.coordinates:  # else the job may go on without this host
             ended = RunEnded(status.code, status.text, time=time.time())
@@ -123,6 +126,11 @@ class _Launcher:
                 self._terminal.show_once(status.detail)
             if status.text:
                 self._terminal.say(status.text)
+            if RESUMES in status.text and self.run_dir and not self._options.run_dir:
+                flag = f"--run-dir {shlex.quote(str(self.run_dir.name))}"
+                self._terminal.say(
+                    f"to go on in the same logs, curves and Hydra folder, add {flag}"
+                )
         by_keyboard = self._interrupts.interrupted and status.code == PREEMPTED
         return INTERRUPTED if by_keyboard else status.code
 
@@ -230,7 +238,7 @@ class _Launcher:
         if not self._machine.run_dir or orders.names != self._machine.run:
             self._machine.run = self._names = orders.names
             self._machine.run_dir = str(self.run_dir.name)
-            run_names.keep(self.run_dir.name, orders.names, self._options.command)
+            run_names.keep(self.run_dir.name, orders.names, self._options.command, finished=False)
         self._acted &= {action.id for action in orders.actions}
         for action in orders.actions:
             if action.id not in self._acted:
@@ -292,7 +300,7 @@ class _Launcher:
             text = f"preempted; ended by force after {self._interrupts.limit}"
             return ExitStatus(PREEMPTED, text)
         if now - self._link.ordered > ORPHANED_AFTER and not trains:
-            text = "preempted with no coordinator; the same command resumes from checkpoint_dir"
+            text = f"preempted with no coordinator; {RESUMES} from checkpoint_dir"
             return ExitStatus(PREEMPTED, text)
         return None
 

@@ -1,6 +1,7 @@
 """A run is one run to its script, its trackers and its alerts, through any fault."""
 
 import json
+import shlex
 import subprocess
 from types import SimpleNamespace
 
@@ -72,13 +73,42 @@ def test_a_hydra_package_has_one_folder_one_curve_and_alerts(folder):
 
 def test_the_id_stays_with_the_directory_and_the_experiment_with_an_unfinished_command(tmp_path):
     first = run_names.propose(tmp_path, ("a.py",))
-    run_names.keep(tmp_path, first, ("a.py",))
-    assert run_names.propose(tmp_path, ("a.py",)) == first
+    run_names.keep(tmp_path, first, ("a.py",), finished=False)
     edited = run_names.propose(tmp_path, ("a.py", "--lr=1"))
-    run_names.keep(tmp_path, first, None)
+    for finished in False, True:
+        run_names.keep(tmp_path, edited, ("a.py", "--lr=1"), finished=finished)
+        assert run_names.propose(tmp_path, ("a.py",)) == first
+    run_names.keep(tmp_path, first, ("a.py",), finished=True)
     again = run_names.propose(tmp_path, ("a.py",))
     assert first.id == edited.id == again.id
     assert len({first.experiment, edited.experiment, again.experiment}) == 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_same"),
+    [
+        ("lr=1 +steps=2", "+steps=2 lr=1", True),
+        ("--lr 1 --steps 2", "--lr 2 --steps 1", False),
+        ("lr=1 ++lr=2", "++lr=2 lr=1", False),
+    ],
+)
+def test_overrides_in_another_order_are_the_same_command(tmp_path, before, after, is_same):
+    before, after = (("a.py", *words.split()) for words in (before, after))
+    first = run_names.propose(tmp_path, before)
+    run_names.keep(tmp_path, first, before, finished=False)
+    assert (run_names.propose(tmp_path, after) == first) == is_same
+
+
+@pytest.mark.slow
+def test_a_preempted_hydra_job_resumes_as_its_last_message_says(folder):
+    pytest.importorskip("hydra")
+    folder.write("train.py", HYDRA)
+    folder.write("config.yaml", "rate: 1.0")
+    code, _, err = folder.result(folder.start("run", "--inject=preempt:step=5", "train.py"))
+    assert code == 143, err
+    flags = shlex.split(err.splitlines()[-1].partition(", add ")[2])
+    code, _, err = folder.result(folder.start("run", *flags, "train.py"))
+    assert code == 0 and "resumed at step" in err, err
 
 
 def test_wandb_gets_each_row_once_until_a_rollback_is_asked_for(tmp_path, monkeypatch):
