@@ -103,7 +103,8 @@ class Restoration:
                 with torch.no_grad():
                     value = finish()
             except (ValueError, TypeError, LookupError, RuntimeError) as error:
-                raise CheckpointError(f"{name!r} refused its stored state: {error!r}") from error
+                why = f"{type(error).__name__}: {error}"
+                raise CheckpointError(f"{name!r} refused its stored state: {why}") from error
             if value is not self._state[name] and isinstance(self._state, MutableMapping):
                 self._state[name] = value
         for parameter, finish in self._gradients:

@@ -167,6 +167,10 @@ class Driver:
         self.loop = None
         self._entered.close()
 
+    def warn(self, text: str) -> None:
+        assert self.runtime
+        self.runtime.setup.state.warn(text)
+
     def allow(self, seconds: float) -> AbstractContextManager[None]:
         return self.runtime.allow(seconds) if self.runtime else nullcontext()
 

@@ -8,6 +8,8 @@ import transformers
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from torch.utils.data import DataLoader
 
+from paft import JobError
+from paft.checkpoint import CheckpointError
 from paft.integrations.lightning import Strategy
 from paft.integrations.transformers import Trainer
 from tests.checkpoint.tools.test_libraries import command, made
@@ -23,7 +25,7 @@ def rows(low, high):
 def train(make, folder, settings, resume=None, **options):
     usual = {"max_steps": 6, "save_steps": 2, "learning_rate": 0.05, "use_cpu": True}
     usual |= {"per_device_train_batch_size": 2, "report_to": [], "disable_tqdm": True}
-    arguments = transformers.TrainingArguments(folder, **usual, **settings)
+    arguments = transformers.TrainingArguments(folder, **usual | settings)
     # Training on other tokens only makes the held-out loss worse, so the best step is the first.
     data = {"train_dataset": rows(3, 8), "eval_dataset": rows(8, 16)}
     trainer = (Trainer if options else transformers.Trainer)(make(), arguments, **data, **options)
@@ -53,6 +55,33 @@ def test_the_trainer_ends_as_the_stock_one(tmp_path, make, settings):
     assert_close(ours.model, stock.model)
     assert ours.state.best_global_step == (2 if settings is BEST else None)
     assert len(ours.state.log_history) == len(stock.state.log_history)
+
+
+@pytest.mark.parametrize("imports", [False, True], ids=["resumed", "imported"])
+def test_another_global_batch_than_the_stock_runs_does_not_pass_unseen(tmp_path, caplog, imports):
+    epochs = {"max_steps": -1, "num_train_epochs": 2}
+    stock, source = train(made, tmp_path / "stock", epochs), tmp_path / "stock" / "checkpoint-4"
+
+    def go_on(microbatches):
+        folder = tmp_path / str(microbatches)
+        if imports:
+            command("import", source, folder / "job")
+        options = {"microbatches": microbatches, "checkpoint_dir": folder / "job"}
+        return train(made, folder, epochs, None if imports else str(source), **options)
+
+    assert_close(go_on(1).model, stock.model)
+    assert "global batch" not in caplog.text
+    go_on(2)
+    assert (
+        "at epoch 0.67, but with 2 microbatches a step the job goes on from epoch 1.33"
+        in caplog.text
+    )
+    for microbatches in 3, 6:  # which end at its step, and before it
+        with pytest.raises(
+            CheckpointError if imports else JobError,
+            match=r"step 4 is past the end.* seems to be 1",
+        ):
+            go_on(microbatches)
 
 
 class Counting(lightning.LightningModule):

@@ -26,7 +26,7 @@ from paft.integrations.driver import Driver, Over
 from paft.integrations.holders import attributes_of
 from paft.integrations.patches import replaced
 from paft.integrations.resuming import Settings
-from paft.integrations.transformers import sentences
+from paft.integrations.transformers import old_batch, sentences
 from paft.integrations.transformers.beside import Beside
 from paft.integrations.transformers.evaluation import Evaluation
 from paft.integrations.transformers.progress import OF_STATE, OF_TRAINER, TrainerProgress
@@ -77,7 +77,6 @@ class Fit:
         seed = {"seed": args.seed} if options.get("seed") is None else {}
         self._driver = Driver(resources, {**options, **seed})
         self._driver.unread = trainer._unread
-        self._driver.importers["transformers"] = self._progress.load_imported
         self._evaluation = Evaluation(
             trainer, self._driver, resources, self._processes, shares=self._shares_batches
         )
@@ -167,7 +166,15 @@ class Fit:
         return data
 
     def _join(self, model: Any, loader: Any) -> None:
+        def require_steps(step: int) -> None:
+            if has_length(loader):
+                old_batch.require_steps(trainer, step, self._count, len(loader))
+
         trainer, args = self._trainer, self._trainer.args
+        require_steps(trainer.state.global_step)
+        self._driver.importers["transformers"] = lambda kept: require_steps(
+            self._progress.load_imported(kept)
+        )
         sentences.set_up(trainer, model)
         source = self._data_of(loader)
         skips = not self._ignores_skip or isinstance(source, Loader)  # which skips at no cost
@@ -199,6 +206,10 @@ class Fit:
         if (step := self._driver.step) > trainer.state.global_step:  # an imported checkpoint
             trainer.state.global_step = step
             trainer._initial_global_step = trainer._globalstep_last_logged = step
+        if (place := self._driver.place) and (
+            jump := old_batch.jump(trainer.state, self._count, place)
+        ):
+            self._driver.warn(jump)
         self._follow_leader()
 
     def _run_epoch(self, *, model: Any, train_dataloader: Any, **given: Any) -> None:

@@ -56,10 +56,10 @@ class TrainerProgress:
         for name, callback in self._restorable():
             vars(callback).update(state.get("callbacks", {}).get(name, {}))
 
-    def load_imported(self, kept: Mapping[str, Any]) -> None:
-        """Go on from what ``paft checkpoint import`` kept of the loop."""
+    def load_imported(self, kept: Mapping[str, Any]) -> int:
+        """Go on from what ``paft checkpoint import`` kept of the loop. Returns that loop's step."""
         trainer, state = self._trainer, json.loads(kept["state"])
-        state.pop("global_step", None)  # the step is the import's, which --step may have chosen
+        step: int = state.pop("global_step", 0)  # the job's is the import's, as by --step
         vars(trainer.state).update({name: state[name] for name in state.keys() & OF_STATE})
         if kept["scaler"] and trainer.accelerator.scaler:
             trainer.accelerator.scaler.load_state_dict(kept["scaler"])
@@ -69,6 +69,7 @@ class TrainerProgress:
                 each = stored if isinstance(stored, list) else [stored]
                 for callback, own in zip(ours, each, strict=False):
                     vars(callback).update(own.get("attributes", {}))
+        return step
 
     def _restorable(self) -> list[tuple[str, Any]]:
         """Callbacks that a life may have loaded from a checkpoint that is ahead of the job."""
