@@ -1,4 +1,4 @@
-"""What `datasets`, WebDataset and Mosaic do not publish about their datasets."""
+"""What `datasets`, WebDataset, Mosaic and torchdata do not publish about their datasets."""
 
 import atexit
 import functools
@@ -18,6 +18,18 @@ def is_plain_table(dataset: Any) -> bool:
 
 def comes_from(value: object, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
+
+
+def iter_restored(loader: Any) -> Iterator[Any]:
+    """For a loader restored within an epoch. One of ``torchdata.nodes`` would load a batch now,
+    under other seeds than that batch's, to see whether the epoch is over."""
+    if not getattr(loader, "restart_on_stop_iteration", False):
+        return iter(loader)
+    loader.restart_on_stop_iteration = False
+    try:
+        return iter(loader)
+    finally:
+        loader.restart_on_stop_iteration = True
 
 
 def prepare_stream(dataset: object) -> list[Any]:

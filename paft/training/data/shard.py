@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from torch.utils.data import IterableDataset
 
 from paft.checkpoint.internal import image
-from paft.compat.datasets import prepare_stream
+from paft.compat.datasets import iter_restored, prepare_stream
 from paft.timing import LONG_WAIT
 from paft.training import fingerprints
 from paft.training.data import seeding
@@ -275,7 +275,7 @@ class ShardReader:
             if state:
                 self._loader.load_state_dict(image.from_bytes(state))
             try:
-                self._batches = iter(self._loader)
+                self._batches = (iter_restored if state and not at.ended else iter)(self._loader)
             except StopIteration:  # torchdata miscounts once it has restored by reading past
                 raise EOFError from None
 

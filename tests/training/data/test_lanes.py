@@ -1,5 +1,6 @@
 """Who reads which shard of a stream, how often, and how many are open."""
 
+import random
 import weakref
 from collections import Counter
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.data import DistributedSampler
+from torchdata import nodes
 
 import paft
 from paft.training.data import parcels
@@ -104,6 +107,18 @@ def test_many_loaders_that_count_their_own_epochs_have_another_order_in_each(sto
     first_lane, alone = resumes_anywhere(data, 52, [27, 48])[::16], Counting()
     for epoch in range(2):
         assert list(map(int, first_lane[24 * epoch :][:8])) == list(map(int, alone))
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_random_map_among_nodes_restores_in_every_epoch(prefetches):
+    def open_shard(index, shards):
+        rows = nodes.SamplerWrapper(DistributedSampler(range(10), shards, index))
+        rows = nodes.Prefetcher(rows, 2) if prefetches else rows
+        return nodes.Loader(nodes.Mapper(rows, lambda row: (row, random.random())))
+
+    seen = resumes_anywhere(paft.Stream(open_shard, shards=2, microbatches=2), 15)
+    assert Counter(row for row, _ in seen) == dict.fromkeys(range(10), 3)
+    assert len({draw for _, draw in seen}) == 30
 
 
 def test_a_batch_is_handed_over_exactly_or_not_at_all():
