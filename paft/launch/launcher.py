@@ -173,6 +173,9 @@ class _Launcher:
         if self._interrupts.interrupted and not self._stores_first():
             self._status = ExitStatus(INTERRUPTED, "interrupted")
             return
+        if self._options.debug and any(w.has_quit_debugger for w in self._group.workers()):
+            self._status = ExitStatus(INTERRUPTED, "the debugger has quit")
+            return
         self._receive()
         self._obey()
         status = self._orders.exit_status or self._link.ended

@@ -27,6 +27,7 @@ STDOUT, STDERR = 1, 2
 LOG_FOLDER = "workers"  # in the run directory
 MOST_WAITING = 64 << 20  # bytes; past that, output is dropped
 _FRAMES = re.compile(rb"^(Exception raised from |frame #\d+: ).*\n", re.MULTILINE)
+_SHOW_CURSOR = b"\x1b[?25h"  # the progress bar of a worker that was killed leaves it hidden
 _LAUNCHER = "launcher"
 _OVERHEAD = 200  # bytes that a waiting write takes beside its data
 
@@ -123,6 +124,8 @@ class Terminal:
             os.close(reading)
             os.close(writing)
         self._lines.close()
+        if os.isatty(STDOUT):
+            self._spool.put(STDOUT, _SHOW_CURSOR)
         self._spool.close(patient)
 
     def _show(self, source: Source, data: bytes) -> None:

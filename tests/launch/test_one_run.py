@@ -161,3 +161,13 @@ def test_whoever_leads_gets_the_debugger_and_the_others_pass_it(folder):
     code, out, err = folder.result(launcher)
     assert (code, out.count("on replica 0"), out.count("on replica 1")) == (0, 1, 1), err
     assert len(folder.logged(events.ReplicaLost)) == 1
+
+
+@pytest.mark.slow
+def test_quitting_the_debugger_ends_the_job(folder):
+    folder.write("train.py", DEBUGGED)
+    launcher = folder.start("run", "--debug", "--replicas=2", "train.py", stdin=subprocess.PIPE)
+    with launcher.stdin:
+        launcher.stdin.write(b"quit\ny\n")
+    code, _, err = folder.result(launcher)
+    assert (code, err.splitlines()[-1]) == (130, "paft: the debugger has quit")

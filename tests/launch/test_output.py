@@ -1,6 +1,7 @@
 """A launcher whose streams are closed, or are not read."""
 
 import os
+import pty
 import signal
 import subprocess
 import threading
@@ -23,6 +24,17 @@ def test_a_launch_with_every_stream_closed_runs_and_keeps_its_logs(folder):
     words = [*RUN, "--preload", "loud", "train.py"]
     assert subprocess.call(words, cwd=folder.path, preexec_fn=lambda: os.closerange(0, 3)) == 0
     assert (folder.run_dir / "workers/replica0-life1-rank0.log").read_text() == "out \n"
+
+
+@pytest.mark.slow
+def test_richs_bars_move_on_a_terminal_and_not_in_a_file(folder):
+    folder.write("train.py", "import rich; print('moves', rich.get_console().is_interactive)")
+    near, far = pty.openpty()
+    with os.fdopen(near, "rb", 0) as terminal, os.fdopen(far, "wb", 0) as screen:
+        options = {"cwd": folder.path, "env": os.environ | {"TERM": "xterm"}}
+        assert subprocess.call([*RUN, "train.py"], stdout=screen, **options) == 0
+        assert terminal.readline() == b"moves True\r\n"
+    assert subprocess.check_output([*RUN, "train.py"], **options) == b"moves False\n"
 
 
 def test_the_stack_of_nccls_watchdog_is_left_out_and_no_other():

@@ -14,6 +14,7 @@ from paft.fleet.messages import Assignment, RankAssignment, RendezvousAddress
 from paft.fleet.worker import RunNames, WorkerSpec
 from paft.launch.host.devices import Devices
 from paft.launch.options import Options, refusal
+from paft.launch.output import STDOUT
 from paft.system.configuration import LAUNCH_VARIABLE
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -88,6 +89,8 @@ class Machine:
         defaults["WANDB__TRANSACTION_LOG_FLUSH_INTERVAL"] = "0.02"  # a kill loses what waits
         defaults["HYDRA_FULL_ERROR"] = "1"  # else an exception reaches paft as a bare exit code
         defaults["PAFT_HOST_SLOTS"] = str(settings.slots_a_host)
+        if os.isatty(STDOUT):  # workers write to pipes, where Rich's bars would not move
+            defaults |= {"TTY_COMPATIBLE": "1", "COLUMNS": str(shutil.get_terminal_size().columns)}
         if self._devices.any:
             # Else an error between replicas makes the script's own NCCL group end the process.
             defaults["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"

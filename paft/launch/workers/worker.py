@@ -92,6 +92,10 @@ class Worker:
         state = bool(_contents(self._progress)), self._leads, frozen, self._waits_at, self._hits
         return Running(self.spec.life, self.spec.rank, *state)
 
+    @property
+    def has_quit_debugger(self) -> bool:
+        return bool(self._raised and self._raised.text.startswith("BdbQuit"))
+
     def release(self, serial: int, release: Release) -> None:
         if self._waits_at and self._hits == serial and not self.exited:
             self._waits_at = None
