@@ -44,6 +44,7 @@ def match(
     parameters = parameters_of(optimizer)
     index_of = {id(parameter): index for index, parameter in parameters.items()}
     group_of = [group for group, count in enumerate(here) for _ in range(count)]
+    by_label = _by_label(optimizer, groups, named)
     known = is_stock(optimizer)  # Others may be low-rank.
     matched, problems = {}, []
     for index, node in (values.children(nodes.get("state")) or {}).items():
@@ -52,8 +53,11 @@ def match(
             continue
         tensors = {key: info_of(name) for key, name in tensors_in(node).items()}
         name = next((info.parameter for info in tensors.values() if info.parameter), None)
-        live = index_of.get(id(named[name])) if name and name in named else index
+        live = (
+            index_of.get(id(named[name])) if name and name in named else by_label.get(index, index)
+        )
         if live is None or live in matched or group_of[live] != group_of[index]:
+            name = name or f"parameter {index}"
             problems.append(f"{path}: {name} is stored in group {group_of[index]}, but not here")
             continue
         matched[live] = node
@@ -66,6 +70,24 @@ def match(
             if known and key in _SHAPED_LIKE_PARAMETER and info.shape != shape
         ]
     return matched, problems
+
+
+def _by_label(
+    optimizer: Optimizer, groups: Iterable[Node], named: Mapping[str, torch.Tensor]
+) -> dict[int, int]:
+    """Live indices by stored ones, if the stored groups' `param_names` are those of all here."""
+    listed = ((values.children(group) or {}).get("param_names") for group in groups)
+    stored = [name for names in listed if isinstance(names, list) for name in names]
+    keys = {id(parameter): path.rpartition("/")[2] for path, parameter in named.items()}
+    live = [
+        name
+        for group in optimizer.param_groups
+        for name in group.get("param_names") or [keys.get(id(p)) for p in group["params"]]
+    ]
+    index_of = {name: index for index, name in enumerate(live)}
+    if not len(index_of) == len(live) == len(stored) or set(map(str, stored)) != index_of.keys():
+        return {}
+    return {index: index_of[name] for index, name in enumerate(stored)}
 
 
 def _other_kind(optimizer: Optimizer, groups: Iterable[Node]) -> str | None:
@@ -97,6 +119,8 @@ def load(optimizer: Optimizer, loaded: dict[str, Any], same_type: Mapping[int, b
     held = [(each, each.param_groups, each.state) for each in holders]
     loaded = subclasses.closed(loaded, parameters_of(optimizer))
     stored = dict(loaded["state"])
+    for group in loaded["param_groups"]:  # torch then keeps the live ones, which are in their order
+        group.pop("param_names", None)
     optimizer.load_state_dict(loaded)
     for each, groups, state in held:
         if "param_groups" in vars(each) and len(groups) == len(each.param_groups):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .. import private
 from ..errors import CheckpointError, DamagedError, listing
@@ -125,7 +126,12 @@ class Restoration:
         if isinstance(live, Optimizer):
             return self._bind_optimizer(node, live, path)
         if objects.is_stateful(live):
-            return _then(self._bind(node, objects.state_of(live), path, False), live)
+            state = self._bind(node, objects.state_of(live), path, False)
+            schedules = isinstance(getattr(live, "scheduler", live), LRScheduler)
+            if schedules and isinstance(self._state, objects.Described):
+                # A job's script may have changed its kind, which the job sees to afterwards.
+                return _then(state, live, lambda s, got: s.load_state_dict(s.state_dict() | got))
+            return _then(state, live)
         if tag == "tensor":
             return self._bind_tensor(body, live, path, in_place)
         nodes = values.children(node)

@@ -288,6 +288,9 @@ def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
             {**group, "params": [numbers.setdefault(p, len(numbers)) for p in group["params"]]}
             for group in optimizer["param_groups"]
         ]
+        for group, old in zip(groups, optimizer["param_groups"], strict=True):
+            if old["params"] and all(type(name) is str for name in old["params"]):
+                group.setdefault("param_names", list(old["params"]))
         moments = {numbers.get(key, key): held for key, held in optimizer.get("state", {}).items()}
     except (TypeError, KeyError, AttributeError):
         return optimizer  # It only looked like an optimizer's state.

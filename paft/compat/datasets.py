@@ -20,7 +20,7 @@ def comes_from(value: object, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(value).__mro__)
 
 
-def iter_restored(loader: Any) -> Iterator[Any]:
+def iter_restored(loader: Any) -> Any:
     """For a loader restored within an epoch. One of ``torchdata.nodes`` would load a batch now,
     under other seeds than that batch's, to see whether the epoch is over."""
     if not getattr(loader, "restart_on_stop_iteration", False):

@@ -119,3 +119,34 @@ def test_lightnings_hooks_and_its_average_get_their_state_back(tmp_path):
     stock = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
     command("import", tmp_path / "epoch=1.ckpt", tmp_path / "job")
     assert_close(fit(strategy=Strategy(checkpoint_dir=tmp_path / "job")), stock)
+
+
+@pytest.mark.parametrize("imports", [False, True], ids=["resumed", "imported"])
+def test_lightning_names_another_global_batch_and_a_loader_that_ddp_shuffles(
+    tmp_path, caplog, recwarn, imports
+):
+    def fit(*callbacks, start=None, **settings):
+        settings |= {"max_epochs": 4, "logger": False, "enable_progress_bar": False}
+        settings |= {"enable_checkpointing": bool(callbacks), "accelerator": "cpu"}
+        trainer = lightning.Trainer(callbacks=list(callbacks), **settings)
+        trainer.fit(module := Counting(), DataLoader(torch.ones(8, 2), 2), ckpt_path=start)
+        return module
+
+    def go_on(microbatches):
+        folder = tmp_path / str(microbatches)
+        if imports:
+            command("import", source, folder)
+        strategy = Strategy(checkpoint_dir=folder, microbatches=microbatches)
+        return fit(start=None if imports else source, strategy=strategy)
+
+    def says_unshuffled():
+        return any("paft keeps its order" in str(each.message) for each in recwarn)
+
+    stock = fit(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    source = tmp_path / "epoch=0.ckpt"
+    assert_close(go_on(1), stock)
+    assert "global batch" not in caplog.text and not says_unshuffled()
+    go_on(3)
+    assert "its step is at epoch 2.00" in caplog.text and says_unshuffled()
+    with pytest.raises(JobError, match=r"its step is at epoch 4\.00"):
+        go_on(4)

@@ -30,6 +30,7 @@ from paft.training.connection.environment import Environment
 from paft.training.data.iterables import has_state
 from paft.training.data.samplers import batch_size_of
 from paft.training.data.stream import Stream
+from paft.training.errors import JobError
 from paft.training.state.attributes import Partly
 
 # What these keep is in their state_dict, or is a reading of this process.
@@ -124,6 +125,8 @@ class Fit:
             if trainer.world_size > 1:
                 processes = max(1, count // accumulation)
                 self._loader, length = loaders.of_rank(trainer, loader, processes)
+            elif self._spread:
+                loaders.warn_if_unshuffled(trainer, loader)
             return _StandIn(loader, length, self._fetch)
         warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__`")  # the stand-in's
         length = scaled.get("limit_train_batches") or self._epoch_of_stream(loader, count)
@@ -274,6 +277,7 @@ class Fit:
             trainer.current_epoch,
             trainer.fit_loop.epoch_loop.batch_idx + 1,
         )
+        progress.first_epoch = epoch - (not batch) if trainer.global_step else None
         data = sources.data_of(self._loader, count, 1, length, self._size)
         iterable = not (isinstance(self._loader, Stream) or sources.is_indexed(self._loader))
         self._data = Held(data, epoch * -(-length // count) + -(-batch // count), own=iterable)
@@ -297,6 +301,8 @@ class Fit:
         if (step := self._driver.step) > trainer.global_step:  # an imported checkpoint
             epoch, taken = divmod(step, -(-length // count))
             progress.skip_to(step, (epoch, taken * count))
+        if not progress.loaded and (place := self._driver.place):
+            self._check_place(*place)
         self._has_files &= not progress.loaded
         self._follow_leader()
         ended = trainer.should_stop if progress.final else not progress.loaded and self._is_at_end()
@@ -306,6 +312,20 @@ class Fit:
             if 0 <= trainer.max_epochs <= progress.place[0]:
                 raise Over
             progress.reopen()
+
+    def _check_place(self, epoch: int, before: int, length: int) -> None:
+        """The data's place follows from a checkpoint's step, if the global batch is as it was."""
+        trainer, stored, now = self._trainer, self._progress.first_epoch, epoch + before / length
+        if stored is None or stored <= now <= stored + 1:
+            return
+        text = (
+            f"the checkpoint is in epoch {stored}, but with {trainer.accumulate_grad_batches} "
+            f"microbatches a step its step is at epoch {now:.2f}. To keep its global batch, give "
+            "microbatches= its processes times their accumulate_grad_batches"
+        )
+        if stored + 1 < trainer.max_epochs <= now:
+            raise JobError(text)
+        self._driver.warn(text)
 
     def _watched(self) -> dict[str, Partly]:
         trainer, loader = self._trainer, self._loader

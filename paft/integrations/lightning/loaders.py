@@ -1,6 +1,7 @@
-"""The training loader of a replica of several ranks."""
+"""The training loader, where it differs from one process's under DDP."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,17 @@ def of_rank(trainer: Any, loader: DataLoader[Any], processes: int) -> tuple[Data
     if batches is None:
         order = {"sampler": sampler, "batch_size": None}
     return DataLoader(loader.dataset, **order, **options_of(loader)), len(sampler)
+
+
+def warn_if_unshuffled(trainer: Any, loader: DataLoader[Any]) -> None:
+    """For replicas of one rank, which read a loader as one process of Lightning's would."""
+    in_order = isinstance(getattr(loader.batch_sampler, "sampler", None), SequentialSampler)
+    if in_order and trainer._accelerator_connector.use_distributed_sampler:
+        warnings.warn(
+            "under DDP Lightning shuffles a training loader that has shuffle=False, but paft "
+            "keeps its order; give it shuffle=True, or the Trainer use_distributed_sampler=False",
+            stacklevel=2,
+        )
 
 
 class _Own:

@@ -24,6 +24,7 @@ class FitProgress:
         self.place = 0, 0  # the epoch and the batch that come after the last step
         self.final = False  # the loop has ended, and has counted its last epoch as whole
         self.loaded = False
+        self.first_epoch: int | None = None  # of the library's checkpoint that the job starts from
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -61,7 +62,7 @@ class FitProgress:
 
         The job has loaded the weights, the optimizer and the schedulers by now.
         """
-        trainer = self._trainer
+        trainer, self.first_epoch = self._trainer, kept.get("epoch")
         module, connector = trainer.lightning_module, trainer._checkpoint_connector
         trained = "current_model_state" if "state_dict" in kept else "state_dict"
         checkpoint = {

@@ -141,19 +141,28 @@ class Restoring:
         change = listing([texts[name] for name in tuned], "; ", 4)
         if restored.source == "resume_from":
             retuning.fork(texts, self._new, self._steps - restored.step, anew=self._anew)
+            if launches and "data" not in meta and (lack := [*restored.kept, *self._new]):
+                state.warn(f"{listing(lack, most=4)} begins as the script made it")
             if launches and retuning.rates != retuning.first_rates:
                 state.warn(
                     f"the new run goes on from step {restored.step} of its schedule, at a "
                     f"learning rate of {listing(retuning.rates, most=4)}"
                 )
             return
+        kinds = retuning.other_kinds(first)
+        swap = f"{listing(kinds)} is of another kind here than in the checkpoint" if kinds else ""
         if launches:
-            self._require_ours(restored, cursor, change if "settings" in meta else "")
+            self._require_ours(restored, cursor, swap or (change if "settings" in meta else ""))
         if tuned and "settings" in meta:
             retuning.apply(tuned)
             state.warn(f"{change}. The script's values are used from step {restored.step + 1}")
-        elif tuned:  # nothing says whether the script or the run itself has changed them
+        elif (
+            tuned and not kinds
+        ):  # nothing says whether the script or the run itself has changed them
             state.warn(f"{change}. To go on with the script's values, use resume_from=")
+        if kinds:
+            retuning.replace(kinds)
+            state.warn(f"{swap}. The script's schedule is used from step {restored.step + 1}")
         if others and launches:
             change = listing([texts[name] for name in others], "; ", 4)
             state.warn(f"{change}. A resume restores `state`; set such a value in the step loop")

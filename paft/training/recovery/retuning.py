@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch.optim import Optimizer, RMSprop
+from torch.optim import Optimizer, RMSprop, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from paft.checkpoint.internal import moments, objects
@@ -20,8 +20,14 @@ from paft.training.state import settings
 from paft.training.state.inventory import Inventory
 from paft.training.state.settings import CHILDREN, label
 
+_STOCK = [getattr(lr_scheduler, name) for name in lr_scheduler.__all__]
 _RATES = ("lr", "initial_lr", "max_lr")
 _SCHEDULED = {"lr", "betas", "momentum", *moments.ADDED} - {"param_names"}
+# Those of torch's schedulers, which no step changes. They also tell one kind from another.
+_ARGUMENTS = {
+    *(key for kind in _STOCK for key in inspect.signature(kind).parameters),
+    MILESTONES,
+} - {"last_epoch", "verbose"}
 _KERNELS = ("foreach", "fused", "capturable", "differentiable")  # these place the moments
 
 
@@ -63,7 +69,28 @@ class Retuning:
         """For a checkpoint with no record of its script: those values that no schedule moves."""
         moving = tuple(f"{name} " for name in ("lr", "betas", "momentum") if self._schedulers)
         loaded = settings.of_optimizers(self._inventory)
-        return {name: text for name, text in loaded.items() if not name.startswith(moving)}
+        still = {name: text for name, text in loaded.items() if not name.startswith(moving)}
+        now = settings.of_state(self._inventory)
+        return still | {name: now[name] for p in self._schedulers for name in _arguments(now, p)}
+
+    def other_kinds(self, first: Mapping[str, str]) -> list[str]:
+        """The schedulers that take other arguments than the stored run's did."""
+        return [
+            path
+            for path in self._schedulers
+            if any(name.endswith(f" of {path}") for name in first)
+            and _arguments(first, path) != _arguments(self.script, path)
+        ]
+
+    def replace(self, paths: Collection[str]) -> None:
+        """Take these schedulers to the position of those whose state they have loaded."""
+        for number in range(len(self._groups)):
+            if not self._of(number).keys().isdisjoint(paths):
+                self._replay(number) if self._can_replay(number) else self._rewind(number)
+        for path in paths:
+            scheduler = self._schedulers[path]
+            for key in scheduler.state_dict().keys() - self._starts[path].keys():
+                vars(scheduler).pop(key, None)
 
     def changes(self, first: Mapping[str, str], *, preloaded: bool) -> tuple[list[str], list[str]]:
         """The changed settings of optimizers and schedulers, and those of the rest of `state`.
@@ -199,6 +226,11 @@ def _schedulers(holders: Mapping[str, Any]) -> dict[str, Any]:
     return {path: each for path, each in found.items() if id(each) not in inner}
 
 
+def _arguments(described: Collection[str], path: str) -> set[str]:
+    parts = ((name, *name.partition(" of ")[::2]) for name in described)
+    return {n for n, key, owner in parts if owner == path and key.split(".")[-1] in _ARGUMENTS}
+
+
 def _shape(keys: Collection[object]) -> set[object]:
     """What tells one kind of scheduler's state from another's, in any version of torch."""
     return {key for key in keys if key == CHILDREN or not str(key).startswith("_")} - {"verbose"}
@@ -213,8 +245,8 @@ def _is_blind(scheduler: object) -> bool:
 
 
 def _position(state: Mapping[str, Any]) -> int:
-    children = map(_position, state.get(CHILDREN, ()))
-    return int(state["last_epoch"]) if "last_epoch" in state else max(children, default=0)
+    positions = [*map(_position, state.get(CHILDREN, ())), state.get("last_epoch")]
+    return max((int(each) for each in positions if each is not None), default=0)
 
 
 def _ends(scheduler: LRScheduler, left: int) -> bool:

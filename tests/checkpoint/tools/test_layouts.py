@@ -1,5 +1,7 @@
 """An import restores into a script's objects, however its author named and nested them."""
 
+import itertools
+import re
 from argparse import Namespace
 
 import pytest
@@ -160,28 +162,73 @@ SCHEDULES = {
 }
 
 
+def scheduled(schedule):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    return {"model": model, "optimizer": optimizer, "scheduler": schedule(optimizer)}
+
+
+def update(state):
+    rate = state["optimizer"].param_groups[0]["lr"]
+    state["optimizer"].step()
+    state["scheduler"].step()
+    return rate
+
+
+def rates_of_job(state, **options):
+    seen, held = [], {"scheduler": state["scheduler"]}
+    with paft.Job(state["model"], state["optimizer"], 1, state=held, **options) as job:
+        for step in job.steps(12):
+            for _ in step:
+                state["model"](torch.ones(2)).sum().backward()
+            seen.append(update(state))
+    return seen
+
+
 @pytest.mark.parametrize("place", ["checkpoint_dir", "resume_from"])
 @pytest.mark.parametrize("lacking", ["optimizer", "scheduler"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_the_rate_is_that_of_the_schedulers_position(bring, schedule, lacking, place):
-    def build():
-        model = nn.Linear(2, 1)
-        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-        return {"model": model, "optimizer": optimizer, "scheduler": SCHEDULES[schedule](optimizer)}
-
-    def update(state):
-        rate = state["optimizer"].param_groups[0]["lr"]
-        state["optimizer"].step()
-        state["scheduler"].step()
-        return rate
-
-    old, new, seen = build(), build(), []
+def test_the_rate_is_that_of_the_schedulers_position(bring, caplog, schedule, lacking, place):
+    old, new = scheduled(SCHEDULES[schedule]), scheduled(SCHEDULES[schedule])
     rates = [update(old) for _ in range(6)]
     bring({name: each.state_dict() for name, each in old.items() if name != lacking}, "--step=6")
-    options = {"state": {"scheduler": new["scheduler"]}, place: bring.url}
-    with paft.Job(new["model"], new["optimizer"], 1, **options) as job:
-        for step in job.steps(12):
-            for _ in step:
-                new["model"](torch.ones(2)).sum().backward()
-            seen.append(update(new))
+    seen = rates_of_job(new, **{place: bring.url})
     assert seen == pytest.approx(rates if lacking == "scheduler" else [update(old) for _ in seen])
+    assert re.search(f"{lacking}.* begins as the script made it", caplog.text)
+
+
+@pytest.mark.parametrize(("old", "new"), itertools.product(SCHEDULES, repeat=2))
+def test_the_scripts_kind_of_scheduler_goes_on_from_the_imports_position(bring, caplog, old, new):
+    stored, wanted = scheduled(SCHEDULES[old]), scheduled(SCHEDULES[new])
+    for _ in range(6):
+        update(stored)
+    bring(dicts(stored), "--step=6")
+    seen = rates_of_job(scheduled(SCHEDULES[new]), checkpoint_dir=bring.url)
+    assert seen == pytest.approx([update(wanted) for _ in range(12)][6:])
+    assert bool(caplog.text) == (old != new) == ("another kind" in caplog.text)
+
+
+def test_an_edited_schedule_that_an_import_overrides_is_named(bring, caplog):
+    bring(dicts(scheduled(SCHEDULES["steps"])), "--step=6")
+    rates_of_job(scheduled(lambda o: lr_scheduler.StepLR(o, 5)), checkpoint_dir=bring.url)
+    assert "step_size of scheduler is 5 here, not 4. To go on with the script's" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["named", "named before", "dcp"])
+def test_moments_follow_the_names_of_their_parameters(bring, kind):
+    def build(order, named):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        parameters = model.named_parameters() if named else model.parameters()
+        return {"model": model, "optimizer": torch.optim.Adam(list(parameters)[::order])}
+
+    old, new = build(1, kind != "dcp"), build(-1, kind == "named")
+    old["model"](torch.ones(2)).sum().backward()
+    old["optimizer"].step()
+    saved = (
+        dict(zip(old, get_state_dict(*old.values()), strict=True)) if kind == "dcp" else dicts(old)
+    )
+    names = new["optimizer"].param_groups[0].get("param_names")
+    bring(saved, write=as_dcp if kind == "dcp" else torch.save).restore(new)
+    for was, now in zip(old["model"].parameters(), new["model"].parameters(), strict=True):
+        assert_same(new["optimizer"].state[now], old["optimizer"].state[was])
+    assert new["optimizer"].param_groups[0].get("param_names") == names

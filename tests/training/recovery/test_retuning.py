@@ -1,5 +1,6 @@
 """A run that starts from another's state trains with its own script's settings."""
 
+import fsspec
 import pytest
 from torch.optim import lr_scheduler as lr
 
@@ -63,6 +64,33 @@ def test_the_same_schedule_goes_on(tmp_path, schedule):
     train(tmp_path, 4, schedule=schedule)
     forked = train(None, 8, resume_from=tmp_path, schedule=schedule)[0]
     assert same(forked, train(None, 8, schedule=schedule)[0])
+
+
+KINDS = {
+    "cosine": cosine(9),
+    "warmed": warmed(9),
+    "function": linear(20),
+    "cycle": cycle(9),
+    "steps": lambda optimizer: lr.StepLR(optimizer, 3, 0.5),
+    "exponential": lambda optimizer: lr.ExponentialLR(optimizer, 0.5),
+    "milestones": lambda optimizer: lr.MultiStepLR(optimizer, [2, 6], 0.5),
+    "chained": lambda optimizer: lr.ChainedScheduler([lr.StepLR(optimizer, 2, 0.5)]),
+    "plateau": plateau,
+}
+
+
+@pytest.mark.parametrize("old", KINDS)
+def test_a_resume_with_another_kind_of_scheduler_follows_that(tmp_path, caplog, old):
+    names = list(KINDS)
+    train(f"memory://{tmp_path}/old", 4, schedule=KINDS[old])
+    for new in (names[(names.index(old) + on) % len(names)] for on in (1, 4, -1)):
+        caplog.clear()
+        fsspec.filesystem("memory").copy(f"{tmp_path}/old", f"{tmp_path}/{new}", recursive=True)
+        used = train(f"memory://{tmp_path}/{new}", 6, schedule=KINDS[new])[1]
+        used |= train(f"memory://{tmp_path}/{new}", 8, schedule=KINDS[new])[1]
+        wanted = settings(train(None, 8, schedule=KINDS[new])[1])
+        assert settings(used) == (wanted[:4] if new == "plateau" else wanted[4:]), new
+        assert caplog.text.count("schedule is of another kind") == 1
 
 
 def test_they_last_through_a_rollback_and_a_resume(tmp_path):
