@@ -1,7 +1,8 @@
 """A step's count of tokens, which every microbatch's loss is divided by.
 
 Each replica loads its share of the next step early, and tells the others its counts with this
-step's commit. So nobody loads the others' microbatches, except in a life's first step.
+step's commit. So nobody loads the others' microbatches, except in the first step of a life or
+an epoch.
 """
 
 import itertools
@@ -33,17 +34,21 @@ class Counted(Wrapped):
         self._count, self._counts_items = count, True
         self._counts: dict[int, float] = {}
         self._held: dict[int, Any] = {}
+        self._edits = 0  # to the dataset, when those were loaded
 
     def start_at(self, step: int) -> Cursor:
         return self.inner.start_at(step if self._skips else 0)
 
     def total(self, microbatches: Sequence[int]) -> float | None:
+        if self._drop_if_edited():
+            self._counts = {}
         self._hold(microbatches, iter(()))
         return (
             math.fsum(map(self._counts.__getitem__, microbatches)) if self._counts_items else None
         )
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
+        self._drop_if_edited()
         if microbatch in self._held:
             return self._held.pop(microbatch)
         return self._count(self.inner.load(microbatch, ahead))[0]
@@ -55,7 +60,9 @@ class Counted(Wrapped):
         # Nobody has a share of what lies past a short step.
         others = range(plan.count, count)[plan.index :: plan.size]
         share = [position for position in (*plan.share, *others) if position < count]
-        own = list(map(cursor.microbatch, share))
+        # A callback may change the data between epochs.
+        begins_epoch = (place := self.place(cursor.microbatch(0))) and not place[1]
+        own = [] if begins_epoch else list(map(cursor.microbatch, share))
         self._hold(own, forecast(cursor.after(count), count, share))
         counts = {each: self._counts[each] for each in own if self._counts_items}
         return msgspec.msgpack.encode((note, counts))
@@ -65,6 +72,12 @@ class Counted(Wrapped):
         self.inner.commit(cursor, [note for note, _ in heard])
         self._counts = {each: count for _, counts in heard for each, count in counts.items()}
         self._held = {each: batch for each, batch in self._held.items() if each >= cursor.fresh}
+
+    def _drop_if_edited(self) -> bool:
+        before, self._edits = self._edits, self.edits.look() if self.edits else 0
+        if self._edits != before:
+            self._held = {}
+        return self._edits != before
 
     def _hold(self, microbatches: Sequence[int], later: Iterator[int]) -> None:
         wanted = [each for each in microbatches if each not in self._counts]

@@ -48,6 +48,7 @@ class Wrapped(Data, DataSource):
         inner = self.inner = open_source(self._data, seed, parameters, rank, size)
         DataSource.__init__(self, inner.microbatches, inner.seed, inner.coordinates)
         self.unit, self.order, self.contents = inner.unit, inner.order, inner.contents
+        self.generators, self.edits = inner.generators, inner.edits
         overridden = {*vars(type(self)), *vars(Wrapped)}
         for name, method in vars(DataSource).items():
             if callable(method) and name not in overridden and not name.startswith("_"):

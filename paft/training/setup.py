@@ -51,6 +51,8 @@ class Setup:
         self.source: DataSource = source
         if source.generators:
             source.generators.exact = options.exact
+        if source.edits:
+            state.carried["dataset"], source.edits.warn = source.edits, state.warn
         state.carried["data"] = self._processes.around(source) if self._processes else source
         state.carried |= {**accelerated.scalers(optimizer), "seed": source.seed}
         accelerated.make_loss_scales(state.device)

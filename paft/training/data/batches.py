@@ -12,6 +12,7 @@ from paft.protocol.plans import TrainPlan
 from paft.training import fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, order, seeding
+from paft.training.data.edits import Edits
 from paft.training.data.generators import Generators
 from paft.training.data.prefetch import Prefetch
 from paft.training.data.ramp import Ramp, microbatches_in
@@ -123,6 +124,7 @@ class _Samples(DataSource, Dataset[Any]):
         }
         found = self._generators.found.values()
         self.contents = fingerprints.of_dataset(batches.dataset, found, workers=batches.workers)
+        self.edits: Edits = Edits(batches.dataset, batches.collate)
         self._samples = Samples(batches.dataset, batches.collate, own)
         self._latest: tuple[int, tuple[int, ...]] = (-1, ())
         self._prefetch: Prefetch | None = None
@@ -144,10 +146,12 @@ class _Samples(DataSource, Dataset[Any]):
         return self._generators.load(seed, load, self.seed.now.held)
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
-        if not (workers := self._batches.workers):
-            return self[microbatch]
-        self._prefetch = self._prefetch or Prefetch(self, num_workers=workers)
-        return self._prefetch.load(microbatch, ahead)
+        with self.edits.loading() as edits:
+            self.edits.check()
+            if not (workers := self._batches.workers):
+                return self[microbatch]
+            self._prefetch = self._prefetch or Prefetch(self, num_workers=workers)
+            return self._prefetch.load(microbatch, ahead, edits)
 
     def begin(self, steps: range, allow: Allow) -> None:
         if self.ramp:

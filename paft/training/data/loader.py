@@ -12,6 +12,7 @@ from paft.protocol.history import Cursor
 from paft.training import accelerated, fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, seeding
+from paft.training.data.edits import Edits
 from paft.training.data.generators import Generators
 from paft.training.data.prefetch import OF_WORKERS, Prefetch
 from paft.training.data.samplers import Orders
@@ -54,7 +55,11 @@ class _Epochs(DataSource):
         held = self._batches.generators.own if seed is None else 0
         super().__init__(data.microbatches, Seed(seed, held=held, changed=self._take_seed), where)
         self.generators = self._batches.generators
-        self._orders, self._most = Orders(loader), data.most
+        self.edits: Edits = Edits(loader.dataset, loader.collate_fn)
+        # Accelerate's loaders tell their datasets the epoch, and torch's do not.
+        self._tells = accelerated.is_prepared(loader) and hasattr(loader.dataset, "set_epoch")
+        self._told: tuple[int, int] | None = None  # the seed of the order, and the epoch
+        self._orders, self._most = Orders(loader, self._tell_epoch), data.most
         if (shards := self._orders.shards) not in (1, where.data_ranks):
             raise ValueError(
                 f"the loader's {self._orders.names} shares the data among {shards} processes, but "
@@ -72,9 +77,10 @@ class _Epochs(DataSource):
         if isinstance(loader.dataset, Sized) and len(loader.dataset):
             self.order["length"] = len(loader.dataset)
             found = self._batches.generators.found.values()
-            self.contents = fingerprints.of_dataset(
-                loader.dataset, found, workers=loader.num_workers
-            )
+            with self.edits.loading():
+                self.contents = fingerprints.of_dataset(
+                    loader.dataset, found, workers=loader.num_workers
+                )
         if not self._length(0):
             raise ValueError("the DataLoader gives no batch")
         if shards == 1 or not where.data_rank:  # a checkpoint has rank 0's
@@ -87,13 +93,17 @@ class _Epochs(DataSource):
             self._prefetch = Prefetch(self._batches, num_workers=workers, **options)
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
-        if self._prefetch:
-            epoch, start = self._locate(microbatch)
-            end = start + self._length(epoch)
-            keys = map(self._key, itertools.takewhile(lambda later: later < end, ahead))
-            batch = self._prefetch.load(self._key(microbatch), keys)
-        else:
-            batch = self._batches[self._key(microbatch)]
+        (epoch, start), key = self._locate(microbatch), self._key(microbatch)
+        self._tell_epoch(epoch)
+        with self.edits.loading() as edits:
+            self.edits.check()
+            if self._prefetch:
+                end = start + self._length(epoch)
+                keys = map(self._key, itertools.takewhile(lambda later: later < end, ahead))
+                lasting = self._loader.persistent_workers and not self._tells
+                batch = self._prefetch.load(key, keys, (edits, lasting or epoch))
+            else:
+                batch = self._batches[key]
         return accelerated.place(batch, self._loader)
 
     def samples(self, microbatch: int) -> tuple[int, ...]:
@@ -187,6 +197,13 @@ class _Epochs(DataSource):
         self._skipped, self._rest = {self._epoch: samples}, ([], [])
         if self._length(self._epoch) <= 0:  # the loader drops what is left
             self._epoch += 1
+
+    def _tell_epoch(self, epoch: int) -> None:
+        if self._tells and self._told != (told := (self._orders.seed, epoch)):
+            self._told = told
+            with self.edits.loading(), seeding.preserved():
+                seeding.seed_host(seeding.derive(self._orders.seed, "dataset", epoch))
+                self._loader.dataset.set_epoch(epoch)  # type: ignore[attr-defined]
 
     def _take_seed(self) -> None:
         if self._orders.seed != self.seed.now.order:

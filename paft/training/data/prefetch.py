@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -24,7 +25,10 @@ class Prefetch:
         self._sampler = _Sampler()
         self._expected: Iterator[Any] = iter(())
         self._loaded: Iterator[Any] = iter(())
-        self._loader = DataLoader(
+        self._age: object = None
+        self._loader: DataLoader[Any] | None = None
+        self._make = partial(
+            DataLoader,
             microbatches,
             batch_size=None,
             sampler=self._sampler,
@@ -33,7 +37,11 @@ class Prefetch:
             **options,
         )
 
-    def load(self, key: Any, ahead: Iterator[Any]) -> Any:
+    def load(self, key: Any, ahead: Iterator[Any], age: object) -> Any:
+        """Workers have the dataset as it was at their start, so another ``age`` gets new ones."""
+        if self._loader is None or age != self._age:
+            self._expected, self._loaded = iter(()), iter(())
+            self._loader, self._age = self._make(), age
         if next(self._expected, None) != key:
             self._expected, wanted = itertools.tee(ahead)
             self._sampler.keys = itertools.chain([key], wanted)
@@ -54,4 +62,5 @@ def unchanged(batch: Any) -> Any:
 
 def options_of(loader: Any) -> dict[str, Any]:
     """For a ``DataLoader`` that loads as this one does, in another order."""
-    return {name: getattr(loader, name) for name in ("collate_fn", "num_workers", *OF_WORKERS)}
+    names = "collate_fn", "num_workers", "persistent_workers", *OF_WORKERS
+    return {name: getattr(loader, name) for name in names}

@@ -20,7 +20,10 @@ SAMPLERS = ("batch_sampler", "sampler")
 
 
 class Orders:
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], begin: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """``begin`` is called with an epoch before its order is drawn."""
         self._top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._samplers, self.seed = list(layers(self._top)), 0
         self.names = " over ".join(type(each).__name__ for each in self._samplers)
@@ -31,7 +34,7 @@ class Orders:
             for value in getattr(sampler, "__dict__", {}).values()
             if isinstance(value, torch.Generator)
         ]
-        self._dataset = loader.dataset
+        self._dataset, self._begin_dataset = loader.dataset, begin
         self._undo: list[Callable[[], object]] = []
         self._known: dict[int, list[Any]] = {}
         self._next = 0  # the first epoch that the samplers have not been through
@@ -70,6 +73,7 @@ class Orders:
             self.of(epoch + _AHEAD)
 
     def _begin(self, epoch: int) -> None:
+        self._begin_dataset(epoch)
         seeding.seed_host(seeding.derive(self.seed, "sampler", epoch))
         for generator, first in self._generators:
             generator.manual_seed(seeding.derive(self.seed, "generator", first, epoch))

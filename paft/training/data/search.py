@@ -124,7 +124,7 @@ class Search:
         if "DataCollatorForLanguageModeling" in _names(kind):
             value.seed = value.generator = None  # its generator would go by the worker
         wide = _is_wide(value)
-        watched = watched or _runs_code(kind)
+        watched = watched or runs_code(kind)
         if watched and (not wide or _is_cache(value)):
             self._watched[path] = _Watched.of(value)
         if wide and kind in _CONTAINERS and _LEAVES.issuperset(map(type, _values(value))):
@@ -211,7 +211,7 @@ def _is_wide(value: Any) -> bool:
 
 
 @_by_kind
-def _runs_code(kind: type) -> bool:
+def runs_code(kind: type) -> bool:
     """Among samples, only such an object may make a generator later."""
     members = {name for base in kind.__mro__ for name in vars(base)}
     is_object = "__dict__" in members and "keys" not in members and _may_hold(kind)
@@ -221,7 +221,7 @@ def _runs_code(kind: type) -> bool:
 @_by_kind
 def _is_record(kind: type) -> bool:
     """Such as a dataclass, which has no generator but in its fields."""
-    is_passive = _may_hold(kind) and not (_runs_code(kind) or kind in _FUNCTIONS)
+    is_passive = _may_hold(kind) and not (runs_code(kind) or kind in _FUNCTIONS)
     declares = any(_is_generator(getattr(kind, name, None)) for name in _declared(kind))
     return is_passive and not declares and _names(kind).isdisjoint(_GENERATORS)
 
@@ -230,7 +230,7 @@ def _is_cache(container: Any) -> bool:
     """Of generators, or of what may make one. It is watched however long it is."""
     kinds = set(map(type, _values(container)))
     return kinds == {type(None)} or any(
-        _runs_code(kind) or not _names(kind).isdisjoint(_GENERATORS) for kind in kinds
+        runs_code(kind) or not _names(kind).isdisjoint(_GENERATORS) for kind in kinds
     )
 
 

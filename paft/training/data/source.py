@@ -10,6 +10,7 @@ from torch import Tensor
 from paft.protocol.history import Cursor
 from paft.protocol.plans import TrainPlan
 from paft.training.data import coordinates
+from paft.training.data.edits import Edits
 from paft.training.data.generators import Generators
 from paft.training.data.ramp import Ramp
 from paft.training.data.seed import Seed
@@ -46,6 +47,7 @@ class DataSource(ABC):
         self.order: dict[str, Any] = {}  # all that decides which sample stands at an offset
         self.contents: dict[str, str] = {}  # fingerprints of the samples
         self.generators: Generators | None = None  # of a dataset that any replica loads from
+        self.edits: Edits | None = None  # to such a dataset
         self.ramp: Ramp | None = None  # if the script says how large each step is
 
     @abstractmethod

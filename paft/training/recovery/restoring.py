@@ -98,6 +98,8 @@ class Restoring:
 
     def _cursor(self, restored: Restored) -> Cursor:
         source, forked = self._source, restored.source == "resume_from"
+        if forked and source.edits:
+            source.edits.forget()
         if "data" not in restored.meta:  # from a plain loop, or imported
             return source.start_at(restored.step)
         try:
