@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial, wraps
 from multiprocessing import current_process
 from multiprocessing.process import BaseProcess
@@ -21,7 +22,7 @@ from typing import Any
 import psutil
 
 from paft.system import threads
-from paft.system.stop_signals import STOP_SIGNALS, forget_warning, masked
+from paft.system.stop_signals import SHIELDED, STOP_SIGNALS, TERMINATE, forget_warning, masked
 
 _POLL_SECONDS = 0.2
 _WAKE = signal.SIGURG  # which does nothing by default
@@ -34,15 +35,24 @@ def shield() -> None:
     """Shield every child that ``multiprocessing`` starts from now on."""
     if _plain:
         return
-    start = BaseProcess.start
+    start, terminate = BaseProcess.start, BaseProcess.terminate
 
     @wraps(start)
     def with_guard(process: Any) -> None:
         process._config["paft"] = _Guard()  # no subclass leaves that out of its pickle
         start(process)
 
+    @wraps(terminate)
+    def through_guard(process: Any) -> None:
+        if getattr(process._config.get("paft"), "parent", None) != os.getpid():
+            terminate(process)
+        elif process.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, TERMINATE)
+
     for kind, name, method in (
         (BaseProcess, "start", with_guard),
+        (BaseProcess, "terminate", through_guard),
         (ResourceTracker, "ensure_running", ResourceTracker.ensure_running),
     ):
         _plain[kind, name] = getattr(kind, name)
@@ -79,7 +89,7 @@ register_after_fork(_Guard, _after_fork)
 
 
 def _guard(parent: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
     forget_warning()
     if signal.getsignal(_WAKE) == signal.SIG_DFL:
         signal.signal(_WAKE, lambda *_: None)
@@ -94,14 +104,15 @@ def _take_signals(parent: int, inherited: dict[int, object]) -> None:
     put_off = False
     while True:
         if put_off:
-            got = signal.sigtimedwait(STOP_SIGNALS, _POLL_SECONDS)
+            got = signal.sigtimedwait(SHIELDED, _POLL_SECONDS)
         else:
-            got = signal.sigwaitinfo(STOP_SIGNALS)
+            got = signal.sigwaitinfo(SHIELDED)
         if got:
-            handler = signal.getsignal(got.si_signo)
-            asked = callable(handler) and handler is not inherited[got.si_signo]
+            number = signal.SIGTERM if got.si_signo == TERMINATE else got.si_signo
+            handler = signal.getsignal(number)
+            asked = callable(handler) and handler is not inherited[number]
             if asked or got.si_pid in (parent, os.getpid()):
-                _deliver(got.si_signo, asked=asked)
+                _deliver(number, asked=asked)
             else:
                 put_off = True
         elif _is_gone(parent):

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+# For a parent's ``terminate()``. A second SIGTERM is lost while a scheduler's is still pending.
+TERMINATE = signal.SIGRTMIN + 4
+SHIELDED = (*STOP_SIGNALS, TERMINATE)
 
 
 class _Process:
@@ -31,7 +34,7 @@ def forget_warning() -> None:
 @contextmanager
 def masked(how: int) -> Iterator[None]:
     """Block or unblock the stop signals in this thread, and in the processes it starts."""
-    before = signal.pthread_sigmask(how, STOP_SIGNALS)
+    before = signal.pthread_sigmask(how, SHIELDED)
     try:
         yield
     finally:

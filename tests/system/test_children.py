@@ -77,3 +77,28 @@ def test_children_outlive_a_strangers_signal_but_not_their_parent(tmp_path, meth
             for each in filter(is_alive, family):
                 each.kill()
             parent.kill()
+
+
+STOPPED = """
+import multiprocessing, os, signal, subprocess, sys, time, psutil
+from paft.system import children
+
+if __name__ == "__main__":
+    children.shield()
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=time.sleep, args=(60,))
+    child.start()
+    os.kill(child.pid, signal.SIGSTOP)
+    while psutil.Process(child.pid).status() != psutil.STATUS_STOPPED:
+        os.sched_yield()
+    subprocess.run(["sh", "-c", f"kill -TERM {child.pid}"], check=True)
+    child.terminate()
+    os.kill(child.pid, signal.SIGCONT)
+    child.join()
+    print(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_strangers_signal_that_is_still_pending_does_not_hide_the_parents(tmp_path, method):
+    (tmp_path / "parent.py").write_text(STOPPED)
+    assert subprocess.check_output([sys.executable, tmp_path / "parent.py", method]) == b"-15\n"
