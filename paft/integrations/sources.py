@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from paft.compat.datasets import comes_from, is_mosaic
 from paft.protocol.history import Cursor
 from paft.training.data.copying import copy_of
+from paft.training.data.edits import LateEdits
 from paft.training.data.iterables import Resumable, as_shard, has_state
 from paft.training.data.loader import Loader
 from paft.training.data.source import Data, DataSource, open_source
@@ -62,11 +63,17 @@ class _Iterable(Wrapped):
         self._loader, self._size = loader, getattr(loader, "batch_size", None)
         self._workers = getattr(loader, "num_workers", 0)  # the order depends on it
         self._given = given
+        self._late = LateEdits(
+            [getattr(loader, "dataset", loader)],
+            "but paft reads a copy of it, which is made for each pass and at each recovery. Let "
+            "the dataset go by its own count of samples",
+        )
 
     def position(self, cursor: Cursor) -> dict[str, Any]:
         return self.inner.position(cursor) | {"batch_size": self._given}
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
+        self._late.check()
         return self.inner.load(microbatch, ahead)
 
     def state_dict(self) -> dict[str, Any]:

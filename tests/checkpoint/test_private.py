@@ -110,6 +110,7 @@ def test_a_dtensor_gives_its_local_part_and_where_that_starts():
 
 def test_no_other_module_uses_a_private_name():
     allowed = {"_replace", "_tick", "_register_atexit"}  # Python's, and the package's own.
+    allowed |= {"_core", "_reconstruct"}  # numpy's, as its pickles spell them.
     for path in Path(private.__file__).parent.rglob("*.py"):
         used = re.findall(r"(?<!\bself)(?<!super\(\))\.(_[A-Za-z]\w*)", path.read_text())
         assert path.name == "private.py" or set(used) <= allowed, path

@@ -8,7 +8,8 @@ file, belongs to one process and is no edit.
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -18,10 +19,13 @@ from torch import nn
 
 from paft.checkpoint.internal import listing
 from paft.compat import cpython
+from paft.compat.modules import children_of
 from paft.training.data.search import runs_code
 
 _MOST = 64  # objects that are followed, and items of a list
 _ABSENT = object()
+_LOADING = ("__getitem__", "__getitems__", "__call__", "forward")
+_ITERATING = ("__iter__", "__next__", "__len__", "set_epoch")
 
 
 class Edits:
@@ -46,7 +50,7 @@ class Edits:
         """How many edits there have been."""
         for key, value in self._changes().items():
             path, _, name = key.rpartition(".")
-            if key not in self._of_loading and name not in _set_by_loading(self._kinds[path]):
+            if key not in self._of_loading and name not in _set_by(self._kinds[path], _LOADING):
                 self._count += 1
                 if _is_plain(value):
                     self._values[key] = value
@@ -130,7 +134,7 @@ class Edits:
             elif _is_followed(value) or (path == "dataset" and hasattr(value, "__dict__")):
                 table = self._tables[path] = vars(value)
                 self._kinds[path] = type(value)
-                parts = table | table.get("_modules", {})
+                parts = table | dict(children_of(value)) if isinstance(value, nn.Module) else table
                 pending += [(f"{path}.{name}", part) for name, part in parts.items()]
         self._accept()
 
@@ -142,6 +146,24 @@ class Edits:
         return list(chain.from_iterable(map(dict.values, self._tables.values())))
 
 
+class LateEdits:
+    """Warns of a change to a sampler, which paft runs ahead, or an iterable, which it copies."""
+
+    def __init__(self, holders: Iterable[Any], effect: str) -> None:
+        tables = ((each, getattr(each, "__dict__", {})) for each in holders)
+        self._first: list[Any] = [(type(each), table, dict(table)) for each, table in tables]
+        self._effect = effect
+
+    def check(self) -> None:
+        for kind, table, first in self._first:
+            changed = {k for k, now in table.items() if _differs(first.get(k, _ABSENT), now)}
+            if changed and (changed := changed - _set_by(kind, _ITERATING)):
+                self._first, names = [], listing(sorted(changed), most=3)
+                text = f"the script has changed {names} of its {kind.__name__}, {self._effect}"
+                warnings.warn(text, stacklevel=1)
+                return
+
+
 def _is_followed(value: Any) -> bool:
     """A collator may hold the model, which is no part of the data."""
     is_model = issubclass(type(value), nn.Module) and any(True for _ in value.parameters())
@@ -149,9 +171,9 @@ def _is_followed(value: Any) -> bool:
 
 
 @functools.cache
-def _set_by_loading(kind: type) -> set[str]:
-    """For samples that are loaded where paft does not see it, as by a validation loader."""
-    names, found = ["__getitem__", "__getitems__", "__call__", "forward"], set[str]()
+def _set_by(kind: type, methods: tuple[str, ...]) -> set[str]:
+    """The attributes that they assign. paft does not see every call, as by a validation loader."""
+    names, found = list(methods), set[str]()
     for name in names:
         for member in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
             method = member.fget if type(member) is property else member

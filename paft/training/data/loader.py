@@ -12,7 +12,7 @@ from paft.protocol.history import Cursor
 from paft.training import accelerated, fingerprints
 from paft.training.arguments import whole
 from paft.training.data import coordinates, seeding
-from paft.training.data.edits import Edits
+from paft.training.data.edits import Edits, LateEdits
 from paft.training.data.generators import Generators
 from paft.training.data.prefetch import OF_WORKERS, Prefetch
 from paft.training.data.samplers import Orders
@@ -87,6 +87,11 @@ class _Epochs(DataSource):
             self.contents["first order"] = self._checksums[0]  # under seed 0, for all to compare
         self._given, self._first_size = data.size, len(listed(self._orders.of(0)[0]))
         self._start_again()
+        self._of_samplers = LateEdits(
+            self._orders.samplers,
+            "but paft draws an epoch's order before the one before it ends, and a restarted "
+            "replica lacks the change. Let the sampler go by its set_epoch",
+        )
         self._prefetch: Prefetch | None = None
         if workers := loader.num_workers:
             options = {name: getattr(loader, name) for name in OF_WORKERS}
@@ -95,6 +100,8 @@ class _Epochs(DataSource):
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
         (epoch, start), key = self._locate(microbatch), self._key(microbatch)
         self._tell_epoch(epoch)
+        if microbatch - start < self.microbatches:
+            self._of_samplers.check()
         with self.edits.loading() as edits:
             self.edits.check()
             if self._prefetch:

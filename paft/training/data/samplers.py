@@ -25,12 +25,12 @@ class Orders:
     ) -> None:
         """``begin`` is called with an epoch before its order is drawn."""
         self._top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        self._samplers, self.seed = list(layers(self._top)), 0
-        self.names = " over ".join(type(each).__name__ for each in self._samplers)
-        self._forgetful = all(type(s).__module__.startswith(_FORGETFUL) for s in self._samplers)
+        self.samplers, self.seed = list(layers(self._top)), 0
+        self.names = " over ".join(type(each).__name__ for each in self.samplers)
+        self._forgetful = all(type(s).__module__.startswith(_FORGETFUL) for s in self.samplers)
         self._generators = [
             (value, value.initial_seed())
-            for sampler in self._samplers
+            for sampler in self.samplers
             for value in getattr(sampler, "__dict__", {}).values()
             if isinstance(value, torch.Generator)
         ]
@@ -43,7 +43,7 @@ class Orders:
     def shards(self) -> int:
         """Among how many processes the samplers share the data themselves."""
         names = ("num_replicas", "num_processes", "dp_size")
-        return max(getattr(sampler, name, 1) for sampler in self._samplers for name in names)
+        return max(getattr(sampler, name, 1) for sampler in self.samplers for name in names)
 
     def of(self, epoch: int) -> list[Any]:
         """Each batch's indices. A sampler of the script's own may shuffle in place, or count its
@@ -77,7 +77,7 @@ class Orders:
         seeding.seed_host(seeding.derive(self.seed, "sampler", epoch))
         for generator, first in self._generators:
             generator.manual_seed(seeding.derive(self.seed, "generator", first, epoch))
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
 

@@ -1,6 +1,5 @@
 """An import restores into a script's objects, however its author named and nested them."""
 
-import itertools
 import re
 from argparse import Namespace
 
@@ -197,7 +196,8 @@ def test_the_rate_is_that_of_the_schedulers_position(bring, caplog, schedule, la
     assert re.search(f"{lacking}.* begins as the script made it", caplog.text)
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.product(SCHEDULES, repeat=2))
+@pytest.mark.parametrize("old", SCHEDULES)
+@pytest.mark.parametrize("new", SCHEDULES)
 def test_the_scripts_kind_of_scheduler_goes_on_from_the_imports_position(bring, caplog, old, new):
     stored, wanted = scheduled(SCHEDULES[old]), scheduled(SCHEDULES[new])
     for _ in range(6):

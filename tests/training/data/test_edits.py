@@ -3,7 +3,14 @@
 import pytest
 import torch
 import transformers
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    WeightedRandomSampler,
+)
 
 import paft
 from paft.integrations.transformers import Trainer
@@ -98,6 +105,23 @@ def test_an_object_that_cannot_be_carried_is_named(tmp_path, caplog):
     assert "the run had replaced dataset.dataset.transforms" in caplog.text
 
 
+@pytest.mark.parametrize("reweights", [False, True])
+def test_a_change_to_a_sampler_is_named_but_not_its_own(recwarn, reweights):
+    model, sampler = torch.nn.Linear(4, 1), WeightedRandomSampler([1.0] * 8, 8)
+    sampler = sampler if reweights else DistributedSampler(range(8), 1, 0)
+    loader = DataLoader(Rows(), 4, sampler=sampler)
+    with paft.Job(model, torch.optim.SGD(model.parameters()), loader) as job:
+        for step in job.steps(epochs=3):
+            counted(step, model, len)
+            if reweights:
+                sampler.weights = torch.arange(8.0)
+            else:
+                sampler.set_epoch(step.epoch)
+    told = [each for each in recwarn if "the script has changed" in str(each.message)]
+    assert len(told) == reweights
+    assert all("weights of its WeightedRandomSampler" in str(each.message) for each in told)
+
+
 class Tokens(Dataset):
     """Each epoch has other rows."""
 
@@ -119,8 +143,12 @@ class Curriculum(transformers.TrainerCallback):
     def on_epoch_begin(self, args, state, control, train_dataloader, **_):
         train_dataloader.dataset.shift = round(state.epoch)
 
+    def on_step_end(self, args, state, control, train_dataloader, **_):
+        if isinstance(train_dataloader.dataset, IterableDataset):
+            train_dataloader.dataset.shift = state.global_step
 
-def tuned(kind, folder, workers=0, **options):
+
+def tuned(kind, folder, workers=0, rows=Tokens, steps=-1):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         vocab_size=16,
@@ -131,12 +159,16 @@ def tuned(kind, folder, workers=0, **options):
     )
     usual = {"report_to": [], "use_cpu": True, "disable_tqdm": True, "save_strategy": "no"}
     usual |= {"per_device_train_batch_size": 2, "learning_rate": 0.05, "num_train_epochs": 3}
-    usual |= {"gradient_accumulation_steps": 2, "dataloader_num_workers": workers}
+    usual |= {
+        "gradient_accumulation_steps": 2,
+        "dataloader_num_workers": workers,
+        "max_steps": steps,
+    }
     model, arguments = (
         transformers.LlamaForCausalLM(config),
         transformers.TrainingArguments(folder, **usual),
     )
-    kind(model, arguments, train_dataset=Tokens(), callbacks=[Curriculum()], **options).train()
+    kind(model, arguments, train_dataset=rows(), callbacks=[Curriculum()]).train()
     return model.state_dict()
 
 
@@ -144,6 +176,16 @@ def tuned(kind, folder, workers=0, **options):
 def test_a_trainer_tells_the_dataset_its_epoch_and_follows_a_callback(tmp_path, workers):
     ours, stock = (tuned(kind, tmp_path, workers) for kind in (Trainer, transformers.Trainer))
     torch.testing.assert_close(ours, stock, rtol=0, atol=1e-4)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return iter(Tokens()[index] for index in range(99))
+
+
+def test_a_change_to_a_trainers_iterable_is_named(tmp_path):
+    with pytest.warns(UserWarning, match="has changed shift of its Endless"):
+        tuned(Trainer, tmp_path, rows=Endless, steps=2)
 
 
 CURRICULUM = """
