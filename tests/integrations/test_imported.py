@@ -150,3 +150,31 @@ def test_lightning_names_another_global_batch_and_a_loader_that_ddp_shuffles(
     assert "its step is at epoch 2.00" in caplog.text and says_unshuffled()
     with pytest.raises(JobError, match=r"its step is at epoch 4\.00"):
         go_on(4)
+
+
+class Validated(Counting):
+    def training_step(self, batch):
+        return (self.layer(batch) - self.current_epoch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("loss", self.layer(batch).mean())
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 6}, {"max_epochs": 3}], ids=str)
+@pytest.mark.parametrize(
+    "moment",
+    [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 1}],
+    ids=["an epoch's end", "validation's end", "every step"],
+)
+def test_lightning_goes_on_from_a_checkpoint_of_any_moment(tmp_path, length, moment):
+    def fit(*callbacks, start=None, **settings):
+        settings |= {"logger": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        settings |= {"enable_checkpointing": bool(callbacks), "accumulate_grad_batches": 2}
+        trainer = lightning.Trainer(callbacks=list(callbacks), **settings, **length)
+        loader = DataLoader(torch.arange(12.0).view(6, 2) / 12, 2)
+        trainer.fit(module := Validated(), loader, loader, ckpt_path=start)
+        return module
+
+    stock = fit(ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **moment))
+    for start in sorted(tmp_path.glob("*.ckpt"))[:2]:
+        assert_close(fit(start=start, strategy=Strategy()), stock)

@@ -237,6 +237,9 @@ class Fit:
         schedulers = [each.scheduler for each in self._trainer.lr_scheduler_configs]
         self._driver.settings = resuming.Settings(self._trainer.optimizers, schedulers)
         restore()
+        loop = self._trainer.fit_loop
+        with replaced(loop.epoch_loop, max_steps=-1):  # or it enters a finished epoch again
+            loop.restarting = loop.restarting
 
     def _is_at_end(self) -> bool:
         trainer = self._trainer
