@@ -71,7 +71,8 @@ class Retuning:
         loaded = settings.of_optimizers(self._inventory)
         still = {name: text for name, text in loaded.items() if not name.startswith(moving)}
         now = settings.of_state(self._inventory)
-        return still | {name: now[name] for p in self._schedulers for name in _arguments(now, p)}
+        stock = (path for path, each in self._schedulers.items() if moments.is_stock(each))
+        return still | {name: now[name] for path in stock for name in _arguments(now, path)}
 
     def other_kinds(self, first: Mapping[str, str]) -> list[str]:
         """The schedulers that take other arguments than the stored run's did."""

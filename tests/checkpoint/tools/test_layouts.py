@@ -208,6 +208,22 @@ def test_the_scripts_kind_of_scheduler_goes_on_from_the_imports_position(bring, 
     assert bool(caplog.text) == (old != new) == ("another kind" in caplog.text)
 
 
+class Halving(lr_scheduler.LRScheduler):
+    gamma = None
+
+    def get_lr(self):
+        return [group["lr"] * (self.gamma or 1) for group in self.optimizer.param_groups]
+
+
+def test_what_a_run_has_set_in_its_own_kind_of_scheduler_stays(bring, caplog):
+    old = scheduled(Halving)
+    old["scheduler"].gamma = 0.5
+    update(old)
+    bring(dicts(old), "--step=10")
+    assert rates_of_job(scheduled(Halving), checkpoint_dir=bring.url) == [0.005, 0.0025]
+    assert not caplog.text
+
+
 def test_an_edited_schedule_that_an_import_overrides_is_named(bring, caplog):
     bring(dicts(scheduled(SCHEDULES["steps"])), "--step=6")
     rates_of_job(scheduled(lambda o: lr_scheduler.StepLR(o, 5)), checkpoint_dir=bring.url)
