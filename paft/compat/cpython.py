@@ -1,7 +1,10 @@
-"""What CPython does not publish: ways to tell that a container is unchanged, without a loop."""
+"""What CPython does not publish: quick ways to tell that a container is unchanged, and bytecode."""
 
 import ctypes
+import dis
+import itertools
 import sys
+from types import CodeType
 from typing import Any
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
@@ -36,3 +39,19 @@ def version_of(table: dict[Any, Any]) -> ctypes.c_uint64 | None:
 
 def _array(items: list[Any]) -> ctypes.c_void_p:
     return ctypes.c_void_p.from_address(id(items) + _OFFSET)
+
+
+def attributes_of_self(code: CodeType) -> tuple[set[str], set[str]]:
+    """The names that a method assigns on its first argument, and those that it reads there."""
+    assigned, read = set[str](), set[str]()
+    steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+    for before, step in itertools.pairwise(steps):
+        # Since Python 3.13, one instruction may name two variables.
+        last = before.argval[-1:] if type(before.argval) is tuple else (before.argval,)
+        is_variable = "LOAD_FAST" in before.opname or before.opname == "LOAD_DEREF"
+        on_self = is_variable and last == code.co_varnames[:1]
+        if step.opname == "STORE_ATTR" and (on_self or before.opname == "SWAP"):  # as by +=
+            assigned.add(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and on_self:
+            read.add(step.argval)
+    return assigned, read

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+FORMAT_OPTIONS = "_format_kwargs"  # of a `Dataset`, which makes it anew to put a format back
+
 
 def is_plain_table(dataset: Any) -> bool:
     """A ``Dataset`` with no transform, whose rows are the same one by one as taken together."""

@@ -146,12 +146,12 @@ class _Samples(DataSource, Dataset[Any]):
         return self._generators.load(seed, load, self.seed.now.held)
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
-        with self.edits.loading() as edits:
-            self.edits.check()
+        self.edits.before_batch()
+        with self.edits.loading():
             if not (workers := self._batches.workers):
                 return self[microbatch]
-            self._prefetch = self._prefetch or Prefetch(self, num_workers=workers)
-            return self._prefetch.load(microbatch, ahead, edits)
+            self._prefetch = self._prefetch or Prefetch(self, self.edits, num_workers=workers)
+            return self._prefetch.load(microbatch, ahead)
 
     def begin(self, steps: range, allow: Allow) -> None:
         if self.ramp:

@@ -5,13 +5,13 @@ replica has it as the script made it. What loading itself changes, such as a cac
 file, belongs to one process and is no edit.
 """
 
-import dis
 import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ from torch import nn
 
 from paft.checkpoint.internal import listing
 from paft.compat import cpython
+from paft.compat.datasets import FORMAT_OPTIONS
 from paft.compat.modules import children_of
 from paft.training.data.search import runs_code
 
-_MOST = 64  # objects that are followed, and items of a list
+_MOST = 256  # objects that are followed, and items of a list
 _ABSENT = object()
 _LOADING = ("__getitem__", "__getitems__", "__call__", "forward")
 _ITERATING = ("__iter__", "__next__", "__len__", "set_epoch")
@@ -34,72 +35,85 @@ class Edits:
     def __init__(self, dataset: object, collate: object) -> None:
         self.warn: Callable[[str], None] = lambda _: None
         self._roots: dict[str, Any] = {"dataset": dataset, "collate_fn": collate}
-        self._count = 0
-        self._values: dict[str, Any] = {}  # by key, such as dataset.transform.size
+        self._count = self.replacements = 0
+        self.values: dict[str, Any] = {}  # by key, such as dataset.transform.size
         self._replaced: set[str] = set()  # keys whose new values cannot be stored
         self._of_loading: set[str] = set()
-        self._lacking: Collection[str] = ()  # replaced in the state that was loaded
-        self._before_load: dict[str, Any] = {}
         self._kinds: dict[str, type] = {}  # by path
+        # Of the state that was loaded: what it had replaced, and the values beside those.
+        self._lacking: Collection[str] = ()
+        self._put_off: dict[str, Any] = {}
+        self._before_load: dict[str, Any] = {}
         self._follow()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # a loader worker that is spawned has no use for it
+        return Edits, tuple(self._roots.values())  # for a loader worker that is spawned
 
     def look(self) -> int:
         """How many edits there have been."""
         for key, value in self._changes().items():
             path, _, name = key.rpartition(".")
-            if key not in self._of_loading and name not in _set_by(self._kinds[path], _LOADING):
-                self._count += 1
-                if _is_plain(value):
-                    self._values[key] = value
-                    self._replaced.discard(key)
-                else:
-                    self._replaced.add(key)
+            if key in self._of_loading or name in _set_by(self._kinds[path], _LOADING):
+                continue
+            self._count += 1
+            self._put_off.pop(key, None)
+            self._drop(key)
+            if _is_plain(value):
+                self.values[key] = value
+            else:
+                self._replaced.add(key)
+                self.replacements += 1
         return self._count
 
     @contextmanager
-    def loading(self) -> Iterator[int]:
-        """Around the dataset's own code. Gives the number of edits."""
+    def loading(self) -> Iterator[None]:
+        """Around the dataset's own code."""
+        self.look()
         try:
-            yield self.look()
+            yield
         finally:
-            if changes := self._changes():
-                self._of_loading.update(changes)
-                self._replaced.difference_update(changes)
-                self._values = {k: v for k, v in self._values.items() if k not in changes}
+            for key in self._changes():
+                self._of_loading.add(key)
+                self._drop(key)
 
-    def check(self) -> None:
-        """Before a batch, by when the script has had its chance to repeat an edit."""
+    def before_batch(self) -> None:
+        """By now the script has had its chance to replace what a loaded state had replaced."""
+        if not self._lacking:
+            return
+        self.look()
+        self.put(self._put_off)
         if lacking := [key for key in self._lacking if key not in self._replaced]:
             self.warn(
                 f"the run had replaced {listing(lacking, most=3)}, which cannot be stored, so this "
                 "process has what the script first made. If samples depend on it, set it at the "
                 "start of each step where it differs, or change only numbers and texts"
             )
-        self._lacking = ()
+        self._lacking, self._put_off = (), {}
 
     def state_dict(self) -> dict[str, Any]:
-        """An object's values may describe what was replaced in it, so they go with that."""
         self.look()
+        values = dict(sorted((self.values | self._put_off).items()))
         replaced = sorted(self._replaced.union(self._lacking))
-        owners = tuple(f"{key.rpartition('.')[0]}." for key in replaced)
-        values = {k: v for k, v in sorted(self._values.items()) if not k.startswith(owners)}
         return {"values": values, "replaced": replaced} if values or replaced else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._lacking, self._before_load = state["replaced"], self._put(state["values"])
+        """Values beside a replaced object wait, as they may tell the script to make that anew."""
+        self._lacking, values = state["replaced"], state["values"]
+        owners = tuple(f"{key.rpartition('.')[0]}." for key in self._lacking)
+        now = {key: value for key, value in values.items() if not key.startswith(owners)}
+        self._before_load = self.put(now)
         self.look()
-        self._values |= state["values"]
+        self.values |= now
+        self._put_off = {key: value for key, value in values.items() if key not in now}
 
     def forget(self) -> None:
         """The state was that of another run, and this one begins with its own script's dataset."""
-        self._put(self._before_load)
+        self.put(self._before_load)
         self.look()
-        self._values, self._replaced, self._lacking = {}, set(), ()
+        self.values, self._replaced, self._lacking, self._put_off = {}, set(), (), {}
 
-    def _put(self, values: dict[str, Any]) -> dict[str, Any]:
+    def put(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return what was there before."""
         before = {}
         for key, value in values.items():
             path, _, name = key.rpartition(".")
@@ -109,6 +123,11 @@ class Edits:
                     del table[name]
         return before
 
+    def _drop(self, key: str) -> None:
+        """With the edits to what it held."""
+        self.values = {k: v for k, v in self.values.items() if not f"{k}.".startswith(f"{key}.")}
+        self._replaced = {k for k in self._replaced if not f"{k}.".startswith(f"{key}.")}
+
     def _changes(self) -> dict[str, Any]:
         """Since the last call."""
         if cpython.same_objects(self._held(), self._were_held):
@@ -117,7 +136,7 @@ class Edits:
             f"{path}.{name}": now
             for path, table in self._tables.items()
             for name in table.keys() | self._seen[path].keys()
-            if _differs(self._seen[path].get(name, _ABSENT), now := table.get(name, _ABSENT))
+            if _differs(name, self._seen[path].get(name, _ABSENT), now := table.get(name, _ABSENT))
         }
         self._accept() if all(map(_is_plain, changes.values())) else self._follow()
         return changes
@@ -156,7 +175,7 @@ class LateEdits:
 
     def check(self) -> None:
         for kind, table, first in self._first:
-            changed = {k for k, now in table.items() if _differs(first.get(k, _ABSENT), now)}
+            changed = {k for k, now in table.items() if _differs(k, first.get(k, _ABSENT), now)}
             if changed and (changed := changed - _set_by(kind, _ITERATING)):
                 self._first, names = [], listing(sorted(changed), most=3)
                 text = f"the script has changed {names} of its {kind.__name__}, {self._effect}"
@@ -173,14 +192,16 @@ def _is_followed(value: Any) -> bool:
 @functools.cache
 def _set_by(kind: type, methods: tuple[str, ...]) -> set[str]:
     """The attributes that they assign. paft does not see every call, as by a validation loader."""
-    names, found = list(methods), set[str]()
+    members = [pair for base in kind.__mro__ for pair in vars(base).items()]
+    found = {name for name, member in members if type(member) is functools.cached_property}
+    names = list(methods)
     for name in names:
-        for member in (vars(base)[name] for base in kind.__mro__ if name in vars(base)):
+        for member in (member for key, member in members if key == name):
             method = member.fget if type(member) is property else member
             if inspect.isfunction(method) and inspect.isfunction(method := inspect.unwrap(method)):
-                steps = dis.get_instructions(method)
-                found.update(step.argval for step in steps if step.opname == "STORE_ATTR")
-                names += [called for called in method.__code__.co_names if called not in names]
+                assigned, used = cpython.attributes_of_self(method.__code__)
+                found |= assigned
+                names += used.difference(names)
     return found
 
 
@@ -194,7 +215,10 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float) or issubclass(type(value), np.number)
 
 
-def _differs(was: Any, now: Any) -> bool:
-    if was is now:
-        return False
-    return not (type(was) is type(now) and _is_plain(was) and _is_plain(now) and was == now)
+def _differs(name: str, was: Any, now: Any) -> bool:
+    if was is now or type(was) is not type(now):
+        return was is not now
+    if name == FORMAT_OPTIONS and type(now) is dict:
+        return was.keys() != now.keys() or any(_differs(k, was[k], v) for k, v in now.items())
+    is_comparable = type(now) is MethodType or (_is_plain(was) and _is_plain(now))
+    return not (is_comparable and was == now)

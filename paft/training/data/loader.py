@@ -95,20 +95,20 @@ class _Epochs(DataSource):
         self._prefetch: Prefetch | None = None
         if workers := loader.num_workers:
             options = {name: getattr(loader, name) for name in OF_WORKERS}
-            self._prefetch = Prefetch(self._batches, num_workers=workers, **options)
+            self._prefetch = Prefetch(self._batches, self.edits, num_workers=workers, **options)
 
     def load(self, microbatch: int, ahead: Iterator[int]) -> Any:
         (epoch, start), key = self._locate(microbatch), self._key(microbatch)
         self._tell_epoch(epoch)
         if microbatch - start < self.microbatches:
             self._of_samplers.check()
-        with self.edits.loading() as edits:
-            self.edits.check()
+        self.edits.before_batch()
+        with self.edits.loading():
             if self._prefetch:
                 end = start + self._length(epoch)
                 keys = map(self._key, itertools.takewhile(lambda later: later < end, ahead))
                 lasting = self._loader.persistent_workers and not self._tells
-                batch = self._prefetch.load(key, keys, (edits, lasting or epoch))
+                batch = self._prefetch.load(key, keys, None if lasting else epoch)
             else:
                 batch = self._batches[key]
         return accelerated.place(batch, self._loader)

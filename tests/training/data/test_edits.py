@@ -1,13 +1,19 @@
 """A script that changes its dataset during training."""
 
+import functools
+import os
+
+import datasets
 import pytest
 import torch
 import transformers
 from torch.utils.data import (
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
     IterableDataset,
+    StackDataset,
     Subset,
     WeightedRandomSampler,
 )
@@ -96,6 +102,97 @@ def test_what_loading_changes_is_not_carried(tmp_path, monkeypatch, workers):
     seen_by(3, "validation", checkpoint_dir=tmp_path, workers=workers)
     seen_by(3, "a number", checkpoint_dir=tmp_path, workers=1, rows=(rows := Rows()))
     assert (rows.value, rows.last) == (2, None)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("guarded", [False, True])
+def test_a_script_may_replace_an_object_in_any_step_beside_a_number(
+    tmp_path, caplog, guarded, workers
+):
+    def run(steps):
+        model, rows, seen = torch.nn.Linear(4, 1), Rows(), []
+        data = paft.Batches(rows, batch_size=2, microbatch_size=2, num_workers=workers)
+        optimizer = torch.optim.SGD(model.parameters())
+        with paft.Job(model, optimizer, data, checkpoint_dir=tmp_path) as job:
+            for step in job.steps(steps):
+                if not guarded or (step.number > 1 and rows.value != 3):
+                    rows.transforms = [Scale(5.0 if step.number > 1 else 1.0)]
+                    if guarded or step.number == 2:
+                        rows.value = 3
+                seen += counted(step, model, lambda batch: float(batch.mean()))
+        return seen
+
+    assert run(3) + run(4) + run(5) == [1, 15, 15, 15, 15] and not caplog.text
+
+
+class Pushing(Rows):
+    """Its loading names `value` and `clamp` on other objects, and makes `table` once."""
+
+    def clamp(self, by):
+        self.value = by
+
+    @functools.cached_property
+    def table(self):
+        return torch.ones(4)
+
+    def __getitem__(self, index):
+        other = Scale(1)
+        other.value = self.value
+        return (self.table * other.value).clamp(0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_only_what_loading_sets_on_the_dataset_itself_is_its_own(
+    tmp_path, monkeypatch, caplog, workers
+):
+    monkeypatch.setitem(EDITS, "setter", lambda rows, by: (rows[0], rows.clamp(by)))
+    options = {"checkpoint_dir": tmp_path, "workers": workers}
+    parts = [seen_by(steps, "setter", rows=Pushing(), **options) for steps in (3, 4)]
+    assert parts == [[1, 1, 2], [2]] and not caplog.text
+
+
+class Cached(Rows):
+    def __init__(self):
+        self.cache = {}
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(0, torch.full((4,), self.value))
+
+
+def test_a_cache_that_the_script_empties_is_emptied_in_workers_too(monkeypatch):
+    monkeypatch.setitem(EDITS, "reset", lambda rows, by: vars(rows).update(value=by, cache={}))
+    assert seen_by(3, "reset", kind="batches", workers=1, rows=Cached()) == [1, 1, 2]
+
+
+def test_a_dataset_among_too_many_to_follow_still_reaches_workers_between_epochs():
+    model, parts, seen = torch.nn.Linear(4, 1), [Rows() for _ in range(300)], []
+    loader = DataLoader(Subset(ConcatDataset(parts), [2399]), num_workers=1)
+    with paft.Job(model, torch.optim.SGD(model.parameters()), loader) as job:
+        for step in job.steps(epochs=3):
+            seen += counted(step, model, lambda batch: float(batch.mean()))
+            parts[-1].value += 1
+    assert seen == [1, 2, 3]
+
+
+def with_pid(rows):
+    return {"pid": [os.getpid()] * len(rows["n"])}
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.slow
+def test_workers_outlast_changed_numbers_and_a_format_that_is_put_back(method):
+    table, model = datasets.Dataset.from_dict({"n": range(8)}), torch.nn.Linear(4, 1)
+    table.set_transform(with_pid)
+    rows, seen = Rows(), []
+    both = StackDataset(table, rows)
+    loader = DataLoader(both, 2, num_workers=1, multiprocessing_context=method)
+    with paft.Job(model, torch.optim.SGD(model.parameters()), loader) as job:
+        for step in job.steps(4):
+            seen += counted(step, model, lambda b: (int(b[0]["pid"][0]), float(b[1].mean())))
+            rows.value += 1
+            table.set_format("numpy")
+            table.set_transform(with_pid)
+    assert seen == [(seen[0][0], value) for value in (1, 2, 3, 4)]
 
 
 def test_an_object_that_cannot_be_carried_is_named(tmp_path, caplog):
