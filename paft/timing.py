@@ -102,5 +102,5 @@ LAST_REPORT_PATIENCE = 3.0  # For the coordinator to hear that this host has gon
 STACK_WAIT = 2.0  # For a hung rank to write its stacks.
 ALERT_PATIENCE = 30.0  # For one call of --on-event, and at the end for all that are left.
 DEBUGGING = 365 * 86400.0  # Under --debug, in place of the limits on a script.
-OPEN_LINE = 2.0  # For a line on the terminal to end, before another writer cuts it.
+OPEN_LINE = 2.0  # For a line of output to end, before another writer cuts it.
 OUTPUT_PATIENCE = 2.0  # For output to be taken, once the launcher has been told to go.

@@ -1,7 +1,7 @@
-"""Keeps a line whole where several writers share the terminal.
+"""Keeps a line whole where several writers share the terminal or a log.
 
 An unbuffered ``print`` is several writes, and a pipe is read in pieces. So whoever has begun a
-line has the terminal until it ends, and the others wait. A progress bar's line never ends, and
+line goes on until it ends, and the others wait. A progress bar's line never ends, and
 holds nobody up.
 """
 

@@ -5,13 +5,17 @@ import pty
 import signal
 import subprocess
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from paft import events
+from paft.fleet.worker import WorkerSpec
 from paft.launch import output
 from paft.launch.loop import Loop
+from paft.launch.workers.worker import Worker
 from tests.launch.launches import PAFT, PATIENCE, scratch_of, until
 
 RUN = [*PAFT, "run", "--run-dir", "run"]
@@ -35,6 +39,20 @@ def test_richs_bars_move_on_a_terminal_and_not_in_a_file(folder):
         assert subprocess.call([*RUN, "train.py"], stdout=screen, **options) == 0
         assert terminal.readline() == b"moves True\r\n"
     assert subprocess.check_output([*RUN, "train.py"], **options) == b"moves False\n"
+
+
+def test_a_workers_log_keeps_a_line_whole_and_loses_no_open_one():
+    logged, spec = bytearray(), WorkerSpec(1, 0, 0, 1, False, "", "", "")
+    logs = SimpleNamespace(append=lambda _, data: logged.extend(data))
+    with closing(Loop()) as loop, ExitStack() as undo:
+        worker = Worker(spec, logs, loop, None)
+        worker.prepare(undo, undo.enter_context(Path(os.devnull).open()).fileno(), None)
+        out, err, *_ = worker._far
+        for stream, data in (out, b"loss"), (err, b"a warning\n"), (out, b" 2\nend"), (err, b"!"):
+            os.write(stream, data)
+            worker._read()
+        worker.drain()
+    assert logged == b"loss 2\na warning\nend!"
 
 
 def test_the_stack_of_nccls_watchdog_is_left_out_and_no_other():

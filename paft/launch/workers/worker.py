@@ -15,6 +15,7 @@ from paft.fleet import worker as wire
 from paft.fleet.messages import Exited, Running
 from paft.fleet.worker import Release, WorkerSpec
 from paft.launch.backoff import ending
+from paft.launch.lines import Lines
 from paft.launch.loop import Loop
 from paft.launch.output import STDERR, STDOUT, Logs, Terminal, without_nccl_stack
 from paft.launch.workers.entry import STACK_SIGNAL
@@ -42,6 +43,7 @@ class Worker:
         self._ending = False
         self._logs, self._loop, self._terminal = logs, loop, terminal
         self._name = f"replica{spec.replica}-life{spec.life}-rank{spec.rank}"
+        self._logged = Lines(loop, lambda _, data: self._log(data))
         self._leads = spec.first_leader and spec.rank == 0
         self._waits_at: Failpoint | None = None
         self._hits = 0
@@ -127,7 +129,8 @@ class Worker:
         """Pass on what it has written. It must be dead, or this might go on for ever."""
         for _ in range(64):
             if not self.exited and not self._read():
-                return
+                break
+        self._logged.close()
 
     def _answer(self, release: Release) -> None:
         with contextlib.suppress(OSError):
@@ -144,7 +147,7 @@ class Worker:
         self._read_channel()
         for stream, data in output.items():
             if data:
-                self._log(data)
+                self._logged.put((self._name, stream), data)
                 if stream == STDERR:
                     self._last_words = (self._last_words + data)[-_LAST_WORDS:]
                 if led or self._leads:
