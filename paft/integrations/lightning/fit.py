@@ -30,7 +30,6 @@ from paft.training.connection.environment import Environment
 from paft.training.data.iterables import has_state
 from paft.training.data.samplers import batch_size_of
 from paft.training.data.stream import Stream
-from paft.training.errors import JobError
 from paft.training.state.attributes import Partly
 
 # What these keep is in their state_dict, or is a reading of this process.
@@ -91,7 +90,7 @@ class Fit:
         loop = self._driver.loop
         return bool(loop and loop.begun and not loop.committed)
 
-    def stand_in(self, loader: Any) -> "_StandIn":
+    def stand_in(self, loader: Any) -> loaders.StandIn:
         """Lightning counts one process's batches, and here it sees those of the whole job."""
         trainer = self._trainer
         refuse(
@@ -127,12 +126,12 @@ class Fit:
                 self._loader, length = loaders.of_rank(trainer, loader, processes)
             elif self._spread:
                 loaders.warn_if_unshuffled(trainer, loader)
-            return _StandIn(loader, length, self._fetch)
+            return loaders.StandIn(loader, length, self._fetch)
         warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__`")  # the stand-in's
         length = scaled.get("limit_train_batches") or self._epoch_of_stream(loader, count)
         needs = "set max_steps, or limit_train_batches to a multiple of accumulate_grad_batches"
         refuse({"an epoch of a stream": (length < 0 or length % count, needs)})
-        return _StandIn(loader, length, self._fetch)
+        return loaders.StandIn(loader, length, self._fetch)
 
     def once(self, function: Callable[[], Any]) -> Any:
         """On the lead replica. Between steps, all wait for that and get its first rank's result."""
@@ -305,7 +304,7 @@ class Fit:
             epoch, taken = divmod(step, -(-length // count))
             progress.skip_to(step, (epoch, taken * count))
         if not progress.loaded and (place := self._driver.place):
-            self._check_place(*place)
+            progress.check_place(place, self._driver.warn)
         self._has_files &= not progress.loaded
         self._follow_leader()
         ended = trainer.should_stop if progress.final else not progress.loaded and self._is_at_end()
@@ -315,20 +314,6 @@ class Fit:
             if 0 <= trainer.max_epochs <= progress.place[0]:
                 raise Over
             progress.reopen()
-
-    def _check_place(self, epoch: int, before: int, length: int) -> None:
-        """The data's place follows from a checkpoint's step, if the global batch is as it was."""
-        trainer, stored, now = self._trainer, self._progress.first_epoch, epoch + before / length
-        if stored is None or stored <= now <= stored + 1:
-            return
-        text = (
-            f"the checkpoint is in epoch {stored}, but with {trainer.accumulate_grad_batches} "
-            f"microbatches a step its step is at epoch {now:.2f}. To keep its global batch, give "
-            "microbatches= its processes times their accumulate_grad_batches"
-        )
-        if stored + 1 < trainer.max_epochs <= now:
-            raise JobError(text)
-        self._driver.warn(text)
 
     def _watched(self) -> dict[str, Partly]:
         trainer, loader = self._trainer, self._loader
@@ -396,17 +381,3 @@ def _whole(given: Any) -> Iterator[Any]:
         if newest == path and path.is_file() and not zipfile.is_zipfile(path):
             warnings.warn(f"{path} is half written; resuming from {older}", stacklevel=2)
             yield str(older)
-
-
-class _StandIn:
-    def __init__(self, loader: Any, length: int, fetch: Callable[[], Any]) -> None:
-        self._length, self._fetch = length, fetch
-        for name in "dataset", "batch_size", "num_workers", "collate_fn":  # as scripts ask for them
-            setattr(self, name, getattr(loader, name, None))
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield self._fetch()

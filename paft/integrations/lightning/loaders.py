@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import (
@@ -91,3 +91,17 @@ class _Shares:
             share = DistributedSampler[int](order, self._processes.stop, process, seed=self._seed)
             share.set_epoch(self._epoch)
             yield BatchSampler(share, *self._batching)
+
+
+class StandIn:
+    def __init__(self, loader: Any, length: int, fetch: Callable[[], Any]) -> None:
+        self._length, self._fetch = length, fetch
+        for name in "dataset", "batch_size", "num_workers", "collate_fn":  # as scripts ask for them
+            setattr(self, name, getattr(loader, name, None))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self._fetch()

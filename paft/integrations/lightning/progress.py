@@ -1,12 +1,13 @@
 """What a Lightning ``Trainer`` keeps of its loop, for heals and checkpoints to carry."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from paft.integrations.lightning import library
 from paft.integrations.lightning.files import Files
 from paft.integrations.lightning.logged import Logged
 from paft.integrations.patches import replaced
+from paft.training.errors import JobError
 
 _OF_CONNECTOR = (
     "_callback_metrics",
@@ -76,6 +77,21 @@ class FitProgress:
             connector.restore_datamodule()
             connector.restore_callbacks()
             connector.restore_precision_plugin_state()
+
+    def check_place(self, place: tuple[int, int, int], warn: Callable[[str], None]) -> None:
+        """The data's place follows from a checkpoint's step, if the global batch is as it was."""
+        epoch, before, length = place
+        trainer, stored, now = self._trainer, self.first_epoch, epoch + before / length
+        if stored is None or stored <= now <= stored + 1:
+            return
+        text = (
+            f"the checkpoint is in epoch {stored}, but with {trainer.accumulate_grad_batches} "
+            f"microbatches a step its step is at epoch {now:.2f}. To keep its global batch, give "
+            "microbatches= its processes times their accumulate_grad_batches"
+        )
+        if stored + 1 < trainer.max_epochs <= now:
+            raise JobError(text)
+        warn(text)
 
     def skip_to(self, step: int, place: tuple[int, int]) -> None:
         loop, self.place, self.final = self._trainer.fit_loop.epoch_loop, place, True

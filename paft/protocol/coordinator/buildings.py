@@ -141,7 +141,7 @@ class Buildings:
         found, same = agreement.newest(votes)
         if not self.independent or found.source == "scratch":
             return found, same
-        newest = [agreement.newest({k: votes[k] for k in own}) for own in self.split(votes)]
+        newest = self._newest(votes).values()
         oldest = min(agreement.age(each) for each, _ in newest)
         if self.needs_all and oldest != agreement.age(found):
             self.limit = oldest
@@ -165,10 +165,7 @@ class Buildings:
             )
         if not self.needs_all or self.parts:
             return ""
-        newest = {
-            self._names[own[0]]: agreement.newest({k: votes[k] for k in own})[0]
-            for own in self.split(votes)
-        }
+        newest = {name: each for name, (each, _) in self._newest(votes).items()}
         behind = min(newest, key=lambda name: newest[name].step)
         if not self._loss and newest[behind].step < found.held:
             self._loss = (
@@ -204,6 +201,13 @@ class Buildings:
     def say_at_end(self, lives: Iterable[int]) -> str:
         folder = self._folder(min(self.sites(lives).values()))
         return folder and f"the first building is away, so the last state is in {folder}"
+
+    def _newest(self, votes: Mapping[int, RestoreVote]) -> dict[str, tuple[Found, set[int]]]:
+        """By building, as each has a state of its own."""
+        return {
+            self._names[own[0]]: agreement.newest({k: votes[k] for k in own})
+            for own in self.split(votes)
+        }
 
     def _folder(self, site: int) -> str:
         return f"building-{site}" if self.independent and site else ""

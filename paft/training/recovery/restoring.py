@@ -158,9 +158,8 @@ class Restoring:
         if tuned and "settings" in meta:
             retuning.apply(tuned)
             state.warn(f"{change}. The script's values are used from step {restored.step + 1}")
-        elif (
-            tuned and not kinds
-        ):  # nothing says whether the script or the run itself has changed them
+        elif tuned and not kinds:
+            # Nothing says whether the script or the run itself has changed them.
             state.warn(f"{change}. To go on with the script's values, use resume_from=")
         if kinds:
             retuning.replace(kinds)
